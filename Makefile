@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+
+export SPARK_LOCAL_IP ?= 127.0.0.1
+
+.PHONY: setup demo test test-full lint bench
+
+setup: .venv/.everything
+
+demo: .venv/.demo
+	$(BIN)/python examples/digits.py
+
+test: setup
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
+
+test-full: test
+	$(BIN)/pytest -m slow
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.demo: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[spark,examples]'
+	touch $@
+
+.venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[spark,plot,examples,dev]'
+	touch $@ .venv/.demo

@@ -1,0 +1,33 @@
+"""The exceptions. Users catch `TensorkilnError`; the subclasses tell our own code what may be retried."""
+
+
+class TensorkilnError(Exception):
+    """Base of every error that tensorkiln raises."""
+
+
+class ArgumentError(TensorkilnError, ValueError):
+    """An argument, or a combination of them, cannot be honoured."""
+
+
+class DataError(TensorkilnError, ValueError):
+    """The rows cannot be used as they are."""
+
+
+class ModelError(TensorkilnError):
+    """The model cannot be trained, exported or loaded as it is."""
+
+
+class StorageError(TensorkilnError):
+    """A path cannot be read or written, or what it holds is damaged."""
+
+
+class ClusterError(TensorkilnError):
+    """The workers could not be started, or were lost too often."""
+
+
+class PeerLostError(ClusterError):
+    """Another process stopped answering: a symptom, whose cause is reported from elsewhere."""
+
+
+class WorkerError(TensorkilnError):
+    """Code in a worker raised. The message holds the rank and the traceback."""

@@ -1,0 +1,36 @@
+import os
+import sys
+
+import psutil
+import pytest
+from hypothesis import settings
+
+os.environ.update(
+    SPARK_LOCAL_IP="127.0.0.1",
+    AWS_EC2_METADATA_DISABLED="true",
+    PYSPARK_PYTHON=sys.executable,
+    TF_CPP_MIN_LOG_LEVEL="2",
+)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def our_processes():
+    """The nodes and watchdogs below this process, whoever started them."""
+    found = []
+    for process in psutil.Process().children(recursive=True):
+        try:
+            if {"tensorkiln.cluster.node", "tensorkiln-watchdog"} & set(process.cmdline()):
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found
+
+
+@pytest.fixture(autouse=True)
+def no_process_left_behind():
+    yield
+    _, alive = psutil.wait_procs(our_processes(), timeout=15)
+    for process in alive:
+        process.kill()
+    assert not alive

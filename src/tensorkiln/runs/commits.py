@@ -1,0 +1,150 @@
+"""The numbered commits under checkpoints/: naming, finding and pruning them."""
+
+import hashlib
+import logging
+import re
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tensorkiln.errors import StorageError
+from tensorkiln.runs.checkpoint import (
+    ARRAYS,
+    MANIFEST,
+    Checkpoint,
+    DamagedError,
+    check_size,
+    read_arrays,
+    read_checkpoint,
+    read_manifest,
+    write_checkpoint,
+)
+from tensorkiln.storage import Folder
+
+log = logging.getLogger("tensorkiln")
+
+# The run and the step are in the name, so that they are known even when the manifest is garbled.
+_NAME = re.compile(r"([0-9]{8,})-step([0-9]+)-([0-9a-f]{12})-[0-9a-f]{8}")
+# Follows the manifest on an object store, where a lost manifest would pass for an unfinished commit.
+_RECEIPT = "committed"
+_LISTINGS = 5
+
+
+@dataclass(frozen=True, order=True)
+class Commit:
+    sequence: int
+    name: str
+    step: int
+    run_key: str
+
+
+def _run_key(run: str) -> str:
+    return hashlib.sha256(run.encode()).hexdigest()[:12]
+
+
+class Commits:
+    def __init__(self, folder: Folder) -> None:
+        self.folder = folder
+        self._checksum_passed: dict[str, bool] = {}
+
+    def finished(self) -> list[Commit]:
+        """The commits of every run, whole or damaged, newest first."""
+        if self.folder.renames:
+            return self._begun()
+        files = (name.partition("/") for name in self.folder.sizes())
+        return _parse({commit for commit, _, file in files if file in (MANIFEST, _RECEIPT)})
+
+    def of_run(self, run: str | None) -> list[Commit]:
+        """The finished commits of `run`, or of the newest run, newest first."""
+        commits = self.finished()
+        if not commits:
+            return []
+        key = commits[0].run_key if run is None else _run_key(run)
+        return [commit for commit in commits if commit.run_key == key]
+
+    def add(self, checkpoint: Checkpoint) -> Commit:
+        sequence = max((commit.sequence for commit in self._begun()), default=0) + 1
+        key = _run_key(checkpoint.run)
+        name = f"{sequence:08d}-step{checkpoint.step}-{key}-{secrets.token_hex(4)}"
+        write_checkpoint(self.folder / name, checkpoint)
+        if not self.folder.renames:
+            self.folder.write(f"{name}/{_RECEIPT}", b"")
+        self._checksum_passed[name] = True
+        return Commit(sequence, name, checkpoint.step, key)
+
+    def latest(self, run: str | None) -> Checkpoint | None:
+        for _ in range(_LISTINGS):
+            commits, faults = self.of_run(run), []
+            if not commits:
+                return None
+            for commit in commits:
+                try:
+                    checkpoint = read_checkpoint(self.folder / commit.name)
+                except DamagedError as error:
+                    if commit not in self.finished():  # A live run pruned it while we were reading.
+                        break
+                    log.warning("%s Skipping it.", error)
+                    self._checksum_passed[commit.name] = False
+                    faults.append(str(error))
+                else:
+                    self._checksum_passed[commit.name] = True
+                    return replace(checkpoint, sequence=commit.sequence)
+            else:
+                raise StorageError(
+                    f"No checkpoint of the run is whole. {' '.join(faults)} "
+                    "Restore one from a copy, or start afresh with resume=False."
+                )
+        raise StorageError(
+            f"The checkpoints in {self.folder.shown} are replaced faster than they can be read. "
+            "Raise keep_checkpoints, or wait for the run to end."
+        )
+
+    def manifest(self, commit: Commit) -> dict[str, Any]:
+        """Raises DamagedError for the damage that shows without reading the arrays."""
+        folder = self.folder / commit.name
+        manifest = read_manifest(folder)
+        check_size(folder, manifest, folder.sizes().get(ARRAYS))
+        return manifest
+
+    def prune(self, newest: Commit, keep: int) -> None:
+        """Leaves `newest` and the `keep - 1` whole commits of its run that precede it."""
+        kept = [newest]
+        doomed: list[Commit] = []
+        for commit in self.finished():
+            if commit.sequence < newest.sequence:
+                wanted = len(kept) < keep and commit.run_key == newest.run_key and self._is_whole(commit)
+                (kept if wanted else doomed).append(commit)
+        for commit in reversed(doomed):
+            self.remove(commit)
+
+    def remove(self, commit: Commit) -> None:
+        folder = self.folder / commit.name
+        if not folder.renames:  # In this order, a kill leaves it whole or unfinished, never damaged.
+            folder.remove(_RECEIPT)
+            folder.remove(MANIFEST)
+        folder.delete()
+        self._checksum_passed.pop(commit.name, None)
+
+    def sweep(self) -> None:
+        self.folder.sweep()
+        for commit in set(self._begun()) - set(self.finished()):
+            (self.folder / commit.name).delete()
+
+    def _begun(self) -> list[Commit]:
+        return _parse(set(self.folder.names()))
+
+    def _is_whole(self, commit: Commit) -> bool:
+        try:
+            manifest = self.manifest(commit)
+            if commit.name not in self._checksum_passed:  # Once each: saving is on the hot path.
+                read_arrays(self.folder / commit.name, manifest)
+        except DamagedError as error:
+            if self._checksum_passed.get(commit.name, True):
+                log.warning("%s Removing it.", error)
+            return False
+        return self._checksum_passed.setdefault(commit.name, True)
+
+
+def _parse(names: set[str]) -> list[Commit]:
+    matches = filter(None, map(_NAME.fullmatch, names))
+    return sorted((Commit(int(m[1]), m[0], int(m[2]), m[3]) for m in matches), reverse=True)

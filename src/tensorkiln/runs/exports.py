@@ -1,0 +1,26 @@
+"""The numbered SavedModels under export/."""
+
+from tensorkiln.storage import Files, Folder, is_saved_model, versions
+
+# An object store has no hidden sibling, so a note tells our half-written export from a user's folder.
+_NOTE = "exporting-"
+
+
+def publish(exports: Folder, private: Folder, files: Files) -> Folder:
+    version = max(map(int, versions(exports)), default=0) + 1
+    target, note = exports / str(version), f"{_NOTE}{version}"
+    if not exports.renames:
+        private.write(note, b"")
+    target.publish(files, last="saved_model.pb")
+    private.remove(note)
+    return target
+
+
+def sweep(exports: Folder, private: Folder) -> None:
+    exports.sweep()
+    for note in private.names():
+        if note.startswith(_NOTE):
+            target = exports / note.removeprefix(_NOTE)
+            if not is_saved_model(target):
+                target.delete()
+            private.remove(note)

@@ -1,0 +1,144 @@
+"""A run's model_dir."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tensorkiln.errors import ArgumentError, StorageError
+from tensorkiln.runs import exports, restarts
+from tensorkiln.runs.checkpoint import Checkpoint, DamagedError
+from tensorkiln.runs.commits import Commits
+from tensorkiln.runs.lease import Lease, LeaseLostError, current_holder
+from tensorkiln.runs.summaries import Summaries
+from tensorkiln.storage import Files, Folder, is_saved_model, newest_version, versions
+
+log = logging.getLogger("tensorkiln")
+
+
+class RunFolder:
+    """Calls may come from any thread, one at a time.
+
+    A pickled copy has no lease of its own, and writes unchecked on behalf of the holder.
+    """
+
+    def __init__(self, path_or_uri: str | os.PathLike[str] | Folder) -> None:
+        self.folder = Folder(path_or_uri)
+        self._private = self.folder / ".tensorkiln"
+        self._leases = self._private / "leases"
+        self._exports = self.folder / "export"
+        self._commits = Commits(self.folder / "checkpoints")
+        self._summaries = Summaries(self.folder / "logs", self._private)
+        self._lease: Lease | None = None
+
+    def __reduce__(self) -> tuple[type["RunFolder"], tuple[Folder]]:
+        return RunFolder, (self.folder,)
+
+    def __repr__(self) -> str:
+        return f"RunFolder({self.folder.shown!r})"
+
+    @contextmanager
+    def lease(self, patience: float = 30.0) -> Iterator["RunFolder"]:
+        """Makes this the folder's only writer. Another host's lease is watched for `patience` seconds."""
+        self.folder.check_writable()
+        lease = Lease(self._leases, self.folder.shown, patience)
+        try:
+            lease.acquire()
+            self._lease = lease
+            self._commits.sweep()
+            exports.sweep(self._exports, self._private)
+            self._private.sweep()
+            yield self
+        finally:
+            if self._lease is lease and not lease.lost:
+                self._lease = None
+            lease.release()
+
+    def save(self, checkpoint: Checkpoint, keep: int) -> None:
+        """Commits, and only then prunes to the newest `keep` whole checkpoints of this run."""
+        if keep < 1 or checkpoint.step < 0:
+            raise ArgumentError(f"Expected keep >= 1 and step >= 0, but got {keep} and {checkpoint.step}.")
+        self._check_lease()
+        commit = self._commits.add(checkpoint)
+        try:
+            self._check_lease()
+            self._commits.prune(commit, keep)
+        except LeaseLostError:
+            self._commits.remove(commit)  # Taken over while writing: it would shadow the new holder's.
+            raise
+        except StorageError as error:
+            log.warning("Step %d is saved, but older checkpoints were not pruned. %s", commit.step, error)
+
+    def latest(self, run: str | None = None) -> Checkpoint | None:
+        """The newest whole checkpoint of `run`, or of the newest run. None only if it has no commit."""
+        return self._commits.latest(run)
+
+    def publish_export(self, files: Files) -> str:
+        self._check_lease()
+        return str(exports.publish(self._exports, self._private, files))
+
+    def latest_export(self) -> Folder | None:
+        return newest_version(self._exports)
+
+    def append_summaries(self, run: str, data: bytes) -> None:
+        """`data` is whole TFRecord records of events."""
+        self._check_lease()
+        if data:
+            newest = max((commit.sequence for commit in self._commits.finished()), default=0)
+            self._summaries.append(run, newest, data)
+
+    def rewind_summaries(self, run: str, checkpoint: Checkpoint | None) -> None:
+        """Deletes what was appended after `checkpoint` was committed; with None, all of the run's."""
+        sequence = 0 if checkpoint is None else checkpoint.sequence
+        if sequence is None:
+            raise ArgumentError("Summaries can be rewound only to a checkpoint that `latest` returned.")
+        self._check_lease()
+        self._summaries.rewind(run, sequence)
+
+    def record_restart(self, run: str, reason: str) -> None:
+        self._check_lease()
+        restarts.record(self._private, run, reason)
+
+    def holds_run(self) -> bool:
+        """Whether a run has ever written here."""
+        return self._private.exists() or bool(self._commits.finished())
+
+    def describe(self) -> dict[str, Any]:
+        """The newest run, from manifests alone. Lists are oldest first; no path holds credentials."""
+        checkpoints = []
+        newest: dict[str, Any] = {}
+        for commit in reversed(self._commits.of_run(None)):
+            entry = {"name": commit.name, "step": commit.step, "time": None, "size": None, "damage": None}
+            try:
+                newest = self._commits.manifest(commit)
+                entry.update(time=newest["time"], size=newest["size"])
+            except DamagedError as error:
+                if commit not in self._commits.finished():  # Pruned since the listing.
+                    continue
+                entry.update(damage=str(error))
+            checkpoints.append(entry)
+
+        state, recorded = newest.get("state", {}), restarts.read(self._private)
+        run = newest.get("run", recorded[-1]["run"] if recorded else None)
+        exported = (self._exports / version for version in versions(self._exports))
+        holder = current_holder(self._leases)
+        return {
+            "path": self.folder.shown,
+            "run": run,
+            "step": newest.get("step"),
+            "epoch": state.get("epoch"),
+            "workers": state.get("workers"),
+            "metrics": state.get("metrics", {}),
+            "history": state.get("history", {}),
+            "evaluations": state.get("evaluations", []),
+            "checkpoints": checkpoints,
+            "restarts": [{"time": r["time"], "reason": r["reason"]} for r in recorded if r["run"] == run],
+            "exports": [folder.shown for folder in exported if is_saved_model(folder)],
+            "leased": holder is not None,
+            "holder": holder,
+        }
+
+    def _check_lease(self) -> None:
+        if self._lease is not None:
+            self._lease.check()

@@ -1,0 +1,19 @@
+"""Paths and URIs, and the one protocol by which anything is published."""
+
+from tensorkiln.storage.content import Content, Files
+from tensorkiln.storage.failures import MissingError
+from tensorkiln.storage.folder import Folder
+from tensorkiln.storage.saved_models import find_saved_model, is_saved_model, newest_version, versions
+from tensorkiln.storage.scratch import scratch_folder
+
+__all__ = [
+    "Content",
+    "Files",
+    "Folder",
+    "MissingError",
+    "find_saved_model",
+    "is_saved_model",
+    "newest_version",
+    "scratch_folder",
+    "versions",
+]

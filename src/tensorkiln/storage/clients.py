@@ -1,0 +1,75 @@
+"""Makes the pyarrow file system for a URI, with bounded time-outs and retries."""
+
+import os
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+from urllib.parse import unquote
+
+from pyarrow import fs
+
+from tensorkiln.errors import StorageError
+from tensorkiln.storage.location import Location
+
+_S3_ATTEMPTS = 4
+_GCS_RETRY_SECONDS = 60
+
+
+def _flag(text: str) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[text.lower()]
+
+
+_S3_OPTIONS: dict[str, Callable[[str], Any]] = {
+    "endpoint_override": str,
+    "scheme": str,
+    "region": str,
+    "tls_ca_file_path": str,
+    "connect_timeout": float,
+    "request_timeout": float,
+    "anonymous": _flag,
+    "allow_bucket_creation": _flag,
+    "force_virtual_addressing": _flag,
+}
+
+
+def connect(location: Location) -> tuple[fs.FileSystem, str]:
+    """The file system, and what it expects in front of `location.path`."""
+    if location.scheme in ("s3", "s3a"):
+        return _s3(location), location.host
+    root = replace(location, path="/")
+    if location.scheme == "gs" and "retry_limit_seconds" not in location.options:
+        # Google's client would retry for 15 minutes.
+        root = replace(root, query=f"{root.query}&retry_limit_seconds={_GCS_RETRY_SECONDS}".lstrip("&"))
+    if location.scheme == "hdfs" and not location.authority:
+        root = replace(root, authority="default")  # Hadoop's fs.defaultFS.
+    filesystem, prefix = fs.FileSystem.from_uri(root.uri)
+    return filesystem, prefix.rstrip("/")
+
+
+def _s3(location: Location) -> fs.FileSystem:
+    # Not `from_uri`: it cannot bound retries, and asks AWS for the region even when AWS_REGION is set.
+    env = os.environ.get
+    settings: dict[str, Any] = {
+        "endpoint_override": env("AWS_ENDPOINT_URL_S3") or env("AWS_ENDPOINT_URL") or None,
+        "region": env("AWS_REGION") or env("AWS_DEFAULT_REGION") or None,
+        "connect_timeout": 10,
+        "request_timeout": 60,
+    }
+    for key, value in location.options.items():
+        try:
+            settings[key] = _S3_OPTIONS[key](value)
+        except (KeyError, ValueError):
+            raise StorageError(
+                f"Cannot open {location.shown}: the option {key!r} is unknown or has a bad value. "
+                f"The options are {', '.join(_S3_OPTIONS)}."
+            ) from None
+    if "://" in (settings["endpoint_override"] or ""):
+        settings["scheme"], endpoint = settings["endpoint_override"].split("://", 1)
+        settings["endpoint_override"] = endpoint.rstrip("/")
+    if settings["region"] is None:
+        own_server = settings["endpoint_override"] is not None
+        settings["region"] = "us-east-1" if own_server else fs.resolve_s3_region(location.host)
+    if user := location.authority.rpartition("@")[0]:
+        key, _, secret = user.partition(":")
+        settings.update(access_key=unquote(key), secret_key=unquote(secret))
+    return fs.S3FileSystem(retry_strategy=fs.AwsStandardS3RetryStrategy(_S3_ATTEMPTS), **settings)

@@ -1,0 +1,70 @@
+"""Turns the errors of the operating system and of pyarrow into a cause and a remedy."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyarrow as pa
+
+from tensorkiln.errors import StorageError
+from tensorkiln.storage.location import Location
+
+
+class MissingError(StorageError):
+    """The store answered, and the file is not there. Any other StorageError may be transient."""
+
+
+_FULL = "The disk is full, or a quota or size limit is reached. Free some space or use another folder."
+_DENIED = "Permission is missing. Check the folder's permissions and this process's credentials."
+_IN_THE_WAY = "A file is where a folder should be, or the reverse. Check the path."
+_BY_NUMBER = {
+    errno.ENOSPC: _FULL,
+    errno.EDQUOT: _FULL,
+    errno.EFBIG: _FULL,
+    errno.EACCES: _DENIED,
+    errno.EPERM: _DENIED,
+    errno.EROFS: "The file system is read-only. Use another folder.",
+    errno.ENOTDIR: _IN_THE_WAY,
+    errno.EISDIR: _IN_THE_WAY,
+    errno.EEXIST: _IN_THE_WAY,
+    errno.ENOTEMPTY: "Something else was stored there meanwhile. Use another folder.",
+}
+_BY_WORDS = {
+    ("libhdfs", "libjvm"): (
+        "hdfs:// needs Java and Hadoop's libhdfs. Set JAVA_HOME, HADOOP_HOME (or ARROW_LIBHDFS_DIR) "
+        "and CLASSPATH=$(hadoop classpath --glob)."
+    ),
+    ("no_such_bucket", "nosuchbucket", "bucket does not exist", "containernotfound"): (
+        "The bucket does not exist. Check its name, or create it."
+    ),
+    ("access_denied", "permission", "invalid_access_key", "signature", "credential", "forbidden"): _DENIED,
+    ("network_connection", "timeout", "timed out", "resolve host"): (
+        "The store did not answer. Check the endpoint and the network."
+    ),
+    ("quota", "no space"): _FULL,
+}
+
+
+def _remedy(error: Exception) -> str:
+    if isinstance(error, OSError) and error.errno in _BY_NUMBER:
+        return _BY_NUMBER[error.errno]
+    text = _cause(error).lower()
+    for words, remedy in _BY_WORDS.items():
+        if any(word in text for word in words):
+            return remedy
+    return "Check the path, and that its storage is available."
+
+
+def _cause(error: Exception) -> str:
+    return " ".join((getattr(error, "strerror", None) or str(error)).split()).rstrip(".")
+
+
+@contextmanager
+def explained(action: str, location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        kind = MissingError if isinstance(error, FileNotFoundError) else StorageError
+        message = f"Cannot {action} {location.shown}: {location.scrub(_cause(error))}. {_remedy(error)}"
+        # A traceback prints the cause too.
+        raise kind(message) from (error if location.scrub(str(error)) == str(error) else None)

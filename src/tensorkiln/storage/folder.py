@@ -1,0 +1,203 @@
+"""A folder on any store, and the commit protocol."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import pyarrow as pa
+
+from tensorkiln.errors import StorageError
+from tensorkiln.storage.backend import Backend
+from tensorkiln.storage.content import Content, Files, checked_name, is_temporary, pieces, temporary_name
+from tensorkiln.storage.disk import Disk
+from tensorkiln.storage.failures import explained
+from tensorkiln.storage.location import parse
+from tensorkiln.storage.remote import Remote
+
+
+class Folder:
+    """A folder that need not exist yet. Making one does no I/O.
+
+    `str(folder)` reopens it, so it keeps any credentials that the URI had. Print `folder.shown`.
+    """
+
+    def __init__(self, path_or_uri: "str | os.PathLike[str] | Folder") -> None:
+        self._location = parse(str(path_or_uri) if isinstance(path_or_uri, Folder) else path_or_uri)
+        self._store: Backend = Disk() if self.is_local else Remote(self._location)
+
+    def __truediv__(self, name: str) -> "Folder":
+        child = object.__new__(Folder)
+        child._location = self._location.child(checked_name(name))
+        child._store = self._store  # One connection for the whole tree.
+        return child
+
+    def __str__(self) -> str:
+        return self._location.uri
+
+    def __repr__(self) -> str:
+        return f"Folder({self.shown!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Folder) and self._location == other._location
+
+    def __hash__(self) -> int:
+        return hash(self._location)
+
+    def __reduce__(self) -> tuple[type["Folder"], tuple[str]]:
+        return Folder, (str(self),)
+
+    @property
+    def shown(self) -> str:
+        """The path or URI without credentials and options, for messages."""
+        return self._location.shown
+
+    @property
+    def is_local(self) -> bool:
+        return self._location.scheme == "file"
+
+    @property
+    def renames(self) -> bool:
+        """Whether a folder can be renamed atomically. On an object store it cannot."""
+        return self._location.scheme in ("file", "hdfs")
+
+    @property
+    def _path(self) -> str:
+        return self._location.path
+
+    def exists(self) -> bool:
+        with explained("look at", self._location):
+            return self._store.kind(self._path) is not None
+
+    def has(self, name: str) -> bool:
+        return (self / name).exists()
+
+    def names(self) -> list[str]:
+        """The direct children, sorted, without our own temporary ones."""
+        with explained("list", self._location):
+            return sorted({name for name in self._store.names(self._path) if not is_temporary(name)})
+
+    def sizes(self) -> dict[str, int]:
+        """The size of every file below this folder, by relative name."""
+        with explained("list", self._location):
+            found = sorted(self._store.sizes(self._path).items())
+        return {name: size for name, size in found if not any(map(is_temporary, name.split("/")))}
+
+    def read(self, name: str) -> bytes:
+        """Raises MissingError if there is no such file."""
+        file = self / name
+        with explained("read", file._location):
+            return self._store.read(file._path)
+
+    def read_all(self) -> dict[str, bytes]:
+        return {name: self.read(name) for name in self.sizes()}
+
+    def write(self, name: str, content: Content) -> None:
+        """Creates or replaces a file. A reader sees the old content or the new."""
+        file = self / name
+        with explained("write", file._location):
+            if self.renames:
+                with self._staged(file._path) as temporary:
+                    self._store.put(temporary, pieces(content))
+            else:
+                # In one piece: pyarrow commits what it has so far when a write is interrupted.
+                self._store.put(file._path, [memoryview(b"".join(pieces(content)))])
+
+    def append(self, name: str, content: Content) -> None:
+        """For a single writer. On an object store it rewrites the file, so keep such files small."""
+        file = self / name
+        with explained("append to", file._location):
+            self._store.append(file._path, pieces(content))
+
+    def publish(self, files: Files, last: str) -> None:
+        """Makes this folder appear with all of `files`, or not at all.
+
+        Where folders can be renamed, a kill leaves a hidden sibling, which the parent's `sweep` removes.
+        On an object store it leaves files without `last`, which readers must take for unfinished.
+        """
+        contents = {checked_name(name): pieces(content) for name, content in files.items()}
+        if last not in contents:
+            raise StorageError(f"Cannot publish {self.shown}: {last!r} is not among {sorted(contents)}.")
+        with explained("publish", self._location):
+            if self._is_taken():
+                raise StorageError(
+                    f"Cannot publish {self.shown}: it exists and is not empty. Remove it or use another path."
+                )
+            if self.renames:
+                target = os.path.realpath(self._path) if self.is_local else self._path
+                with self._staged(target) as temporary:
+                    for name, content in contents.items():
+                        self._store.put(f"{temporary}/{name}", content)
+            else:
+                self._upload(contents, last)
+
+    def remove(self, name: str) -> None:
+        """Removes a file, if it is there."""
+        file = self / name
+        with explained("remove", file._location):
+            self._store.remove(file._path)
+
+    def delete(self) -> None:
+        """Removes this folder. Where folders can be renamed, it disappears at one instant."""
+        with explained("delete", self._location):
+            doomed = self._path
+            if self.renames:
+                hidden = _hidden_sibling(doomed)
+                with suppress(OSError):  # A full disk may have no room for a new name.
+                    self._store.rename(doomed, hidden)
+                self._store.remove(hidden)
+            self._store.remove(doomed)
+
+    def sweep(self) -> None:
+        """Removes the temporary children that killed writers left. Nobody may be writing here."""
+        with explained("clean", self._location):
+            for name in filter(is_temporary, self._store.names(self._path)):
+                self._store.remove(posixpath.join(self._path, name))
+
+    def check_writable(self) -> None:
+        """Writes and removes a small file, which creates the folder."""
+        probe = posixpath.join(self._path, temporary_name())
+        with explained("write to", self._location):
+            try:
+                self._store.put(probe, [memoryview(b"probe")])
+            except BaseException:
+                self._discard(probe)
+                raise
+            self._store.remove(probe)
+
+    def _is_taken(self) -> bool:
+        kind = self._store.kind(self._path)
+        if kind != "folder":
+            return kind == "file"
+        # The empty folders of an object store are only markers, which deleting leaves behind.
+        return bool(self._store.names(self._path) if self.renames else self._store.sizes(self._path))
+
+    @contextmanager
+    def _staged(self, target: str) -> Iterator[str]:
+        temporary = _hidden_sibling(target)
+        try:
+            yield temporary
+            self._store.rename(temporary, target)
+        except BaseException:
+            self._discard(temporary)
+            raise
+
+    def _upload(self, contents: dict[str, list[memoryview]], last: str) -> None:
+        begun = []
+        try:
+            for name in sorted(contents, key=lambda name: name == last):
+                begun.append(posixpath.join(self._path, name))
+                self._store.put(begun[-1], contents[name])
+        except BaseException:
+            # Backwards, and no further than a failure: `last` must never outlive the rest.
+            self._discard(*reversed(begun))
+            raise
+
+    def _discard(self, *paths: str) -> None:
+        with suppress(OSError, pa.ArrowException):  # The error to report is the one that led here.
+            for path in paths:
+                self._store.remove(path)
+
+
+def _hidden_sibling(path: str) -> str:
+    return posixpath.join(posixpath.dirname(path), temporary_name())

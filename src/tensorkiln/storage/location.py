@@ -1,0 +1,95 @@
+"""Parsing and printing paths and URIs, with no I/O."""
+
+import os
+import posixpath
+import re
+from dataclasses import dataclass, field, replace
+from urllib.parse import unquote
+
+from tensorkiln.errors import StorageError
+
+_SCHEMES = ("file", "s3", "s3a", "gs", "abfs", "abfss", "hdfs")
+_URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
+_ONE_SLASH = re.compile(rf"^({'|'.join(_SCHEMES)}):/(?!/)")
+# Any other option may be a credential: an Azure SAS token is a whole query.
+_PUBLIC_OPTIONS = {"endpoint_override", "region", "scheme", "user", "connect_timeout", "request_timeout"}
+
+
+@dataclass(frozen=True)
+class Location:
+    scheme: str
+    authority: str = field(repr=False)
+    path: str
+    query: str = field(default="", repr=False)
+
+    @property
+    def host(self) -> str:
+        """The bucket, account or name node, without credentials."""
+        return self.authority.rpartition("@")[2]
+
+    @property
+    def options(self) -> dict[str, str]:
+        pairs = (option.partition("=") for option in self.query.split("&") if option)
+        return {key: unquote(value) for key, _, value in pairs}
+
+    @property
+    def uri(self) -> str:
+        """What `parse` turns back into this location. It may hold credentials."""
+        if self.scheme == "file":
+            return self.path
+        path = self.path.replace("%", "%25").replace("?", "%3F")
+        return f"{self.scheme}://{self.authority}{path}" + (f"?{self.query}" if self.query else "")
+
+    @property
+    def shown(self) -> str:
+        """For messages: no credentials and no options."""
+        has_password = ":" in self.authority.rpartition("@")[0]
+        return replace(self, authority=self.host if has_password else self.authority, query="").uri
+
+    def scrub(self, text: str) -> str:
+        """Removes this location's credentials from a message that another library wrote."""
+        user = self.authority.rpartition("@")[0]
+        hidden = user.split(":", 1) if ":" in user else []
+        for key, _, value in (option.partition("=") for option in self.query.split("&")):
+            if key not in _PUBLIC_OPTIONS and len(value) > 5:  # Shorter ones are flags, such as "false".
+                hidden.append(value)
+        for secret in sorted(filter(None, hidden), key=len, reverse=True):
+            text = text.replace(secret, "***").replace(unquote(secret), "***")
+        return text
+
+    def child(self, name: str) -> "Location":
+        return replace(self, path=posixpath.join(self.path, name))
+
+
+def parse(path_or_uri: str | os.PathLike[str]) -> Location:
+    text = os.fspath(path_or_uri)
+    if not text or "\0" in text:
+        raise StorageError(f"Expected a path or a URI, but got {text!r}.")
+    text = re.sub(r"^(file|hdfs):/(?!/)", r"\1:///", text)  # As Hadoop prints them.
+    if mangled := _ONE_SLASH.match(text):
+        raise StorageError(
+            f"A URI starts with '{mangled[1]}://', but this one has one slash. "
+            "Pass it as a str: pathlib drops the second."
+        )
+    match = _URI.fullmatch(text)
+    if match is None:
+        return Location("file", "", os.path.abspath(os.path.expanduser(text)))
+
+    scheme, authority, query = match[1].lower(), match[2], match[4] or ""
+    path = posixpath.normpath("/" + unquote(match[3]).lstrip("/"))
+    if scheme not in _SCHEMES:
+        known = ", ".join(f"{name}://" for name in _SCHEMES)
+        raise StorageError(f"The scheme {scheme}:// is not supported. Use a plain path or one of {known}.")
+    if scheme == "file":
+        if authority not in ("", "localhost") or query:
+            raise StorageError("A file:// URI has no host and no options. Write file:///absolute/path.")
+        return Location("file", "", path)
+    location = Location(scheme, authority, path, query)
+    if scheme != "hdfs" and not location.host:
+        raise StorageError(f"The URI names no bucket. Write {scheme}://BUCKET/PATH.")
+    if not re.fullmatch(r"[^:]*(:\d+)?|\[.*\](:\d+)?", location.host):
+        # Not echoed: this is what a secret with a slash in it looks like.
+        raise StorageError(
+            f"The {scheme}:// URI has a malformed bucket or host. Percent-encode any credentials in it."
+        )
+    return location

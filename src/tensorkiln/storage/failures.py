@@ -1,6 +1,7 @@
 """Turns the errors of the operating system and of pyarrow into a cause and a remedy."""
 
 import errno
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,7 +16,7 @@ class MissingError(StorageError):
 
 
 _FULL = "The disk is full, or a quota or size limit is reached. Free some space or use another folder."
-_DENIED = "Permission is missing. Check the folder's permissions and this process's credentials."
+_DENIED = "Permission is missing. Check the path, its permissions and this process's credentials."
 _IN_THE_WAY = "A file is where a folder should be, or the reverse. Check the path."
 _BY_NUMBER = {
     errno.ENOSPC: _FULL,
@@ -45,10 +46,12 @@ _BY_WORDS = {
 }
 
 
-def _remedy(error: Exception) -> str:
+def _remedy(error: Exception, location: Location) -> str:
     if isinstance(error, OSError) and error.errno in _BY_NUMBER:
         return _BY_NUMBER[error.errno]
     text = _cause(error).lower()
+    # The message repeats the path, which may hold any word.
+    text = re.sub(rf"(?<!\w){re.escape(location.path.strip('/').lower())}(?!\w)", "", text)
     for words, remedy in _BY_WORDS.items():
         if any(word in text for word in words):
             return remedy
@@ -65,6 +68,7 @@ def explained(action: str, location: Location) -> Iterator[None]:
         yield
     except (OSError, pa.ArrowException) as error:
         kind = MissingError if isinstance(error, FileNotFoundError) else StorageError
-        message = f"Cannot {action} {location.shown}: {location.scrub(_cause(error))}. {_remedy(error)}"
+        cause, remedy = location.scrub(_cause(error)), _remedy(error, location)
+        message = f"Cannot {action} {location.shown}: {cause}. {remedy}"
         # A traceback prints the cause too.
         raise kind(message) from (error if location.scrub(str(error)) == str(error) else None)

@@ -1,0 +1,35 @@
+"""Text for people and JSON for programs."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+
+def strict_json(value: Any) -> str:
+    """JSON has no NaN or infinity, so they become null."""
+    return json.dumps(_finite(value), indent=2, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def section(title: str, rows: Iterable[Sequence[Any]]) -> str:
+    """A title over aligned columns."""
+    cells = [[f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+    return "\n  ".join([title, *(lines or ["none"])])
+
+
+def readable_size(size: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:.1f} GB"

@@ -1,0 +1,71 @@
+"""Rows per second into two workers, in batches of 256, from 4 M rows in Parquet. `old_feed` is the baseline.
+
+Spark (`local[2]`) is warmed by the same job on an eighth of the rows.
+
+- `first_pass` runs from the call of `tk.run` until the last worker has been through `ctx.batches`. Nothing is
+  subtracted: it includes the read, the shuffle, the spill, and the start of the workers' Python processes,
+  which at that point have not imported TensorFlow.
+- `batches` is three more epochs, shuffled, as NumPy arrays.
+- `dataset` is the same through `ctx.dataset`, read in a `tf.function` that has already been traced.
+
+The workers start each later phase together. It ends when the slower one does, and every row is counted.
+"""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from benchmarks import clock, rows
+
+EPOCHS = 3
+
+Span = tuple[float, float, int]  # start, end, rows
+
+
+def ours(folder: Path) -> dict[str, float]:
+    import tensorkiln as tk
+
+    spark = rows.start_spark()
+    tk.run(_count_batches, workers=clock.WORKERS, data=rows.read_parquet(spark, folder, "warm-up"))
+    frame = rows.read_parquet(spark, folder, "full")
+    workers = tk.run(partial(_phases, folder, time.monotonic()), workers=clock.WORKERS, data=frame)
+    spark.stop()
+
+    figures = {}
+    for phase, epochs in {"first_pass": 1, "batches": EPOCHS, "dataset": EPOCHS}.items():
+        starts, ends, counts = zip(*(spans[phase] for spans in workers), strict=True)
+        if sum(counts) != epochs * rows.SIZES["full"]:
+            raise RuntimeError(f"{phase} delivered {sum(counts)} rows in {epochs} epochs.")
+        figures[phase] = sum(counts) / (max(ends) - min(starts))
+    return figures
+
+
+def _count_batches(ctx: Any, **options: int) -> int:
+    return sum(len(batch["features"]) for batch in ctx.batches(rows.BATCH, **options))
+
+
+def _phases(folder: Path, called: float, ctx: Any) -> dict[str, Span]:
+    def until_now(start: float, count: int) -> Span:
+        return start, time.monotonic(), count
+
+    spans = {"first_pass": until_now(called, _count_batches(ctx))}
+
+    clock.meet(folder, "batches", ctx.rank)
+    spans["batches"] = until_now(time.monotonic(), _count_batches(ctx, epochs=EPOCHS, shuffle=True))
+    clock.meet(folder, "import", ctx.rank)
+
+    import tensorflow as tf
+
+    @tf.function
+    def count_rows(dataset: Any) -> Any:
+        count = 0
+        for batch in dataset:
+            count += tf.shape(batch["features"])[0]
+        return count
+
+    count_rows(ctx.dataset(rows.BATCH, shuffle=True).take(10))
+    clock.meet(folder, "dataset", ctx.rank)
+    start = time.monotonic()
+    spans["dataset"] = until_now(start, int(count_rows(ctx.dataset(rows.BATCH, epochs=EPOCHS, shuffle=True))))
+    return spans

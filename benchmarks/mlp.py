@@ -1,0 +1,96 @@
+"""The steady step of a 784-128-10 MLP: Adam, accuracy, shuffled rows, a global batch of 128.
+
+An epoch is 200 steps over random rows. The first is dropped; the figure is the mean step over the next three
+seconds (at least two epochs), the work between epochs included. No side draws a progress bar.
+
+The baseline is `tf_keras`'s `fit` under `MultiWorkerMirroredStrategy`, in two forms. As users write it, it
+has one shuffled, prefetched `tf.data` pipeline and default settings. Tuned, it has `steps_per_execution=50`,
+a pipeline over each worker's own rows, and the pinning, thread counts and allocator settings of our workers.
+"""
+
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from benchmarks import clock, pair
+
+BATCH = 128
+STEPS = 200
+SECONDS = 3
+
+
+def data() -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    rows = BATCH * STEPS
+    return {"pixels": random.random((rows, 784), np.float32), "label": random.integers(10, size=rows)}
+
+
+def model(keras: ModuleType, **settings: int) -> Any:
+    layers = keras.layers
+    network = keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    network.compile(optimizer="adam", loss=loss, metrics=["accuracy"], **settings)
+    return network
+
+
+def build() -> Any:
+    import keras
+
+    return model(keras)
+
+
+def ours(folder: Path) -> dict[str, float]:
+    import keras
+
+    import tensorkiln as tk
+
+    tk.fit(
+        build,
+        data(),
+        label="label",
+        workers=clock.WORKERS,
+        batch_size=BATCH,
+        epochs=clock.UNTIL_STOPPED,
+        callbacks=[clock.epoch_clock(keras, folder, SECONDS)],
+        export=False,
+        verbose=False,
+    )
+    return _figures(folder)
+
+
+def mirrored(folder: Path) -> dict[str, float]:
+    pair.run_mirrored(partial(_mirrored_worker, tuned=False), folder, tuned=False)
+    return _figures(folder)
+
+
+def mirrored_tuned(folder: Path) -> dict[str, float]:
+    pair.run_mirrored(partial(_mirrored_worker, tuned=True), folder, tuned=True)
+    return _figures(folder)
+
+
+def _mirrored_worker(folder: Path, rank: int, tuned: bool) -> None:
+    import tensorflow as tf
+    import tf_keras
+
+    def pipeline(rows: slice, batch: int) -> Any:
+        dataset = tf.data.Dataset.from_tensor_slices(tuple(column[rows] for column in data().values()))
+        return dataset.shuffle(10_000).repeat().batch(batch).prefetch(tf.data.AUTOTUNE)
+
+    strategy = tf.distribute.MultiWorkerMirroredStrategy()
+    with strategy.scope():
+        network = model(tf_keras, steps_per_execution=50 if tuned else 1)
+    if tuned:
+        own = slice(rank, None, clock.WORKERS)
+        dataset = strategy.distribute_datasets_from_function(lambda _: pipeline(own, BATCH // clock.WORKERS))
+    else:
+        dataset = pipeline(slice(None), BATCH)
+    timer = clock.epoch_clock(tf_keras, folder, SECONDS, rank)
+    network.fit(dataset, epochs=clock.UNTIL_STOPPED, steps_per_epoch=STEPS, callbacks=[timer], verbose=0)
+    clock.meet(folder, "done", rank)
+
+
+def _figures(folder: Path) -> dict[str, float]:
+    return {"step_ms": 1000 * clock.seconds_per_epoch(folder) / STEPS}

@@ -1,0 +1,15 @@
+"""The measuring process: `python -m benchmarks.side MODULE.FUNCTION`, started in an empty folder."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+from benchmarks import network
+
+if __name__ == "__main__":
+    network.bring_loopback_up()
+    module, function = sys.argv[1].split(".")
+    folder = Path.cwd()
+    figures = getattr(importlib.import_module(f"benchmarks.{module}"), function)(folder)
+    (folder / "figures.json").write_text(json.dumps(figures))

@@ -1,0 +1,91 @@
+"""What is compared with what, and by how much it must win. The sides run in this order."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Side:
+    """One measuring process. `function` is `module.name` in this package."""
+
+    function: str
+    peer: Literal["tf_keras", "tensorflowonspark"] | None = None
+    reads_parquet: bool = False
+    once: bool = False  # for a figure that the machine's load does not move
+
+    @property
+    def is_ours(self) -> bool:
+        return self.function.partition(".")[2].startswith("ours")
+
+
+@dataclass(frozen=True)
+class Figure:
+    side: Side
+    key: str
+
+
+@dataclass(frozen=True)
+class Goal:
+    """`speedup` is baseline / ours, for times; `ratio` is ours / baseline; `excess` is ours - baseline."""
+
+    measure: Literal["speedup", "ratio", "excess"]
+    bound: Literal["at least", "at most"]
+    limit: float
+
+    def compare(self, ours: float, baseline: float) -> float:
+        if self.measure == "excess":
+            return ours - baseline
+        return baseline / ours if self.measure == "speedup" else ours / baseline
+
+    def is_met(self, value: float) -> bool:
+        return value >= self.limit if self.bound == "at least" else value <= self.limit
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    work: str
+    against: str
+    unit: str
+    ours: Figure
+    baseline: Figure
+    goal: Goal
+
+
+MLP = Figure(Side("mlp.ours"), "step_ms")
+CNN = Figure(Side("cnn.ours"), "images_per_s")
+FEED = Side("feed.ours", reads_parquet=True)
+OLD_FEED = Figure(Side("old_feed.tensorflowonspark", "tensorflowonspark", reads_parquet=True), "rows_per_s")
+RECOVERY = Side("recovery.ours")
+
+# fmt: off
+ROWS = [
+    Row("mlp", "MLP step", "`tf_keras`, multi-worker", "ms",
+        MLP, Figure(Side("mlp.mirrored", "tf_keras"), "step_ms"), Goal("speedup", "at least", 8)),
+    Row("mlp", "MLP step", "`tf_keras`, multi-worker, tuned", "ms",
+        MLP, Figure(Side("mlp.mirrored_tuned", "tf_keras"), "step_ms"), Goal("speedup", "at least", 2.5)),
+    Row("checkpoint", "CNN, a checkpoint every 10 s", "itself, with none", "images/s",
+        Figure(Side("cnn.ours_checkpointed"), "images_per_s"), CNN, Goal("ratio", "at least", 0.97)),
+    Row("cnn", "CNN", "two processes that exchange nothing", "images/s",
+        CNN, Figure(Side("cnn.independent"), "images_per_s"), Goal("ratio", "at least", 0.85)),
+    Row("cnn", "CNN", "`tf_keras`, multi-worker", "images/s",
+        CNN, Figure(Side("cnn.mirrored", "tf_keras"), "images_per_s"), Goal("ratio", "at least", 1.6)),
+    Row("feed", "First pass from Parquet", "TensorFlowOnSpark's feed", "rows/s",
+        Figure(FEED, "first_pass"), OLD_FEED, Goal("ratio", "at least", 60)),
+    Row("feed", "Later epochs, `ctx.batches`", "TensorFlowOnSpark's feed", "rows/s",
+        Figure(FEED, "batches"), OLD_FEED, Goal("ratio", "at least", 400)),
+    Row("feed", "Later epochs, `ctx.dataset`", "TensorFlowOnSpark's feed", "rows/s",
+        Figure(FEED, "dataset"), OLD_FEED, Goal("ratio", "at least", 400)),
+    Row("predict", "`tk.predict`", "`predict_batch_udf`", "rows/s",
+        Figure(Side("predict.ours", reads_parquet=True), "rows_per_s"),
+        Figure(Side("predict.batch_udf", reads_parquet=True), "rows_per_s"), Goal("ratio", "at least", 1.8)),
+    Row("startup", "A trivial `tk.fit` on Spark", "importing TensorFlow and Keras", "s",
+        Figure(Side("startup.ours"), "seconds"),
+        Figure(Side("startup.imports"), "seconds"), Goal("ratio", "at most", 3)),
+    Row("memory", "A worker's peak memory, ten times the rows (one run)", "itself", "MB",
+        Figure(Side("memory.ours_tenfold", once=True), "peak_mb"),
+        Figure(Side("memory.ours", once=True), "peak_mb"), Goal("ratio", "at most", 1.25)),
+    Row("recovery", "From a kill to the next step", "its own start-up", "s",
+        Figure(RECOVERY, "recovery_s"), Figure(RECOVERY, "startup_s"), Goal("excess", "at most", 5)),
+]
+# fmt: on

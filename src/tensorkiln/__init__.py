@@ -1,1 +1,27 @@
 """Distributed TensorFlow training, fed from Spark."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import TensorkilnError
+
+if TYPE_CHECKING:
+    from tensorkiln.api.context import Context
+    from tensorkiln.api.evaluate import evaluate
+    from tensorkiln.api.fit import fit
+    from tensorkiln.api.predict import predict
+    from tensorkiln.api.result import Result
+    from tensorkiln.api.run import run
+
+__all__ = ["Context", "Result", "TensorkilnError", "evaluate", "fit", "predict", "run"]
+
+
+def __getattr__(name: str) -> Any:
+    # On first use, so that a worker can choose its cores before NumPy starts any thread.
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"tensorkiln.api.{name.lower()}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Wires the other packages into `fit`, `evaluate`, `predict` and `run`."""

@@ -1,0 +1,131 @@
+"""`tk.evaluate`: a trained model's loss and metrics on any data."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tensorkiln.api.display import Display
+from tensorkiln.api.fit import require_build
+from tensorkiln.api.gang import keras_job
+from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order, launch, spark_for
+from tensorkiln.api.result import Location, Result, require_ours, saved_model_of, trained_of
+from tensorkiln.cluster.job import Service
+from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, Manifest
+from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored
+from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
+
+
+def evaluate(
+    model: Result | Location,
+    data: Any,
+    *,
+    label: Selection | None = None,
+    weight: str | None = None,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    gpus: bool = False,
+    spark: Any = None,
+    build: Callable[[], Any] | None = None,
+    verbose: bool = True,
+) -> dict[str, Any]:
+    """The model's loss and metrics over every row of `data`.
+
+    The label and weight columns and the batch size are those of training, unless given. From a path, Keras
+    rebuilds the model; `build` is needed only where it cannot, as for a lambda or an unknown class.
+    """
+    count = check_gang(workers, gpus, 0)
+    require_count("batch_size", batch_size, optional=True)
+    require_flag("verbose", verbose)
+    if build is not None:
+        require_build(build)
+    stored: Stored
+    if isinstance(model, Result):
+        trained = trained_of(model)
+        stored, recipe, transform, trained_size = (
+            trained.snapshot,
+            trained.recipe,
+            trained.transform,
+            trained.batch_size,
+        )
+        build, custom_objects = build or trained.build, {}
+    else:
+        stored, where = saved_model_of(model)
+        require_ours(stored, where, "model")
+        manifest = Manifest.from_bytes(stored[MANIFEST], where)
+        recipe, transform, trained_size = manifest.recipe, None, manifest.batch_size
+        custom_objects = (
+            {} if build else dict(_custom_objects(json.loads(stored[KERAS_STATE])["architecture"]))
+        )
+
+    # A label under another name is filled and padded as the remembered one was.
+    label = selection_of("label", label)
+    old_labels = [spec for group in recipe.labels.values() for spec in group]
+    renamed = list(zip(names_in(label), old_labels, strict=False))
+    fill = {name: spec.fill for name, spec in renamed if spec.fill is not None}
+    pad = {name: spec.pad for name, spec in renamed if spec.pad is not None}
+    columns = Columns(None, label, weight, fill, pad, transform)
+    specs = [*recipe.features.values(), *([] if label else old_labels)]
+    specs += [recipe.weight] if recipe.weight and weight is None else []
+    needed = list(dict.fromkeys([*(spec.column for spec in specs), *columns.targets]))
+
+    source = source_of(data)
+    sets: list[Mixed] = []
+    if not isinstance(source, FunctionSource):
+        check_rows(
+            source, "the data", needed, [*fill, *(spec.column for spec in specs if spec.fill is not None)]
+        )
+        sets.append(in_any_order(source.select(needed)))
+    function = source.function if isinstance(source, FunctionSource) else None
+    task = Evaluation(
+        build, custom_objects, recipe, columns, DataSet("the data", "", function), batch_size or trained_size
+    )
+    job = keras_job(task, {"build": build, "data": function}, count, gpus, restarts=3)
+    with contextlib.closing(Display(verbose)) as display:
+        return launch(job, _Lender(stored, display), sets, spark_for([source], spark, count))[0]
+
+
+class _Lender(Service):
+    def __init__(self, stored: Stored, display: Display | None) -> None:
+        self._stored, self._display = stored, display
+
+    def on_model(self) -> Stored:
+        return self._stored
+
+    def on_status(self, status: Status) -> None:
+        if self._display:
+            self._display.show(status)
+
+    def on_note(self, text: str) -> None:
+        self.say(text)
+
+    def say(self, text: str, stream: str = "stderr") -> None:
+        if self._display:
+            self._display.say(text, stream)
+
+    def deputy(self) -> Service:
+        return _Lender(self._stored, None)
+
+
+def _custom_objects(config: Any) -> Iterator[tuple[str, Any]]:
+    """The user's classes and functions that a config names, if this process has them. Nothing is imported."""
+    if isinstance(config, dict) and isinstance(config.get("module"), str):
+        name = config.get("config") if config.get("class_name") == "function" else config.get("class_name")
+        registered = config.get("registered_name") if config.get("class_name") != "function" else name
+        if isinstance(name, str) and not config["module"].startswith("keras"):
+            found = (
+                sys.modules["keras"].saving.get_registered_object(registered)
+                if "keras" in sys.modules
+                else None
+            )
+            found = found or getattr(sys.modules["__main__"], name, None)
+            kinds: Any = getattr(getattr(sys.modules.get(config["module"]), name, None), "__mro__", ())
+            found = found or (
+                kinds[0] if any(kind.__module__.startswith("keras.") for kind in kinds) else None
+            )
+            if found is not None:
+                yield registered or name, found
+    for value in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
+        yield from _custom_objects(value)

@@ -1,0 +1,185 @@
+"""`tk.fit`: from data to a trained, exported model."""
+
+import contextlib
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal
+
+from tensorkiln.api.display import Display
+from tensorkiln.api.gang import keras_job
+from tensorkiln.api.keeper import Keeper
+from tensorkiln.api.launch import check_gang, in_any_order, launch, spark_for
+from tensorkiln.api.result import Location, Result, Trained, weights_of
+from tensorkiln.api.sets import gather_sets
+from tensorkiln.api.signals import deferring_sigterm
+from tensorkiln.data.sources import FunctionSource
+from tensorkiln.errors import ArgumentError
+from tensorkiln.runs import RunFolder
+from tensorkiln.storage import scratch_folder
+from tensorkiln.train.messages import Outcome, Training
+from tensorkiln.train.settings import (
+    DEFAULT_BATCH_SIZE,
+    Columns,
+    Monitor,
+    Selection,
+    Settings,
+    require,
+    require_flag,
+    selection_of,
+)
+
+
+def fit(
+    build: Callable[[], Any],
+    data: Any,
+    *,
+    label: Selection | None = None,
+    features: Selection | None = None,
+    weight: str | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    fill: Mapping[str, Any] | None = None,
+    pad: Mapping[str, Any] | None = None,
+    transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    validation: Any = None,
+    epochs: int | None = None,
+    max_steps: int | None = None,
+    batch_size: int | None = None,
+    shuffle: bool | None = None,
+    seed: int = 0,
+    workers: int | None = None,
+    gpus: bool = False,
+    spark: Any = None,
+    max_restarts: int = 3,
+    callbacks: Sequence[Any] | None = None,
+    model_dir: Location | None = None,
+    checkpoint_steps: int | None = None,
+    checkpoint_seconds: float | None = None,
+    keep_checkpoints: int = 3,
+    evaluate_checkpoints: bool = False,
+    ema_decay: float | None = None,
+    resume: bool | Literal["auto"] = "auto",
+    warm_start: Result | Location | None = None,
+    export: Literal["last", "best", False] = "last",
+    monitor: str | tuple[str, Literal["min", "max"]] | None = None,
+    summaries: bool | Literal["histograms"] = True,
+    summary_steps: int = 100,
+    verbose: bool = True,
+) -> Result:
+    """Trains the compiled Keras 3 model that `build()` returns, in step on `workers` processes.
+
+    With Spark data or `spark`, the workers run on Spark's executors; otherwise on this machine. `batch_size`
+    is global and defaults to 32, and `shuffle` to True, unless `data` is a function whose dataset settles
+    them. `epochs` and `max_steps` are totals, so calling again with the same `model_dir` resumes.
+    docs/api.md describes every argument.
+    """
+    require_build(build)
+    require_flag("verbose", verbose)
+    count = check_gang(workers, gpus, max_restarts)
+    is_function = callable(data)
+    if is_function and shuffle:
+        raise ArgumentError(
+            "A tf.data.Dataset keeps its own order. Drop `shuffle`, and use dataset.shuffle()."
+        )
+    if monitor is None and export == "best":
+        monitor = "val_loss"
+    settings = Settings(
+        epochs=epochs,
+        max_steps=max_steps,
+        batch_size=DEFAULT_BATCH_SIZE if batch_size is None and not is_function else batch_size,
+        shuffle=not is_function if shuffle is None else shuffle,
+        seed=seed,
+        class_weight=class_weight,
+        checkpoint_steps=checkpoint_steps,
+        checkpoint_seconds=checkpoint_seconds,
+        keep_checkpoints=keep_checkpoints,
+        evaluate_checkpoints=evaluate_checkpoints,
+        ema_decay=ema_decay,
+        resume=resume,
+        export=export,
+        monitor=None if monitor is None else Monitor.of(monitor),
+        summaries=summaries,
+        summary_steps=summary_steps,
+    )
+    if validation is None and (evaluate_checkpoints or monitor == "val_loss"):
+        raise ArgumentError('`evaluate_checkpoints`, and export="best" by val_loss, need `validation`.')
+    chosen = selection_of("features", features), selection_of("label", label)
+    columns = Columns(*chosen, weight, {} if fill is None else fill, {} if pad is None else pad, transform)
+    columns, sets, sources = gather_sets(data, validation, columns)
+    training = Training(build, columns, settings, sets, _checked_callbacks(callbacks))
+    parts = {"build": build, "transform": transform, "callbacks": callbacks}
+    job = keras_job(training, parts | {"data": [each.function for each in sets]}, count, gpus, max_restarts)
+    session = spark_for(sources, spark, count)
+    mixed = [
+        in_any_order(source) if number else (source, seed if settings.shuffle else None)
+        for number, source in enumerate(sources)
+        if not isinstance(source, FunctionSource)
+    ]
+
+    folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
+    display = Display(verbose, None if settings.totals[0] == float("inf") else int(settings.totals[0]))
+    keeper: Keeper | None = None
+
+    def request_stop() -> bool:
+        if keeper:
+            keeper.must_stop = True
+        return keeper is not None and keeper.is_training
+
+    with deferring_sigterm(request_stop), folder.lease(), contextlib.closing(display):
+        keeper = Keeper(
+            folder,
+            settings,
+            display,
+            lambda: None if warm_start is None else weights_of(warm_start, "warm_start"),
+        )
+        with contextlib.closing(keeper):
+            outcome: Outcome = launch(job, keeper, mixed, session)[0]
+        if outcome.was_terminated:
+            display.say(
+                f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}."
+            )
+    if keeper.first_step and warm_start is not None:
+        display.say("`warm_start` was not used, because model_dir holds a checkpoint.")
+    if outcome.progress.step == keeper.first_step:
+        display.say(
+            f"No step was trained: the run in {folder.folder.shown} had finished, at step {keeper.first_step}. "
+            "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
+        )
+    assert keeper.snapshot is not None
+    trained = Trained(build, transform, outcome.recipe, keeper.snapshot, settings.batch_size)
+    return Result(outcome.progress, keeper.export_dir, trained, [each.prefix for each in sets[1:]])
+
+
+def require_build(build: Any) -> None:
+    if hasattr(build, "compile") and not isinstance(build, type):
+        raise ArgumentError(
+            "`build` is a model. Pass a function that makes and compiles it: each worker calls it."
+        )
+    require(callable(build), "build", build, "a function that returns a compiled Keras model")
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise ArgumentError(
+            f"`build` is called with no arguments ({error}). Use functools.partial."
+        ) from None
+    except ValueError:  # a callable with no signature to look at
+        return
+
+
+def _checked_callbacks(callbacks: Sequence[Any] | None) -> list[Any]:
+    if callbacks is None:
+        return []
+    require(isinstance(callbacks, list | tuple), "callbacks", callbacks, "a list of Keras callbacks")
+    for callback in callbacks:
+        kinds = sys.modules["keras"].callbacks if "keras" in sys.modules else None
+        require(
+            kinds and isinstance(callback, kinds.Callback),
+            "callbacks",
+            callback,
+            "a list of Keras 3 callbacks",
+        )
+        if kinds and isinstance(callback, kinds.BackupAndRestore):
+            raise ArgumentError(
+                "BackupAndRestore would compete with tensorkiln's checkpoints. Use `model_dir` instead."
+            )
+    return list(callbacks)

@@ -1,0 +1,29 @@
+"""The job that runs one of the Keras programs."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from tensorkiln.api.context import Context, joined_ring
+from tensorkiln.cluster.job import Job
+from tensorkiln.cluster.node import Node
+from tensorkiln.spark.code import Parcel
+from tensorkiln.train.messages import Evaluation, Training
+
+_KERAS_3 = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": None, "TF_CONFIG": None}
+
+
+def keras_job(
+    task: Training | Evaluation, parts: Mapping[str, Any], workers: int, gpus: bool, restarts: int
+) -> Job:
+    program = Parcel.of(functools.partial(_on_node, task), parts)
+    return Job(program, workers, gpus=gpus, max_restarts=restarts, environment=_KERAS_3, exits_at_once=True)
+
+
+def _on_node(task: Training | Evaluation, node: Node) -> Any:
+    from tensorkiln.train import programs
+    from tensorkiln.train.worker import Worker
+
+    ring = joined_ring(node)
+    worker = Worker(node, ring, Context(node, ring, {}))
+    return programs.train(worker, task) if isinstance(task, Training) else programs.evaluate(worker, task)

@@ -1,0 +1,114 @@
+"""The driver's side of `fit`. Only it writes the run's folder, so workers need no shared disk or credentials."""
+
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from tensorkiln.api.deputy import Deputy
+from tensorkiln.api.display import Display
+from tensorkiln.cluster.job import Service
+from tensorkiln.errors import StorageError
+from tensorkiln.model.manifest import Manifest
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.runs import Checkpoint, RunFolder
+from tensorkiln.storage import Files
+from tensorkiln.train.messages import Start, Status, Stored
+from tensorkiln.train.settings import Settings
+
+
+class Keeper(Service):
+    def __init__(
+        self, folder: RunFolder, settings: Settings, display: Display, warm: Callable[[], Stored | None]
+    ):
+        """The caller holds the folder's lease, and calls `close` before releasing it."""
+        self._folder, self._settings, self._display = folder, settings, display
+        found = None if settings.resume is False else folder.latest()
+        self.first_step = found.step if found else 0
+        self.snapshot: Snapshot | None = None
+        self.export_dir: str | None = None
+        self.is_training = self.must_stop = False
+        self._run = found.run if found else time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(3)
+        self._first_sequence = found.sequence if found else None
+        self._warm_start = None if found else warm()
+        self._start: Start | None = self._starting_from(found)
+        # Training goes on while a checkpoint is committed. One thread keeps the writes in order.
+        self._writer = ThreadPoolExecutor(1, "tensorkiln-writer")
+        self._writes: list[Future[None]] = []
+
+    def on_start(self) -> Start:
+        if self._start is None:
+            self._settle()
+            self._start = self._starting_from(self._folder.latest(self._run))
+        return self._start
+
+    def on_note(self, text: str) -> None:
+        self._display.say(text)
+
+    def on_status(self, status: Status) -> bool:
+        """Returns whether to save and stop."""
+        self.is_training, self._start = True, None
+        self._settle(waits=False)
+        self._display.show(status)
+        return self.must_stop
+
+    def on_summaries(self, events: bytes) -> None:
+        self._writes.append(self._writer.submit(self._folder.append_summaries, self._run, events))
+
+    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self._settle()  # so that at most two are in memory
+        self._writes.append(
+            self._writer.submit(self._folder.save, checkpoint, self._settings.keep_checkpoints)
+        )
+
+    def on_trained(self, snapshot: Snapshot, origin: Mapping[str, Any] | None) -> bool:
+        """Returns whether to export: not if the newest export is this very model."""
+        self._settle()
+        self.snapshot, self.export_dir = snapshot, None
+        newest = self._folder.latest_export() if origin else None
+        try:
+            manifest = Manifest.of(newest) if newest else None
+        except StorageError:  # a damaged export is no reason not to write a whole one
+            manifest = None
+        if manifest and manifest.origin == origin:
+            self.export_dir = str(newest)
+        return origin is not None and self.export_dir is None
+
+    def on_export(self, files: Files) -> None:
+        self.export_dir = self.export_dir or self._folder.publish_export(files)
+
+    def say(self, text: str, stream: str = "stderr") -> None:
+        self._display.say(text, stream)
+
+    def restarting(self, reason: str) -> None:
+        self._settle()
+        self._start, self.is_training = None, False
+        self._folder.record_restart(self._run, reason)
+
+    def deputy(self) -> Service:
+        shared = None if self._folder.folder.is_local else self._folder
+        return Deputy(self.on_start(), shared, self._settings.keep_checkpoints)
+
+    def take_report(self, report: Any) -> None:
+        for request, *arguments in report:
+            if request == "restarting":
+                self.restarting(*arguments)
+            else:
+                self.serve(request, *arguments)
+        self._start = None
+
+    def close(self) -> None:
+        """Returns when everything is committed."""
+        self._writer.shutdown()
+        self._settle()
+
+    def _starting_from(self, checkpoint: Checkpoint | None) -> Start:
+        self._folder.rewind_summaries(self._run, checkpoint)
+        is_restart = checkpoint is not None and checkpoint.sequence != self._first_sequence
+        return Start(self._run, checkpoint, is_restart, None if checkpoint else self._warm_start)
+
+    def _settle(self, waits: bool = True) -> None:
+        """Raises the error of a write that failed."""
+        while self._writes and (waits or self._writes[0].done()):
+            self._writes.pop(0).result()

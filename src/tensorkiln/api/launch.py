@@ -1,0 +1,103 @@
+"""Runs a job where its data calls for, with each worker's rows in its spill files."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import IO, Any
+
+import pyarrow as pa
+
+from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.local import run_locally
+from tensorkiln.cluster.on_spark import run_on_spark
+from tensorkiln.cluster.stage import require_slots
+from tensorkiln.data.frames import FrameSource, Layout, gang_frame
+from tensorkiln.data.profile import require_column
+from tensorkiln.data.shard import Spill
+from tensorkiln.data.sources import RowSource, Source
+from tensorkiln.data.tables import TableSource
+from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.spark.session import is_connect, session_from, session_of
+from tensorkiln.train.settings import require_count, require_flag
+
+Mixed = tuple[RowSource, int | None]
+"""A data set, with the seed that mixes it or None to keep its order."""
+
+
+@dataclass(frozen=True)
+class Loader:
+    unusable: Sequence[Mapping[str, str]]
+    batches: Iterable[tuple[int, pa.RecordBatch]]
+
+    @property
+    def files(self) -> int:
+        return len(self.unusable)
+
+    def load(self, files: Sequence[IO[bytes]], is_cancelled: Callable[[], bool]) -> Any:
+        spills = [Spill(file, unusable) for file, unusable in zip(files, self.unusable, strict=True)]
+        for number, batch in self.batches:
+            if is_cancelled():
+                break
+            spills[number].add(batch)
+        return [spill.finish() for spill in spills]
+
+
+def in_any_order(source: RowSource) -> Mixed:
+    """The cheapest way to deal a set: a table as it is, and Spark data by its hash."""
+    return source, 0 if isinstance(source, FrameSource) else None
+
+
+def check_gang(workers: int | None, gpus: bool, max_restarts: int) -> int:
+    require_count("workers", workers, optional=True)
+    require_count("max_restarts", max_restarts, least=0)
+    require_flag("gpus", gpus)
+    return int(workers or 1)
+
+
+def check_rows(source: RowSource, name: str, needed: Iterable[str], filled: Iterable[str] = ()) -> None:
+    """Raises what can be known without reading Spark data."""
+    try:
+        for column in needed:
+            require_column(column, source.columns, source.unusable)
+        if not source.columns:
+            for column in source.unusable:
+                require_column(column, (), source.unusable)
+            raise DataError("There are no columns.")
+        if isinstance(source, TableSource):
+            if not source.table.num_rows:
+                raise DataError("The data set is empty: it has no rows.")
+            for column in needed:
+                if column not in filled:
+                    source.require_complete(column)
+    except DataError as error:
+        raise DataError(f"In {name}: {error}") from None
+
+
+def spark_for(sources: Iterable[Source], spark: Any, nodes: int) -> Any:
+    """The session whose executors run the job, or None for local processes."""
+    sessions = [session_of(source.frame) for source in sources if isinstance(source, FrameSource)]
+    if spark is not None:
+        sessions.append(session_from(spark))
+    if len({id(session.client) if is_connect(session) else None for session in sessions}) > 1:
+        raise ArgumentError("The data sets and `spark` belong to different Spark sessions. Use one.")
+    if sessions:
+        require_slots(sessions[0], nodes)
+    return sessions[0] if sessions else None
+
+
+def launch(job: Job, service: Service, sets: Sequence[Mixed], spark: Any) -> list[Any]:
+    unusable = [source.unusable for source, _ in sets]
+    if spark is None:
+        return run_locally(job, service, lambda index: Loader(unusable, _dealt(sets, index, job.workers)))
+    frame, layout = gang_frame(spark, sets, job.workers, job.nodes)
+    return run_on_spark(job, service, spark, frame, functools.partial(_task_loader, unusable, layout))
+
+
+def _dealt(sets: Sequence[Mixed], index: int, workers: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+    for number, (source, seed) in enumerate(sets if index < workers else ()):
+        assert isinstance(source, TableSource)
+        yield from ((number, batch) for batch in source.deal(index, workers, seed))
+
+
+def _task_loader(unusable: Sequence[Mapping[str, str]], layout: Layout, batches: Iterable[Any]) -> Loader:
+    return Loader(unusable, layout.split(batches))

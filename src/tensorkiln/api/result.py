@@ -1,0 +1,143 @@
+"""What `fit` returns."""
+
+import functools
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
+from tensorkiln.model.manifest import GRAPH, KERAS_STATE
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.runs import RunFolder
+from tensorkiln.storage import Folder, find_saved_model
+from tensorkiln.train.messages import Stored
+from tensorkiln.train.resume import Progress
+
+Location = str | os.PathLike[str]
+_REBUILD = "`build` must make the same model each time that it is called."
+
+
+@dataclass(frozen=True)
+class Trained:
+    """All that it takes to bring the trained model to life in any process."""
+
+    build: Callable[[], Any]
+    transform: Callable[..., Any] | None
+    recipe: Recipe
+    snapshot: Snapshot
+    batch_size: int | None
+
+    def model(self) -> Any:
+        import_tensorflow_quietly()
+        from tensorkiln.model.weights import revive
+
+        return revive(self.build(), self.recipe, self.snapshot, _REBUILD)
+
+
+class Result:
+    """A finished run. tensorkiln makes it."""
+
+    history: dict[str, list[Any]]
+    """For each metric, a value per epoch. An epoch that was cut short counts."""
+    evaluations: list[dict[str, Any]]
+    """Every validation, each with its "step"."""
+    metrics: dict[str, Any]
+    """Of the last epoch."""
+    step: int
+    export_dir: str | None
+    """The SavedModel. None after export=False."""
+
+    def __init__(
+        self, progress: Progress, export_dir: str | None, trained: Trained, prefixes: list[str]
+    ) -> None:
+        self.history, self.evaluations, self.metrics = (
+            progress.history,
+            progress.evaluations,
+            progress.metrics,
+        )
+        self.step, self.export_dir = progress.step, export_dir
+        self._trained, self._prefixes = trained, prefixes
+
+    def __repr__(self) -> str:
+        shown = self.export_dir and Folder(self.export_dir).shown
+        return f"Result(step={self.step}, metrics={self.metrics}, export_dir={shown!r})"
+
+    @functools.cached_property
+    def model(self) -> Any:
+        """The trained Keras model, made in this process on first use."""
+        return self._trained.model()
+
+    def export(self, path: Location) -> str:
+        """Writes the SavedModel into `path`, which must be new or empty. Returns where it is."""
+        target = Folder(path)
+        target.publish(saved_model_of(self)[0], last=GRAPH)
+        return str(target)
+
+    def plot(self) -> Any:
+        """A Matplotlib figure with a panel of curves for each metric."""
+        try:
+            from tensorkiln.api.plot import curves
+        except ImportError:
+            raise TensorkilnError("plot() needs Matplotlib. Install tensorkiln's extra `plot`.") from None
+        return curves(self.history, self._prefixes)
+
+
+def trained_of(result: Result) -> Trained:
+    return result._trained
+
+
+def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
+    """A SavedModel's files as they are now, and its name for messages."""
+    if not isinstance(model, Result | str | os.PathLike):
+        raise ArgumentError(
+            f"`model` is a {type(model).__name__}. Pass what tk.fit returned, or the path of a SavedModel "
+            "(Keras writes one with model.export(path))."
+        )
+    location = model.export_dir if isinstance(model, Result) else model
+    if location is not None:
+        folder = find_saved_model(location)
+        names = [
+            name
+            for name in folder.sizes()
+            if name.startswith(("saved_model.", "variables/", "assets", "fingerprint"))
+        ]
+        return {name: folder.read(name) for name in names}, folder.shown
+    assert isinstance(model, Result)
+    trained = trained_of(model)
+    revived = trained.model()
+    from tensorkiln.model.export import export_files
+    from tensorkiln.model.inputs import assembler
+
+    assemble = assembler(trained.recipe, trained.transform)
+    origin = {"step": model.step}
+    return export_files(
+        revived, trained.recipe, assemble, trained.snapshot.tables, trained.batch_size, origin
+    ), "of this result"
+
+
+def weights_of(source: Result | Location, argument: str) -> Stored:
+    """The newest weights in a result, an export, or a run that may have no export yet."""
+    if isinstance(source, Result):
+        return trained_of(source).snapshot
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(
+            f"`{argument}` is a {type(source).__name__}. Pass what tk.fit returned, or a path."
+        )
+    run = RunFolder(source)
+    checkpoint = run.latest() if run.latest_export() is None and run.holds_run() else None
+    if checkpoint:
+        return Snapshot.from_arrays(checkpoint.arrays)
+    files, where = saved_model_of(source)
+    require_ours(files, where, argument)
+    return files
+
+
+def require_ours(files: Mapping[str, bytes], where: str, argument: str) -> None:
+    if KERAS_STATE not in files:
+        raise ModelError(
+            f"`{argument}` needs a model that tk.fit made, and the SavedModel {where} was made otherwise. "
+            "tk.predict takes any SavedModel."
+        )

@@ -1,0 +1,80 @@
+"""`tk.run`: any function, on every node."""
+
+import functools
+import json
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorkiln.api.context import Context, joined_ring
+from tensorkiln.api.launch import check_gang, check_rows, launch, spark_for
+from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.wire import listening_socket
+from tensorkiln.data.profile import Profile, with_fill_and_pad
+from tensorkiln.data.shard import Shard
+from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.errors import ArgumentError
+from tensorkiln.spark.code import Parcel
+from tensorkiln.train.settings import Columns, require, require_count
+
+
+def run(
+    fn: Callable[[Context], Any],
+    *,
+    workers: int | None = None,
+    ps: int = 0,
+    data: Any = None,
+    fill: Mapping[str, Any] | None = None,
+    pad: Mapping[str, Any] | None = None,
+    seed: int = 0,
+    spark: Any = None,
+    gpus: bool = False,
+    max_restarts: int = 0,
+) -> list[Any]:
+    """Runs `fn(ctx)` in a fresh process on every node, and returns the workers' values by rank.
+
+    `data` is mixed and divided among the workers, who read it with `ctx.batches` or `ctx.dataset`.
+    The `ps` parameter servers are ended when the workers have returned. A restart calls `fn` from its start.
+    """
+    require(callable(fn), "fn", fn, "a function of the context")
+    require_count("ps", ps, least=0)
+    require_count("seed", seed, least=0)
+    count = check_gang(workers, gpus, max_restarts)
+    columns = Columns(fill={} if fill is None else fill, pad={} if pad is None else pad)
+    source = None if data is None else source_of(data)
+    if isinstance(source, FunctionSource):
+        raise ArgumentError("`data` for tk.run must hold rows. Call a function of your own from `fn`.")
+    if source is None and (fill or pad):
+        raise ArgumentError("`fill` and `pad` apply to `data`, which is not given.")
+    if source is not None:
+        check_rows(
+            source, "the data", [*source.columns, *source.unusable, *columns.fill, *columns.pad], columns.fill
+        )
+    program = Parcel.of(functools.partial(_on_node, fn, columns, seed), {"fn": fn})
+    job = Job(program, count, ps, gpus, max_restarts)
+    sources = [] if source is None else [source]
+    return launch(job, Service(), [(each, seed) for each in sources], spark_for(sources, spark, job.nodes))
+
+
+def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: Node) -> Any:
+    ring, workers = joined_ring(node), node.job.workers
+    cargo, rows = node.cargo(), None
+    if cargo.descriptors and node.index < workers:
+        profile = Profile.total(notes[0][0] for notes in cargo.notes)
+        specs = {
+            n: with_fill_and_pad(profile.natural_spec(n), columns.fill, columns.pad) for n in profile.columns
+        }
+        for spec in specs.values():
+            profile.check(spec)
+        rows = Shard(cargo.descriptors[0], *cargo.notes[node.index][0]), specs, seed
+    # Held until every node has one, so that no two nodes of a host get the same port.
+    with listening_socket(node.host) as reserved:
+        host = f"[{node.host}]" if ":" in node.host else node.host
+        addresses = node.meet(f"{host}:{reserved.getsockname()[1]}")
+    cluster = {"worker": addresses[:workers]} | ({"ps": addresses[workers:]} if node.job.servers else {})
+    context = Context(node, ring, cluster, rows)
+    os.environ["TF_CONFIG"] = json.dumps(
+        {"cluster": cluster, "task": {"type": context.role, "index": context.rank}}
+    )
+    return fn(context)

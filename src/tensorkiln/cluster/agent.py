@@ -1,0 +1,130 @@
+"""An agent holds one node's shard, and starts that node as often as the supervisor asks.
+
+It is a Spark task, or a thread of the driver. It ends, with its node, when its channel closes or falls silent.
+"""
+
+import contextlib
+import tempfile
+import threading
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import IO, Any
+
+from tensorkiln.cluster.job import TICK_SECONDS, Loader, Ticket
+from tensorkiln.cluster.placement import Placement, Seat
+from tensorkiln.cluster.policy import Cause, Failure
+from tensorkiln.cluster.process import NodeProcess
+from tensorkiln.cluster.wire import Channel, dial
+from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
+
+
+class InputLostError(Exception):
+    """Raised by a loader whose source broke off: the agent counts as lost, and is launched again."""
+
+
+def run_agent(ticket: Ticket, index: int, loader: Loader, gpu: str | None, folder: str | None = None) -> None:
+    with contextlib.ExitStack() as stack:
+        # Files with no name, because Spark ends a cancelled task with SIGKILL.
+        files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(loader.files)]
+        agent = _Agent(ticket, index, files, folder)
+        stack.callback(agent.close)
+        agent.serve(Seat.here(gpu), loader)
+
+
+class _Agent:
+    def __init__(self, ticket: Ticket, index: int, files: Sequence[IO[bytes]], folder: str | None) -> None:
+        self._ticket, self._index, self._files, self._folder = ticket, index, files, folder
+        self._channel = Channel(dial(ticket.address, ticket.secret))
+        self._ended = threading.Event()
+        self._node: NodeProcess | None = None
+        self._node_lock = threading.Lock()
+        self._supervisor_silence = self._node_silence = 0.0
+
+    def serve(self, seat: Seat, loader: Loader) -> None:
+        self._send("agent", self._index, seat)
+        for target in (self._obey, self._beat, self._watch):
+            threading.Thread(target=target, daemon=True).start()
+        try:
+            self._send("loaded", loader.load(self._files, self._ended.is_set))
+        except InputLostError:
+            raise
+        except Exception as error:
+            self._send("failed", self._failure("store its rows", error))
+        self._ended.wait()
+
+    def close(self) -> None:
+        self._ended.set()
+        self._channel.close()
+        with self._node_lock:
+            self._end_node()
+
+    def _send(self, *message: Any) -> None:
+        try:
+            self._channel.send(*message)
+        except PeerLostError:
+            self._ended.set()
+
+    def _obey(self) -> None:
+        try:
+            while True:
+                order, *arguments = self._channel.receive()
+                self._supervisor_silence = 0
+                if order == "start":
+                    self._start_node(*arguments)
+        except PeerLostError:
+            self.close()
+
+    def _start_node(self, attempt: int, placement: Placement, variables: Mapping[str, str | None]) -> None:
+        descriptors = [file.fileno() for file in self._files]
+
+        def relay(stream: str, line: str) -> None:
+            self._send("line", stream, line)
+
+        with self._node_lock:
+            self._end_node()
+            if self._ended.is_set():
+                return
+            try:
+                node = NodeProcess(
+                    self._ticket, self._index, attempt, placement, variables, descriptors, self._folder, relay
+                )
+            except OSError as error:
+                self._send("failed", self._failure("start its process", error))
+                return
+            self._node, self._node_silence = node, 0
+        threading.Thread(target=lambda: self._send("exited", attempt, node.wait()), daemon=True).start()
+
+    def _end_node(self) -> None:
+        if self._node:
+            self._node.close()
+            self._node = None
+
+    def _beat(self) -> None:
+        while not self._ended.wait(TICK_SECONDS):
+            self._send("beat")
+
+    def _watch(self) -> None:
+        # Silence is counted in ticks, not by the clock, so that a suspended laptop blames nobody.
+        limit = self._ticket.timeouts.heartbeat
+        while not self._ended.wait(TICK_SECONDS):
+            self._supervisor_silence += TICK_SECONDS
+            if self._supervisor_silence > 2 * limit:
+                self.close()
+            with self._node_lock:
+                node = self._node
+                self._node_silence = (
+                    self._node_silence + TICK_SECONDS if node and not node.shows_life() else 0
+                )
+            if node and self._node_silence > limit:
+                self._node_silence = 0
+                self._send("frozen", node.attempt)
+
+    def _failure(self, task: str, error: Exception) -> Failure:
+        if isinstance(error, TensorkilnError):
+            return Failure(Cause.ERROR, str(error), type(error))
+        if isinstance(error, OSError):
+            folder = self._folder or tempfile.gettempdir()
+            remedy = "Make room there, or point TMPDIR (on Spark, spark.local.dir) at a larger disk."
+            return Failure(Cause.ERROR, f"Node {self._index} could not {task} in {folder}: {error}. {remedy}")
+        trace = "".join(traceback.format_exception(error))
+        return Failure(Cause.ERROR, f"Node {self._index} could not {task}:\n{trace}", ClusterError)

@@ -1,0 +1,104 @@
+"""What the supervisor, the agents and the nodes tell each other."""
+
+import math
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import IO, Any, Protocol
+
+from tensorkiln.cluster.wire import Address
+from tensorkiln.errors import ArgumentError
+from tensorkiln.spark.code import Parcel
+
+TICK_SECONDS = 0.5
+CUT_OFF = 75
+"""The exit code of a node that lost its supervisor."""
+
+
+def _seconds(variable: str, default: float) -> float:
+    text = os.environ.get(variable, str(default))
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 2 <= seconds < math.inf:
+        raise ArgumentError(f"{variable} is {text!r}. Set it to a number of seconds, at least 2.")
+    return seconds
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    start: float = field(default_factory=lambda: _seconds("TENSORKILN_START_TIMEOUT", 40))
+    heartbeat: float = field(default_factory=lambda: _seconds("TENSORKILN_HEARTBEAT_TIMEOUT", 30))
+
+
+@dataclass(frozen=True)
+class Job:
+    program: Parcel
+    """A function of a `Node`. It runs on every node."""
+    workers: int
+    servers: int = 0
+    """Nodes after the workers, which are ended when the workers have returned."""
+    gpus: bool = False
+    max_restarts: int = 0
+    environment: Mapping[str, str | None] = field(default_factory=dict)
+    """Variables to set in the nodes, or with None to remove."""
+    exits_at_once: bool = False
+    """Whether a node skips the interpreter's shutdown, which is slow once TensorFlow is loaded."""
+    timeouts: Timeouts = field(default_factory=Timeouts)
+
+    @property
+    def nodes(self) -> int:
+        return self.workers + self.servers
+
+    def name(self, index: int) -> str:
+        return f"worker {index}" if index < self.workers else f"ps {index - self.workers}"
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What an agent needs to find its supervisor. Each launch of the agents has its own secret."""
+
+    address: Address
+    secret: bytes = field(repr=False)
+    timeouts: Timeouts
+
+
+class Loader(Protocol):
+    """Fills an agent's spill files. What it returns reaches every node, as `Cargo.notes`."""
+
+    @property
+    def files(self) -> int: ...
+
+    def load(self, files: Sequence[IO[bytes]], is_cancelled: Callable[[], bool]) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Cargo:
+    descriptors: Sequence[int]
+    notes: Sequence[Any]
+    """What each agent's loader returned, by index."""
+
+
+class Service:
+    """The driver's side of a job: it answers the nodes' requests, one at a time, and shows their output."""
+
+    def serve(self, request: str, *arguments: Any) -> Any:
+        return getattr(self, f"on_{request}")(*arguments)
+
+    def say(self, text: str, stream: str = "stderr") -> None:
+        print(text, file=getattr(sys, stream), flush=True)
+
+    def restarting(self, reason: str) -> None:
+        """Called once every node of the failed attempt is cut off, and before any new one starts."""
+
+    def deputy(self) -> "Service":
+        """A picklable stand-in that serves on an executor, when executors cannot reach the driver."""
+        return Service()
+
+    def report(self) -> Any:
+        """On the deputy, when the job has ended either way: what the driver must get."""
+
+    def take_report(self, report: Any) -> None:
+        """On the driver: takes in the deputy's report."""

@@ -1,0 +1,119 @@
+"""A node: the fresh process in which a job's function runs. Its agent starts it with `python -m`."""
+
+import contextlib
+import os
+import pickle
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Cargo, Job
+from tensorkiln.cluster.policy import Cause, Failure
+from tensorkiln.cluster.process import Orders
+from tensorkiln.cluster.wire import Channel, dial
+from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
+
+_OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
+
+
+class Node:
+    def __init__(self, orders: Orders) -> None:
+        self.index = orders.index
+        self.secret = orders.ticket.secret
+        self.scratch = Path(orders.scratch)
+        """A private folder, removed when this process ends in any way."""
+        self._descriptors = orders.descriptors
+        self._channel = Channel(dial(orders.ticket.address, self.secret))
+        self._asking = threading.Lock()
+        self.host = self._channel.local_host
+        """This machine's address on the network that leads to the supervisor."""
+        self.job: Job = self._request("node", orders.index, orders.attempt)
+
+    def ask(self, request: str, *arguments: Any) -> Any:
+        """Has the job's `Service` answer."""
+        return self._request("ask", request, arguments)
+
+    def meet(self, value: Any) -> list[Any]:
+        """Waits for every node to call this, and returns their values by index."""
+        return self._request("meet", value)
+
+    def cargo(self) -> Cargo:
+        """Waits until every agent has spilled its rows."""
+        return Cargo(self._descriptors, self._request("cargo"))
+
+    def run(self) -> None:
+        try:
+            value = self.job.program.open()(self)
+            self._request("returned", _pickled(value))
+        except BaseException as error:
+            self._request("failed", _failure(self.job.name(self.index), error))
+            _exit_at_once(1)
+        if self.job.exits_at_once:
+            _exit_at_once(0)
+
+    def _request(self, *message: Any) -> Any:
+        with self._asking:
+            self._channel.send(*message)
+            answer, error = self._channel.receive()
+        if error:
+            raise error
+        return answer
+
+
+def _pickled(value: Any) -> bytes:
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(value)
+    except Exception as error:
+        raise WorkerError(
+            f"The function returned a {type(value).__name__} that cannot be pickled ({error}). "
+            "Return plain values, such as numbers and NumPy arrays."
+        ) from None
+
+
+def _failure(name: str, error: BaseException) -> Failure:
+    if isinstance(error, PeerLostError):
+        return Failure(Cause.PEER_SILENT, f"{name} lost touch with a peer: {error}")
+    if isinstance(error, TensorkilnError) and type(error).__module__ == TensorkilnError.__module__:
+        return Failure(Cause.ERROR, f"{error} [{name}]", type(error))
+    trace = traceback.TracebackException.from_exception(error)
+    # Our frames above the user's first one explain nothing, unless there are no others.
+    first = next((n for n, frame in enumerate(trace.stack) if not frame.filename.startswith(_OUR_SOURCE)), 0)
+    del trace.stack[:first]
+    return Failure(
+        Cause.ERROR, f"{name.capitalize()} failed:\n{''.join(trace.format()).rstrip()}", WorkerError
+    )
+
+
+def _exit_at_once(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(Exception):
+            stream.flush()
+    os._exit(code)
+
+
+def _pulse(descriptor: int) -> None:
+    with contextlib.suppress(OSError):
+        while os.write(descriptor, b"."):
+            time.sleep(TICK_SECONDS)
+
+
+def main() -> None:
+    orders: Orders = pickle.load(sys.stdin.buffer)
+    if orders.placement.pinned and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, orders.placement.pinned)
+    sys.path[:] = dict.fromkeys([*orders.import_path, *sys.path])
+    sys.argv[:] = ["tensorkiln"]
+    threading.Thread(target=_pulse, args=(orders.pulse,), daemon=True).start()
+    try:
+        Node(orders).run()
+    except PeerLostError:  # the supervisor has gone, or has moved on to another attempt
+        _exit_at_once(CUT_OFF)
+
+
+if __name__ == "__main__":
+    main()

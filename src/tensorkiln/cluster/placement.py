@@ -1,0 +1,103 @@
+"""Which cores and which GPU each node gets."""
+
+import math
+import os
+import resource
+import shutil
+import socket
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tensorkiln.errors import ClusterError
+
+# glibc would return each large tensor to the kernel, and fault its pages in again on the next step.
+_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296"
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What an agent has to offer."""
+
+    host: str
+    cores: tuple[int, ...]
+    quota: int | None = None
+    """The cores' worth of time that a container allows."""
+    gpu: str | None = None
+    address_space: int | None = None
+
+    @classmethod
+    def here(cls, gpu: str | None) -> "Seat":
+        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+        limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+        address_space = None if limit == resource.RLIM_INFINITY else limit
+        return cls(socket.gethostname(), tuple(sorted(cores)), _container_quota(), gpu, address_space)
+
+
+@dataclass(frozen=True)
+class Placement:
+    threads: int
+    pinned: tuple[int, ...] | None
+    gpu: str | None
+
+    def environment(self) -> dict[str, str]:
+        threads = os.environ.get("TF_NUM_INTRAOP_THREADS", str(self.threads))
+        return {
+            "TF_NUM_INTRAOP_THREADS": threads,
+            "OMP_NUM_THREADS": threads,
+            "CUDA_VISIBLE_DEVICES": "-1" if self.gpu is None else self.gpu,
+            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _KEEP_FREED_MEMORY),
+        }
+
+
+def place(seats: Sequence[Seat], gpu_workers: int) -> list[Placement]:
+    """Divides each host's cores among its nodes. The first `gpu_workers` nodes each need a GPU of their own."""
+    placements = []
+    for index, seat in enumerate(seats):
+        mates = [n for n, other in enumerate(seats) if (other.host, other.cores) == (seat.host, seat.cores)]
+        usable = min(len(seat.cores), seat.quota or len(seat.cores))
+        threads = max(1, usable // len(mates))
+        # Under a quota the cores are shared with other containers, and the kernel knows which are free.
+        can_pin = 1 < len(mates) <= usable == len(seat.cores)
+        first = mates.index(index) * threads
+        gpu = _own_gpu(seats[:gpu_workers], index) if index < gpu_workers else None
+        placements.append(Placement(threads, seat.cores[first : first + threads] if can_pin else None, gpu))
+    return placements
+
+
+def local_gpus(workers: int) -> list[str]:
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible is None and shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
+        visible = "" if answer.returncode else ",".join(answer.stdout.split())
+    gpus = [gpu.strip() for gpu in (visible or "").split(",") if gpu.strip() not in ("", "-1")]
+    if len(gpus) < workers:
+        raise ClusterError(
+            f"gpus=True needs {workers} GPUs, one a worker, but this process can see {len(gpus)}. "
+            "Lower `workers`, or check nvidia-smi and CUDA_VISIBLE_DEVICES."
+        )
+    return gpus
+
+
+def _own_gpu(seats: Sequence[Seat], index: int) -> str:
+    seat = seats[index]
+    if seat.gpu is None or sum((other.host, other.gpu) == (seat.host, seat.gpu) for other in seats) > 1:
+        raise ClusterError(
+            f"gpus=True, but worker {index} on {seat.host} was given no GPU of its own. On Spark, set "
+            "spark.task.resource.gpu.amount=1, spark.executor.resource.gpu.amount and "
+            "spark.executor.resource.gpu.discoveryScript."
+        )
+    return seat.gpu
+
+
+def _container_quota() -> int | None:
+    root = Path("/sys/fs/cgroup")
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        try:
+            quota, period = " ".join((root / name).read_text() for name in names).split()
+            return math.ceil(int(quota) / int(period)) if int(quota) > 0 else None
+        except (OSError, ValueError):  # not this version of cgroups, or no limit
+            continue
+    return None

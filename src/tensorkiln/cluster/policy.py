@@ -1,0 +1,54 @@
+"""Decides what a failure means. It starts and stops nothing."""
+
+import enum
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.errors import ClusterError, TensorkilnError
+
+
+class Cause(enum.IntEnum):
+    """In order of how much each explains: of several failures, the lowest is the one to act on."""
+
+    ERROR = 0
+    """Code raised, and would raise again."""
+    AGENT_LOST = 1
+    NODE_LOST = 2
+    PEER_SILENT = 3
+    """A node lost touch with another: an echo of one of the above, or else a cut link."""
+
+
+class Action(enum.Enum):
+    RESTART_NODES = enum.auto()
+    RELAUNCH_AGENTS = enum.auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+    kind: type[TensorkilnError] = ClusterError
+
+
+def root_cause(failures: Sequence[Failure]) -> Failure:
+    return min(failures, key=lambda failure: failure.cause)
+
+
+def decide(failure: Failure, restarts: int, max_restarts: int) -> Action:
+    """The way to recover. Raises the error for the user if there is none."""
+    if failure.cause is Cause.ERROR:
+        raise failure.kind(failure.message)
+    if restarts >= max_restarts:
+        raise ClusterError(
+            f"{failure.message[0].upper()}{failure.message[1:]}, and max_restarts={max_restarts} allows no "
+            "further restart. Remove the cause, or raise `max_restarts`."
+        )
+    return Action.RELAUNCH_AGENTS if failure.cause is Cause.AGENT_LOST else Action.RESTART_NODES
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}" + (" (as happens when memory runs out)" if -code == signal.SIGKILL else "")

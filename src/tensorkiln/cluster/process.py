@@ -1,0 +1,133 @@
+"""A node's process, as its agent sees it."""
+
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from tensorkiln.cluster.job import Ticket
+from tensorkiln.cluster.placement import Placement
+from tensorkiln.noise import without_noise
+
+# Waits for its agent's pipe to close, however the agent ends. Unlike a thread of the node it works when
+# the node is frozen or holds the interpreter's lock, and it ends the node's children too.
+_WATCHDOG = 'trap "" HUP INT TERM; read -r line; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
+_LONGEST_LINE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What a node reads from its standard input."""
+
+    ticket: Ticket
+    index: int
+    attempt: int
+    placement: Placement
+    descriptors: Sequence[int]
+    pulse: int
+    scratch: str
+    import_path: Sequence[str]
+
+
+class NodeProcess:
+    def __init__(
+        self,
+        ticket: Ticket,
+        index: int,
+        attempt: int,
+        placement: Placement,
+        variables: Mapping[str, str | None],
+        descriptors: Sequence[int],
+        folder: str | None,
+        relay: Callable[[str, str], None],
+    ) -> None:
+        self.attempt = attempt
+        scratch = tempfile.mkdtemp(prefix="tensorkiln-node-", dir=folder)
+        self._pulse, pulse = os.pipe()
+        os.set_blocking(self._pulse, False)
+        self._process = subprocess.Popen(
+            [sys.executable, "-u", "-P", "-m", "tensorkiln.cluster.node"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=_environment(placement, variables),
+            pass_fds=[pulse, *descriptors],
+            start_new_session=True,
+        )
+        os.close(pulse)
+        self._watchdog = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHDOG, "tensorkiln-watchdog", str(self._process.pid), scratch],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        self._cpu_seconds = 0.0
+        self._relays = [
+            threading.Thread(
+                target=_relay_lines, args=(getattr(self._process, name), name, relay), daemon=True
+            )
+            for name in ("stdout", "stderr")
+        ]
+        for thread in self._relays:
+            thread.start()
+        assert self._process.stdin
+        orders = Orders(ticket, index, attempt, placement, descriptors, pulse, scratch, sys.path)
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
+            pipe.write(pickle.dumps(orders))
+
+    def wait(self) -> int:
+        """Blocks until the node has ended, and its last lines are relayed. Returns its exit code."""
+        code = self._process.wait()
+        self.end()
+        for thread in self._relays:
+            thread.join(2)
+        return code
+
+    def shows_life(self) -> bool:
+        """Whether it has beaten or computed since the last call: C code that holds the lock cannot beat."""
+        has_beaten = False
+        with contextlib.suppress(BlockingIOError):
+            has_beaten = bool(os.read(self._pulse, 1 << 16))
+        previous = self._cpu_seconds
+        with contextlib.suppress(psutil.Error):
+            self._cpu_seconds = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        return has_beaten or self._cpu_seconds > previous or self._process.returncode is not None
+
+    def end(self) -> None:
+        assert self._watchdog.stdin
+        self._process.kill()
+        self._watchdog.stdin.close()
+        for process in (self._watchdog, self._process):
+            with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in the kernel: it dies when it can
+                process.wait(10)
+
+    def close(self) -> None:
+        self.end()
+        os.close(self._pulse)
+
+
+def _environment(placement: Placement, variables: Mapping[str, str | None]) -> dict[str, str]:
+    merged = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **placement.environment(), **variables}
+    home = Path(__file__).parents[2]
+    if home.name not in ("site-packages", "dist-packages"):
+        merged["PYTHONPATH"] = os.pathsep.join(filter(None, (merged.get("PYTHONPATH"), str(home))))
+    merged["PYTHONIOENCODING"] = "utf-8:backslashreplace"
+    return {name: value for name, value in merged.items() if value is not None}
+
+
+def _relay_lines(pipe: IO[bytes], stream: str, relay: Callable[[str, str], None]) -> None:
+    with pipe:
+        raw = iter(lambda: pipe.readline(_LONGEST_LINE), b"")
+        lines = (each.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2] for each in raw)
+        for line in without_noise(lines) if stream == "stderr" else lines:
+            relay(stream, line)

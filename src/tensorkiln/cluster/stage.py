@@ -1,0 +1,117 @@
+"""Runs a job on Spark's executors, with agents that are the tasks of one stage."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.cluster.agent import InputLostError, run_agent
+from tensorkiln.cluster.job import TICK_SECONDS, Job, Loader, Ticket
+from tensorkiln.errors import ClusterError, DataError
+from tensorkiln.spark.jobs import BackgroundJob, summary_of
+from tensorkiln.spark.session import driver_python, fixed_slots, is_connect, setting
+
+MakeLoader = Callable[[Iterable[Any]], Loader]
+"""Makes an agent's loader from its partition's Arrow batches."""
+
+_MORE_SLOTS = (
+    "Lower `workers`, or give Spark more: local[N], spark.executor.instances, spark.executor.cores or "
+    "spark.cores.max."
+)
+_NO_PYTHON = ("No module named", "PYTHON_VERSION_MISMATCH", "PACKAGE_NOT_INSTALLED", "Cannot run program")
+
+
+def require_slots(spark: Any, nodes: int) -> None:
+    slots = fixed_slots(spark)
+    if slots is not None and slots < nodes:
+        raise ClusterError(
+            f"The job needs {nodes} task slots at once, but Spark ({setting(spark, 'spark.master')}) has "
+            f"{slots}. {_MORE_SLOTS}"
+        )
+
+
+@dataclass(frozen=True)
+class AgentTask:
+    ticket: Ticket
+    make_loader: MakeLoader
+
+    def __call__(self, batches: Iterable[Any]) -> Iterator[Any]:
+        from pyspark import TaskContext
+
+        context = TaskContext.get()
+        gpus = context.resources().get("gpu")
+        gpu = gpus.addresses[0] if gpus and gpus.addresses else None
+        index = context.partitionId()
+        disks = [disk for disk in os.environ.get("SPARK_LOCAL_DIRS", "").split(",") if os.path.isdir(disk)]
+        folder = disks[index % len(disks)] if disks else None
+        run_agent(self.ticket, index, self.make_loader(_guarded(batches)), gpu, folder)
+        return iter(())
+
+
+class Stage:
+    """The Spark job whose result stage holds the gang: Spark does not retry such a stage behind our back."""
+
+    def __init__(
+        self, spark: Any, frame: Any, task: Callable[[Iterable[Any]], Iterator[Any]], job: Job
+    ) -> None:
+        self._spark, self._job = spark, job
+        self._idle_seconds = 0.0
+        self._arrived = 0
+        # Spark refuses a barrier under dynamic allocation. The agents wait for each other anyway.
+        self._barrier = setting(spark, "spark.dynamicAllocation.enabled").lower() != "true"
+        with driver_python(spark):
+            gang = frame.mapInArrow(lambda batches: task(batches), "part binary", barrier=self._barrier)
+        self.running = BackgroundJob(spark, gang, f"tensorkiln: {job.nodes} nodes")
+
+    def check(self, arrived: int) -> None:
+        if self.running.wait(0):
+            self.raise_on_failure()
+            raise DataError("The data set is empty: Spark found no rows in it.")
+        self.watch_for_slots(arrived)
+
+    def watch_for_slots(self, arrived: int) -> None:
+        """To be called on every tick. Time counts only while none of the job's earlier stages is running."""
+        is_progressing = arrived > self._arrived or (not arrived and self.running.is_working())
+        self._idle_seconds = 0 if is_progressing else self._idle_seconds + TICK_SECONDS
+        self._arrived = arrived
+        # Once one task of a barrier runs they all do, and the others may be busy fetching their rows.
+        if self._idle_seconds > self._job.timeouts.start * (30 if arrived and self._barrier else 1):
+            raise self.too_few_slots(arrived)
+
+    def too_few_slots(self, arrived: int) -> ClusterError:
+        cores = "" if is_connect(self._spark) else self._spark.sparkContext.defaultParallelism
+        has = (
+            f" It reports {cores} cores in all (defaultParallelism), which other jobs may hold."
+            if cores
+            else ""
+        )
+        return ClusterError(
+            f"The job needs {self._job.nodes} free task slots at once, but Spark started {arrived} of its tasks "
+            f"in {self._job.timeouts.start:.0f} s.{has} {_MORE_SLOTS} To wait longer for a busy or growing "
+            "cluster, set TENSORKILN_START_TIMEOUT."
+        )
+
+    def raise_on_failure(self) -> None:
+        if self.running.error is None:
+            return
+        summary, remedy = summary_of(self.running.error), ""
+        if "cannot reach" in summary:
+            remedy = "The executors must reach the driver: check spark.driver.host and the firewall.\n"
+        elif any(symptom in summary for symptom in _NO_PYTHON):
+            remedy = (
+                "The executors need the driver's Python version, with tensorkiln installed: point "
+                "PYSPARK_PYTHON at such an environment before the session starts.\n"
+            )
+        raise ClusterError(f"Spark could not start the workers. {remedy}{summary}") from self.running.error
+
+    def end(self, succeeded: bool) -> None:
+        # Agents that end by themselves leave their Python workers warm, and no alarming log lines.
+        if not self.running.wait(10 if succeeded else 1.5):
+            self.running.cancel()
+
+
+def _guarded(batches: Iterable[Any]) -> Iterator[Any]:
+    try:
+        yield from batches
+    except Exception as error:
+        raise InputLostError(str(error)) from error

@@ -1,0 +1,100 @@
+"""The ring's sums and gathers, as operations in a TensorFlow graph."""
+
+import itertools
+import json
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.cluster.wire import listening_socket
+from tensorkiln.collective.ring import Ring
+
+_BUCKET_VALUES = 1 << 20
+
+
+class Exchange:
+    """The operations are stateful, so a graph runs them in the order in which they were traced."""
+
+    def __init__(self, ring: Ring) -> None:
+        self.ring = ring
+
+    def sum(self, tensors: Sequence[Any], scale: Any = None) -> list[Any]:
+        """Each tensor's sum over the workers, after each worker has scaled its own. A scale of 0 hides NaN."""
+        totals: list[Any] = [None] * len(tensors)
+        for dtype, members in _buckets(tensors):
+            flat = tf.concat([tf.reshape(tf.cast(tensors[n], dtype), [-1]) for n in members], 0)
+            if scale is not None:
+                flat = tf.math.multiply_no_nan(flat, tf.cast(scale, dtype))
+            parts = tf.split(self._sum_buffer(flat), [tensors[n].shape.num_elements() for n in members])
+            for n, part in zip(members, parts, strict=True):
+                totals[n] = tf.cast(tf.reshape(part, tensors[n].shape), tensors[n].dtype)
+        return totals
+
+    def gather(self, tensors: Sequence[Any]) -> tuple[list[Any], Any]:
+        """Each tensor's rows from all workers, in rank order, and where this worker's begin in the first."""
+
+        def join(*arrays: np.ndarray) -> list[np.ndarray]:
+            everyone = self.ring.gather(arrays)
+            start = sum(len(theirs[0]) for theirs in everyone[: self.ring.rank])
+            return [*map(np.concatenate, zip(*everyone, strict=True)), np.array(start, np.int32)]
+
+        *joined, start = tf.numpy_function(join, tensors, [*(tensor.dtype for tensor in tensors), tf.int32])
+        for whole, own in zip(joined, tensors, strict=True):
+            whole.set_shape([None, *own.shape[1:]])
+        return joined, tf.reshape(start, [])
+
+    def _sum_buffer(self, flat: Any) -> Any:
+        return tf.ensure_shape(tf.numpy_function(self.ring.sum, [flat], flat.dtype), flat.shape)
+
+
+class TensorFlowExchange(Exchange):
+    """Sums through TensorFlow's collectives: NCCL between GPUs, so that gradients stay on them.
+
+    It must be made before any other operation runs.
+    """
+
+    def __init__(self, ring: Ring, host: str, gpus: bool) -> None:
+        super().__init__(ring)
+        with listening_socket(host) as reserved:
+            name = f"[{host}]" if reserved.family == socket.AF_INET6 else host
+            workers = ring.gather(f"{name}:{reserved.getsockname()[1]}")
+        task = {"type": "worker", "index": ring.rank}
+        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
+        # Making it switches the collectives on. Its scope is never entered.
+        self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        self._device, self._hint = ("GPU:0", "nccl") if gpus else ("CPU:0", "ring")
+        self._next_key: Callable[[], int] = itertools.count(1 << 20).__next__
+
+    def _sum_buffer(self, flat: Any) -> Any:
+        with tf.device(self._device):
+            return tf.raw_ops.CollectiveReduceV2(
+                input=flat,
+                group_size=self.ring.size,
+                group_key=1 << 20,
+                instance_key=self._next_key(),
+                ordering_token=[],
+                merge_op="Add",
+                final_op="Id",
+                communication_hint=self._hint,
+            )
+
+
+def _buckets(tensors: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
+    """Small tensors cross together. A large one crosses alone, which saves copying it into a buffer."""
+    for dtype in (tf.float32, tf.float64):
+        members: list[int] = []
+        size = 0
+        for number, tensor in enumerate(tensors):
+            if (tensor.dtype == tf.float64) != (dtype == tf.float64):
+                continue
+            if members and size + tensor.shape.num_elements() > _BUCKET_VALUES:
+                yield dtype, members
+                members, size = [], 0
+            members.append(number)
+            size += tensor.shape.num_elements()
+        if members:
+            yield dtype, members

@@ -1,0 +1,191 @@
+"""The only converter from a column to a tensor's values, for training and scoring alike."""
+
+import datetime
+import decimal
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data.nesting import STRING, Level, single, take_apart, value_dtype
+from tensorkiln.errors import ArgumentError, DataError
+
+Scalar = bool | int | float | str | bytes
+Shape = tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class ColumnSpec:
+    """How one column becomes an array of `dtype`, whose rows have `shape`.
+
+    None in the shape is the longest list at hand. Lists may differ in length only if there is a `pad`.
+    """
+
+    column: str
+    dtype: str
+    shape: Shape = ()
+    fill: Scalar | None = None
+    pad: Scalar | None = None
+    allow_nan: bool = False
+
+    @property
+    def varies(self) -> bool:
+        return None in self.shape
+
+
+def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray:
+    """The column as one array with a leading row axis. Whatever would change a value is an error."""
+    array = single(column)
+    if value_dtype(array.type) is None:
+        raise unusable_type(spec.column, str(array.type))
+    levels, leaves = take_apart(array)
+    null_lists = sum(level.null_count for level in levels)
+    if pa.types.is_null(array.type) and spec.shape:
+        levels, leaves = [Level(np.zeros(len(array), np.int64), np.ones(len(array), bool))], leaves[:0]
+        null_lists = len(array)
+    if null_lists and spec.fill is None:
+        raise missing_values(spec.column, null_lists, "nulls")
+    values = _values(leaves, spec)
+    if len(levels) == len(spec.shape):
+        return _nest(values, levels, spec.shape, len(array), spec)
+    return _refold(values, levels, len(array), spec)
+
+
+def as_scalar(value: Any, dtype: str, argument: str, column: str) -> Scalar:
+    """A user's `fill` or `pad` value as a plain value of the column's type."""
+    if isinstance(value, np.generic):
+        value = pa.scalar(value).as_py() if isinstance(value, np.datetime64) else value.item()
+    if isinstance(value, datetime.date | datetime.timedelta | decimal.Decimal):
+        value = take_apart(pa.array([value]))[1][0].as_py()
+    if dtype == STRING:
+        fits = isinstance(value, str | bytes)
+    elif not isinstance(value, int | float) or value != value:
+        fits = False
+    else:
+        fits = dtype.startswith("float") or _holds(np.dtype(dtype), value, value, float(value).is_integer())
+    if not fits:
+        raise ArgumentError(
+            f"{argument}={{{column!r}: {value!r}}} does not suit column {column!r}, whose values become "
+            f"{dtype}. Give one {'string' if dtype == STRING else 'number of that type'}."
+        )
+    return value
+
+
+def missing_values(column: str, count: int, what: str, first_row: int | None = None) -> DataError:
+    where = "" if first_row is None else f" (first in row {first_row})"
+    return DataError(
+        f"Column {column!r} has {count:,} {what}{where}. "
+        f"Fill them, e.g. with fill={{{column!r}: ...}} when training, or drop those rows."
+    )
+
+
+def unusable_type(column: str, kind: str) -> DataError:
+    return DataError(
+        f"Column {column!r} has type {kind}, which no tensor can hold. Use numbers, booleans, strings, "
+        "binary, dates, timestamps, vectors or arrays of those, e.g. by selecting its fields as columns."
+    )
+
+
+def check_integers(spec: ColumnSpec, low: int, high: int) -> None:
+    """Refuses integers that `spec.dtype` would round or wrap."""
+    target = np.dtype(spec.dtype)
+    if _holds(target, low, high, True):
+        return
+    worst = low if abs(low) > abs(high) or (low < 0 and target.kind in "ub") else high
+    raise DataError(
+        f"Column {spec.column!r} has integers such as {worst}, which {spec.dtype} cannot hold exactly. "
+        "Give it an input of its own with dtype='int64', scale it in `transform`, leave it out with "
+        "`features`, or cast the column to a float type if rounding is fine."
+    )
+
+
+def _holds(target: np.dtype, low: float, high: float, whole: bool) -> bool:
+    if target.kind == "f":
+        return max(abs(low), abs(high)) <= 2 ** (np.finfo(target).nmant + 1)
+    if target.kind == "b":
+        return whole and low >= 0 and high <= 1
+    return whole and np.iinfo(target).min <= low and high <= np.iinfo(target).max
+
+
+def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:
+    is_text = value_dtype(leaves.type) == STRING
+    target = np.dtype(object if spec.dtype == STRING else spec.dtype)
+    if leaves.null_count and spec.fill is None:
+        raise missing_values(spec.column, leaves.null_count, "nulls")
+    if leaves.null_count == len(leaves):
+        return np.full(len(leaves), spec.fill if len(leaves) else 0, target)
+    if is_text != (spec.dtype == STRING):
+        have, want = ("text", "numbers") if is_text else ("numbers", "text")
+        raise DataError(f"Column {spec.column!r} holds {have}, but the model takes {want}. Cast the column.")
+    if leaves.null_count:
+        values = np.full(len(leaves), spec.fill, target)
+        values[leaves.is_valid().to_numpy(zero_copy_only=False)] = _values(leaves.drop_null(), spec)
+        return values
+    values = leaves.to_numpy(zero_copy_only=False)
+    if values.dtype.kind == "f" and np.isnan(values.min()) and not (spec.allow_nan and target.kind == "f"):
+        gaps = np.isnan(values)
+        if spec.fill is None:
+            raise missing_values(spec.column, int(gaps.sum()), "NaN values")
+        filled = np.full(len(values), spec.fill, target)
+        filled[~gaps] = _values(leaves.filter(~gaps), spec)
+        return filled
+    if values.dtype.kind in "iu" and values.dtype != target:
+        check_integers(spec, int(values.min()), int(values.max()))
+    elif values.dtype.kind == "f" and target.kind != "f":
+        whole = bool((values == np.floor(values)).all())
+        if not _holds(target, float(values.min()), float(values.max()), whole):
+            raise DataError(
+                f"Column {spec.column!r} has fractions or out-of-range values, but the model takes "
+                f"{spec.dtype}. Round the column, or give the input a float dtype."
+            )
+    with np.errstate(over="raise"):
+        try:
+            return values.astype(target, copy=False)
+        except FloatingPointError:
+            raise DataError(f"Column {spec.column!r} has values too large for {target}. Scale it.") from None
+
+
+def _nest(values: np.ndarray, levels: list[Level], shape: Shape, rows: int, spec: ColumnSpec) -> np.ndarray:
+    sizes = [_size(level, wanted, spec) for level, wanted in zip(levels, shape, strict=True)]
+    if len(values) == rows * math.prod(sizes):
+        return values.reshape(rows, *sizes)
+    places = np.arange(rows)
+    for level, size in zip(levels, sizes, strict=True):
+        places = np.repeat(places, level.lengths) * size + level.positions()
+    dense = np.full(rows * math.prod(sizes), spec.fill if spec.pad is None else spec.pad, values.dtype)
+    dense[places] = values
+    return dense.reshape(rows, *sizes)
+
+
+def _size(level: Level, wanted: int | None, spec: ColumnSpec) -> int:
+    present = level.present
+    shortest, longest = (int(present.min()), int(present.max())) if len(present) else (wanted or 1,) * 2
+    # Recurrent and pooling layers fail on an axis of length 0.
+    size = max(longest, spec.pad is not None) if wanted is None else wanted
+    if longest > size or (shortest < size and spec.pad is None):
+        found = str(longest) if shortest == longest else f"{shortest} to {longest}"
+        needed = "one length" if wanted is None else f"length {wanted}"
+        remedy = "Cut them" if longest > size else f"Pad them, e.g. with pad={{{spec.column!r}: 0}}"
+        raise DataError(
+            f"Column {spec.column!r} has lists of length {found}, but the model takes {needed}. "
+            f"{remedy}, or change the model's input."
+        )
+    return size
+
+
+def _refold(values: np.ndarray, levels: list[Level], rows: int, spec: ColumnSpec) -> np.ndarray:
+    """Flat lists may fill a shape of the same size, and axes of length 1 come and go."""
+    depth = len(levels)
+    if all(size == 1 for size in spec.shape[depth:]) and depth < len(spec.shape):
+        nested = _nest(values, levels, spec.shape[:depth], rows, spec)
+        return nested.reshape(nested.shape + (1,) * (len(spec.shape) - depth))
+    known = [size for size in spec.shape if size is not None]
+    if depth == 1 and not spec.varies:
+        return _nest(values, levels, (math.prod(known),), rows, spec).reshape(rows, *known)
+    have = "single values" if depth == 0 else f"lists nested {depth} deep"
+    raise DataError(
+        f"Column {spec.column!r} holds {have}, but the model takes rows of shape {spec.shape}. "
+        "Reshape the column, or change the model's input."
+    )

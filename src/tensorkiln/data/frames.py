@@ -1,0 +1,154 @@
+"""Data that lives in Spark, and the one shuffle that gives each worker its shard of every data set."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorkiln.data.tables import TableSource, pack, require_unique, unpack
+
+_SCALARS = {
+    *("byte", "short", "integer", "long", "float", "double", "decimal", "boolean", "string", "binary"),
+    *("char", "varchar", "date", "timestamp", "timestamp_ntz", "daytimeinterval", "void"),
+}
+_ROW_BITS = 33  # monotonically_increasing_id() keeps the partition above these
+
+
+@dataclass(frozen=True)
+class FrameSource:
+    frame: Any
+    columns: list[str]
+    unusable: Mapping[str, str]
+    pairs: bool = False
+    """Whether it was an RDD of pairs, which are (features, label) unless the user says otherwise."""
+
+    def select(self, names: list[str]) -> "FrameSource":
+        return FrameSource(self.frame, names, self.unusable, self.pairs)
+
+
+def frame_source(frame: Any, pairs: bool = False) -> FrameSource:
+    fields = frame.schema.fields
+    require_unique([field.name for field in fields])
+    unusable = {field.name: field.dataType.simpleString() for field in fields if not _usable(field.dataType)}
+    return FrameSource(frame, [field.name for field in fields if field.name not in unusable], unusable, pairs)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the shuffled frame keeps each data set's columns. None: the set travels as packed batches."""
+
+    slots: Sequence[Mapping[str, str] | None]
+
+    def split(self, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
+        for batch in batches:
+            for number, slots in enumerate(self.slots):
+                rows = batch.filter(pc.equal(batch["set"], number)) if len(self.slots) > 1 else batch
+                if slots is None:
+                    yield from ((number, unpack(cell.as_py())) for cell in rows["packed"])
+                else:
+                    yield number, pa.record_batch([rows[slot] for slot in slots.values()], list(slots))
+
+
+def gang_frame(
+    spark: Any, sets: Sequence[tuple[TableSource | FrameSource, int | None]], workers: int, nodes: int
+) -> tuple[Any, Layout]:
+    """A frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
+
+    The first `workers` partitions get the rows. A set comes with the seed that mixes it, or with None to
+    keep its order.
+    """
+    from pyspark.sql import functions as f
+
+    if not sets:
+        return spark.range(0, nodes, 1, nodes), Layout([])
+    keys = functools.cache(lambda: _keys_by_partition(spark, nodes)[:workers])
+    only_hashed = nodes == workers and all(
+        isinstance(s, FrameSource) and seed is not None for s, seed in sets
+    )
+    slot_names: dict[tuple[str, str], str] = {}
+    layouts: list[dict[str, str] | None] = []
+    parts = []
+    tie_breakers: dict[str, None] = {}
+    for number, (source, seed) in enumerate(sets):
+        if isinstance(source, TableSource):
+            layouts.append(None)
+            part = _packed(spark, source, seed, keys())
+        else:
+            slots = {}
+            for name in source.columns:
+                kind = source.frame.schema[name].dataType
+                slots[name] = slot_names.setdefault((name, kind.json()), f"c{len(slot_names)}")
+                if kind.typeName() not in _SCALARS:
+                    tie_breakers[slots[name]] = None
+            layouts.append(slots)
+            part = source.frame.select([f.col(_quoted(name)).alias(slot) for name, slot in slots.items()])
+            part = _in_turn(part) if seed is None else _hashed(part)
+            if not only_hashed:
+                part = part.withColumn(
+                    "key", f.get(_longs(keys()), f.pmod("key", f.lit(workers)).cast("int"))
+                )
+        parts.append(part.withColumn("set", f.lit(number)) if len(sets) > 1 else part)
+    frame = functools.reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), parts)
+    frame = frame.drop("key").repartition(nodes, "place") if only_hashed else frame.repartition(nodes, "key")
+    # The hash cannot tell [[1], [2]] from [[1, 2]]. One sort key alone is faster, so only lists break ties.
+    return frame.sortWithinPartitions("place", *tie_breakers).drop("key", "place"), Layout(layouts)
+
+
+def _hashed(frame: Any) -> Any:
+    from pyspark.sql import functions as f
+
+    # xxhash64 skips nulls, so (null, 1) would collide with (1, null).
+    gaps = [f.when(f.isnull(name), position) for position, name in enumerate(frame.columns)]
+    return frame.withColumn("place", f.xxhash64(*frame.columns, *gaps)).withColumn("key", f.col("place"))
+
+
+def _in_turn(frame: Any) -> Any:
+    """Numbers the rows, to deal them in turn. Should a second run of the lineage differ, only the order suffers."""
+    from pyspark.sql import functions as f
+
+    frame = frame.withColumn("place", f.monotonically_increasing_id())
+    partition = f.shiftright("place", _ROW_BITS)
+    counts = dict(frame.groupBy(partition).count().collect())
+    starts = itertools.accumulate(
+        (counts.get(number, 0) for number in range(max(counts, default=0))), initial=0
+    )
+    start = f.coalesce(f.get(_longs(starts), partition.cast("int")), f.lit(0))
+    return frame.withColumn("key", start + f.col("place").bitwiseAND(2**_ROW_BITS - 1))
+
+
+def _packed(spark: Any, source: TableSource, seed: int | None, keys: list[int]) -> Any:
+    rows = [
+        (pack(batch), place, key)
+        for rank, key in enumerate(keys)
+        for place, batch in enumerate(source.deal(rank, len(keys), seed))
+    ]
+    return spark.createDataFrame(rows, "packed binary, place long, key long")
+
+
+def _keys_by_partition(spark: Any, partitions: int) -> list[int]:
+    """For each partition, a key that `repartition` sends there."""
+    from pyspark.sql import functions as f
+
+    candidates = spark.range(0, 64 * partitions, 1, 1).select(f.pmod(f.hash("id"), f.lit(partitions)), "id")
+    keys = dict(candidates.collect())
+    return [keys[partition] for partition in range(partitions)]
+
+
+def _longs(values: Iterable[int]) -> Any:
+    from pyspark.sql import functions as f
+
+    return f.split(f.lit(",".join(map(str, values))), ",").cast("array<long>")
+
+
+def _quoted(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
+
+
+def _usable(kind: Any) -> bool:
+    if kind.typeName() == "array":
+        return _usable(kind.elementType)
+    return kind.typeName() in _SCALARS or kind.simpleString() == "vector"

@@ -1,0 +1,166 @@
+"""Takes an Arrow column apart into list lengths and plain values."""
+
+import difflib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+STRING = "string"
+_VECTOR_FIELDS = ["type", "size", "indices", "values"]
+
+
+def is_list(kind: pa.DataType) -> bool:
+    return pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+
+
+def is_vector(kind: pa.DataType) -> bool:
+    """Whether this is how Spark ML's dense and sparse vectors look in Arrow."""
+    return pa.types.is_struct(kind) and [field.name for field in kind] == _VECTOR_FIELDS
+
+
+def value_dtype(kind: pa.DataType) -> str | None:
+    """The NumPy type (or "string") of a column's values, or None if no tensor can hold them."""
+    types = pa.types
+    if is_list(kind) or types.is_dictionary(kind):
+        return value_dtype(kind.value_type)
+    if is_vector(kind) or types.is_decimal(kind) or types.is_float64(kind):
+        return "float64"
+    if types.is_floating(kind) or types.is_null(kind):
+        return "float32"
+    if types.is_integer(kind) or types.is_boolean(kind):
+        return str(kind)
+    if types.is_timestamp(kind) or types.is_date(kind) or types.is_duration(kind):
+        return "int64"
+    textual = (types.is_string, types.is_large_string, types.is_string_view)
+    binary = (types.is_binary, types.is_large_binary, types.is_binary_view, types.is_fixed_size_binary)
+    return STRING if any(test(kind) for test in textual + binary) else None
+
+
+@dataclass(frozen=True)
+class Level:
+    """The lists at one depth of a column. A null list has length 0."""
+
+    lengths: np.ndarray
+    nulls: np.ndarray | None
+
+    @property
+    def present(self) -> np.ndarray:
+        return self.lengths if self.nulls is None else self.lengths[~self.nulls]
+
+    @property
+    def null_count(self) -> int:
+        return 0 if self.nulls is None else int(self.nulls.sum())
+
+    def positions(self) -> np.ndarray:
+        """Each item's place within its list."""
+        starts = np.cumsum(self.lengths) - self.lengths
+        return np.arange(self.lengths.sum()) - np.repeat(starts, self.lengths)
+
+
+def take_apart(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.Array]:
+    """A column's list levels, outermost first, and its values as numbers, booleans or text.
+
+    Without `densify`, a sparse vector has its full length but gives only the values it stores.
+    """
+    levels = []
+    while is_list(array.type):
+        levels.append(Level(_lengths(array), _nulls(array)))
+        array = array.flatten()
+    if is_vector(array.type):
+        level, array = _vector_values(array, densify)
+        levels.append(level)
+    return levels, _plain(array)
+
+
+def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def with_fixed_lengths(array: pa.Array) -> pa.Array:
+    """The same values as fixed-size lists where they allow it: Arrow picks rows of those by memcpy."""
+    if not is_list(array.type) or array.null_count or not len(array):
+        return array
+    lengths = _lengths(array)
+    if lengths[0] == 0 or (lengths != lengths[0]).any():
+        return array
+    return pa.FixedSizeListArray.from_arrays(with_fixed_lengths(array.flatten()), int(lengths[0]))
+
+
+def variable_lists(kind: pa.DataType) -> pa.DataType:
+    return pa.list_(variable_lists(kind.value_type)) if is_list(kind) else kind
+
+
+def longest_lists(array: pa.Array, groups: np.ndarray, group_count: int) -> np.ndarray:
+    """For each group of rows (`groups` names each row's), its longest list at each level."""
+    levels, _ = take_apart(array, densify=False)
+    longest = np.zeros((group_count, len(levels)), np.int64)
+    for depth, level in enumerate(levels):
+        np.maximum.at(longest[:, depth], groups, level.lengths)
+        if depth + 1 < len(levels):
+            groups = np.repeat(groups, level.lengths)
+    return longest
+
+
+def nearest(name: str, known: Iterable[str]) -> str:
+    """The sentences that follow a name that was not found."""
+    names = list(known)
+    by_lower = {known_name.lower(): known_name for known_name in names}
+    close = difflib.get_close_matches(name.lower(), by_lower, n=1)
+    guess = f"Did you mean {by_lower[close[0]]!r}? " if close else ""
+    return f"{guess}There are: {listed(names)}."
+
+
+def listed(names: Iterable[str], most: int = 20) -> str:
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more if names else "none"
+
+
+def _lengths(array: pa.Array) -> np.ndarray:
+    return pc.list_value_length(array).fill_null(0).to_numpy().astype(np.int64)
+
+
+def _nulls(array: pa.Array) -> np.ndarray | None:
+    return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
+
+
+def _vector_values(array: pa.Array, densify: bool) -> tuple[Level, pa.Array]:
+    kind, size, indices, values = array.flatten()
+    stored = Level(_lengths(values), _nulls(array))
+    sparse = kind.fill_null(1).to_numpy() == 0
+    level = Level(np.where(sparse, size.fill_null(0).to_numpy(), stored.lengths), stored.nulls)
+    if not densify or not sparse.any():
+        return level, values.flatten()
+    places = stored.positions()
+    places[np.repeat(sparse, stored.lengths)] = indices.filter(sparse).flatten().to_numpy()
+    places += np.repeat(np.cumsum(level.lengths) - level.lengths, stored.lengths)
+    dense = np.zeros(level.lengths.sum())
+    dense[places] = values.flatten().to_numpy(zero_copy_only=False)
+    return level, pa.array(dense)
+
+
+def _plain(values: pa.Array) -> pa.Array:
+    kind, types = values.type, pa.types
+    if types.is_dictionary(kind):
+        return _plain(values.dictionary_decode())
+    if types.is_timestamp(kind):
+        return values.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.int64())
+    if types.is_duration(kind):
+        return values.cast(pa.duration("us"), safe=False).cast(pa.int64())
+    if types.is_date(kind):
+        return values.cast(pa.date32(), safe=False).cast(pa.int32()).cast(pa.int64())
+    if types.is_decimal(kind):
+        # Arrow's direct cast can be off in the last bit; through text it is the nearest double.
+        return values.cast(pa.string()).cast(pa.float64())
+    if types.is_null(kind) or types.is_float16(kind):
+        return values.cast(pa.float32())
+    if types.is_string_view(kind):
+        return values.cast(pa.large_string())
+    if types.is_binary_view(kind) or types.is_fixed_size_binary(kind):
+        return values.cast(pa.large_binary())
+    return values

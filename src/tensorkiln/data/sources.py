@@ -1,0 +1,44 @@
+"""Recognises what a user passed as data."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.data.frames import FrameSource, frame_source
+from tensorkiln.data.rdds import rdd_frame
+from tensorkiln.data.tables import TableSource, is_table, table_source
+from tensorkiln.errors import ArgumentError
+from tensorkiln.spark.session import is_frame, is_rdd
+
+
+@dataclass(frozen=True)
+class FunctionSource:
+    """A function that gives each worker its own `tf.data.Dataset`."""
+
+    function: Callable[[Any], Any]
+
+
+RowSource = TableSource | FrameSource
+Source = RowSource | FunctionSource
+
+
+def is_data(data: Any) -> bool:
+    return is_frame(data) or is_rdd(data) or is_table(data) or callable(data)
+
+
+def source_of(data: Any, argument: str = "data") -> Source:
+    if is_frame(data):
+        if data.isStreaming:
+            raise ArgumentError(f"`{argument}` is a stream, which has no epochs. Pass a bounded DataFrame.")
+        return frame_source(data)
+    if is_rdd(data):
+        frame = rdd_frame(data)
+        return frame_source(frame, pairs=frame.columns == ["_1", "_2"])
+    if is_table(data):
+        return table_source(data)
+    if callable(data):
+        return FunctionSource(data)
+    raise ArgumentError(
+        f"`{argument}` is a {type(data).__name__}. Pass a Spark DataFrame or RDD, a pandas DataFrame, an "
+        "Arrow table, a dict of arrays, or a function that returns a worker's tf.data.Dataset."
+    )

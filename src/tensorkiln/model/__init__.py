@@ -1,0 +1,1 @@
+"""Saving, exporting, loading and calling a model."""

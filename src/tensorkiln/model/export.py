@@ -1,0 +1,152 @@
+"""Writes a model, with the way from columns to its inputs, as a SavedModel; and reads its state back."""
+
+import json
+import tempfile
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.errors import ModelError
+from tensorkiln.model.graphs import all_nodes, tensor_spec
+from tensorkiln.model.inputs import Assemble, packed
+from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.weights import read, weight_names
+from tensorkiln.storage import Folder
+
+_WITHOUT_EXPORT = "To train it all the same, pass export=False."
+
+
+def export_files(
+    model: Any,
+    recipe: Recipe,
+    assemble: Assemble,
+    tables: Any,
+    batch_size: int | None,
+    origin: Mapping[str, Any],
+    scratch: Path | None = None,
+) -> dict[str, bytes]:
+    """The signature takes the feature columns by name, so a caller cannot stack them in another order."""
+    arguments = identifiers(recipe.features)
+    specs = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.features.items()}
+
+    def prepare(given: dict[str, Any]) -> list[Any]:
+        columns = {name: given[argument] for name, argument in arguments.items()}
+        for name, spec in recipe.features.items():
+            if spec.fill is not None and columns[name].dtype.is_floating:
+                fill = tf.constant(spec.fill, columns[name].dtype)
+                columns[name] = tf.where(tf.math.is_nan(columns[name]), fill, columns[name])
+        return assemble(columns)
+
+    def serve(**given: Any) -> dict[str, Any]:
+        return _named(model, model(packed(model, recipe, prepare(given)), training=False))
+
+    root = tf.Module()
+    used: list[Any] = []
+
+    def note(layer: Any, inputs: Any, proceed: Any) -> Any:
+        used.append(layer)
+        return proceed()
+
+    with watching_adaptables(note):
+        signature = tf.function(serve, autograph=False).get_concrete_function(**specs)
+    if any("PyFunc" in node.op for node in all_nodes(signature)):
+        raise ModelError(
+            "The model or `transform` calls Python (tf.py_function or tf.numpy_function), which a SavedModel "
+            f"cannot hold. Use TensorFlow's operations. {_WITHOUT_EXPORT}"
+        )
+    root.keras_weights = [weight.value for weight in model.weights]
+    root.used_variables = list(signature.variables)
+    root.resources = _resources([model, *used], signature)
+    if recipe.has_transform:
+        root.prepare = tf.function(prepare, input_signature=[specs], autograph=False)
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        try:
+            tf.saved_model.save(root, folder, signatures={SIGNATURE: signature})
+        except (AssertionError, ValueError) as error:
+            raise ModelError(
+                f"The model cannot be exported: {str(error)[:600]}\nKeep tables and variables as attributes of "
+                f"the model's layers. {_WITHOUT_EXPORT}"
+            ) from error
+        files = Folder(folder).read_all()
+    outputs = {
+        name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
+        for name, tensor in signature.structured_outputs.items()
+    }
+    files[MANIFEST] = Manifest(recipe, arguments, outputs, batch_size, origin).to_bytes()
+    state = {"names": weight_names(model), "tables": tables, "architecture": _architecture(model)}
+    files[KERAS_STATE] = json.dumps(state).encode()
+    return files
+
+
+def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, Assemble | None, Any]:
+    """An export's trained state, its transform if it has one, and Keras's description of the model."""
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name, content in files.items():
+        Folder(folder).write(name, content)
+    root = tf.saved_model.load(str(folder))
+    manifest, state = Manifest.from_bytes(files[MANIFEST], "given"), json.loads(files[KERAS_STATE])
+
+    def assemble(columns: dict[str, Any]) -> list[Any]:
+        return root.prepare({argument: columns[name] for name, argument in manifest.arguments.items()})
+
+    snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
+    return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
+
+
+def _named(model: Any, outputs: Any) -> dict[str, Any]:
+    flat = keras.tree.flatten(outputs)
+    if len(flat) == 1 and not isinstance(outputs, Mapping):
+        names = ["prediction"]
+    elif isinstance(model, keras.Function) and not isinstance(outputs, Mapping):
+        names = list(model.output_names)
+    else:
+        paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
+        names = ["_".join(map(str, ("output", *p) if isinstance(p[0], int) else p)) for p in paths]
+    if len(set(names)) < len(flat):  # one layer or nested model gave several
+        names = [f"{name}_{number}" for number, name in enumerate(names)]
+    named = {}
+    for name, tensor in zip(names, flat, strict=True):
+        if not isinstance(tensor, tf.Tensor) or not tensor.shape.rank:
+            raise ModelError(f"Output {name!r} is not a dense tensor with a row axis. {_WITHOUT_EXPORT}")
+        # Spark and pandas have no half-precision numbers.
+        named[name] = tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
+    return named
+
+
+def _resources(holders: list[Any], signature: Any) -> list[Any]:
+    """The lookup tables that the signature uses, wherever in the layers they are kept."""
+    captured = {id(tensor) for tensor in signature.captured_inputs}
+    found, seen, waiting = [], set(), list(holders)
+    while waiting:
+        value = waiting.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, tf.saved_model.experimental.TrackableResource):
+            if id(value.resource_handle) in captured:
+                found.append(value)
+        elif isinstance(value, tf.saved_model.Asset):
+            found.append(value)
+        elif isinstance(value, keras.layers.Layer | tf.Module):
+            waiting.extend(vars(value).values())
+        elif isinstance(value, Mapping | list | tuple):
+            waiting.extend(value.values() if isinstance(value, Mapping) else value)
+    return found
+
+
+def _architecture(model: Any) -> Any:
+    """Lets `evaluate` rebuild the model from a path. None if Keras cannot describe it."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            described = keras.saving.serialize_keras_object(model)
+        return json.loads(json.dumps(described, default=lambda value: np.asarray(value).item()))
+    except Exception:  # whatever a user's get_config raises: the export is still whole without it
+        return None

@@ -1,0 +1,136 @@
+"""From columns, as tensors, to what the model takes. The same code runs in training and in the export."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.data.convert import Shape
+from tensorkiln.data.nesting import listed
+from tensorkiln.errors import DataError, ModelError
+from tensorkiln.model.recipe import Input, Recipe
+
+Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
+Assemble = Callable[[dict[str, Any]], list[Any]]
+"""Turns the feature columns into one tensor for each of a recipe's inputs."""
+
+
+def declared_inputs(model: Any) -> dict[str, Any] | None:
+    """A functional or Sequential model's symbolic inputs by name, or None if it does not declare them."""
+    structure = _input_structure(model)
+    if structure is None:
+        return None
+    if isinstance(structure, dict) and not any(map(keras.tree.is_nested, structure.values())):
+        return {name: structure[name] for name in sorted(structure)}
+    return {tensor.name: tensor for tensor in keras.tree.flatten(structure)}
+
+
+def assembler(recipe: Recipe, transform: Transform | None) -> Assemble:
+    def assemble(columns: dict[str, Any]) -> list[Any]:
+        tensors = dict(columns)
+        if transform:
+            rows = tf.shape(next(iter(columns.values())))[0]
+            for spec in recipe.unused:
+                tensors[spec.column] = tf.zeros([rows, *(size or 1 for size in spec.shape)], spec.dtype)
+            tensors = transformed(transform, tensors)
+        return [join([tensors[name] for name in each.sources], each) for each in recipe.inputs]
+
+    return assemble
+
+
+def transformed(transform: Transform, columns: dict[str, Any]) -> dict[str, Any]:
+    result = transform(dict(columns))
+    if not isinstance(result, Mapping):
+        raise ModelError(f"`transform` returned a {type(result).__name__}. It must return a dict of tensors.")
+    return dict(result)
+
+
+def packed(model: Any, recipe: Recipe, tensors: Sequence[Any]) -> Any:
+    if recipe.input_form == "single":
+        return tensors[0]
+    by_name = {each.name: tensor for each, tensor in zip(recipe.inputs, tensors, strict=True)}
+    if recipe.input_form == "dict":
+        return by_name
+    structure = _input_structure(model)
+    if isinstance(structure, dict) and structure.keys() == by_name.keys():
+        return by_name
+    return keras.tree.pack_sequence_as(structure, list(tensors))
+
+
+def join(tensors: Sequence[Any], target: Input) -> Any:
+    """Several columns side by side, or one column, in the input's type and shape."""
+    shapes = [tuple(tensor.shape[1:]) for tensor in tensors]
+    layout = _layout(shapes, target.shape)
+    if layout is None:
+        found = f"shape {shapes[0]}" if len(shapes) == 1 else f"shapes {listed(map(str, shapes), 6)}"
+        if all(None not in shape for shape in shapes):
+            found = f"{sum(map(math.prod, shapes))} values ({found})".replace("'", "")
+        raise DataError(
+            f"Input {target.name!r} takes rows of shape {target.shape}, but a row of {listed(target.sources)} "
+            f"has {found}. Choose the columns with `features`, or change the input's shape."
+        )
+    tensors = [_cast(tensor, name, target) for tensor, name in zip(tensors, target.sources, strict=True)]
+    if layout == "stack":
+        joined = tf.stack(tensors, axis=-1)
+    elif layout == "extend":
+        joined = tensors[0][(..., *[tf.newaxis] * (len(target.shape) - len(shapes[0])))]
+    elif layout == "as is":
+        joined = tensors[0]
+    else:
+        if all(shape == () for shape in shapes):
+            joined = tf.stack(tensors, axis=1)
+        else:
+            joined = tf.concat(
+                [tf.reshape(t, [-1, math.prod(s)]) for t, s in zip(tensors, shapes, strict=True)], 1
+            )
+        if None not in target.shape:
+            joined = tf.reshape(joined, [-1, *target.shape])
+    return tf.ensure_shape(joined, (None, *target.shape))
+
+
+def _layout(shapes: list[Shape], target: Shape) -> str | None:
+    def fits(shape: Shape) -> bool:
+        return tf.TensorShape(shape).is_compatible_with(target)
+
+    first = shapes[0]
+    if len(shapes) == 1 and fits(first):
+        return "as is"
+    if len(shapes) == 1 and fits(first + (1,) * (len(target) - len(first))):
+        return "extend"
+    if all(shape == first for shape in shapes) and fits((*first, len(shapes))):
+        return "stack"
+    if any(None in shape for shape in shapes):
+        return None
+    size = sum(math.prod(length or 0 for length in shape) for shape in shapes)
+    # Several lists folded into one block would be scrambled, so only flat rows are reshaped.
+    is_flat = all(shape == () for shape in shapes) or (len(shapes) == 1 and len(first) == 1)
+    folds = is_flat and None not in target and size == math.prod(length or 0 for length in target)
+    return "concatenate" if fits((size,)) or folds else None
+
+
+def _cast(tensor: Any, name: str, target: Input) -> Any:
+    dtype = tf.as_dtype(target.dtype)
+    if tensor.dtype == dtype:
+        return tensor
+    if tf.string in (tensor.dtype, dtype):
+        raise DataError(
+            f"{name!r} is {tensor.dtype.name}, but input {target.name!r} takes {dtype.name}. Give text an input "
+            "of its own with dtype='string' and a StringLookup or TextVectorization layer, or leave it out "
+            "with `features`."
+        )
+    cast = tf.cast(tensor, dtype)
+    if (tensor.dtype.is_floating and dtype.is_floating) or tensor.dtype.is_bool:
+        return cast
+    is_exact = tf.reduce_all(tf.cast(cast, tensor.dtype) == tensor)
+    message = f"{name!r} has values that input {target.name!r} cannot hold as {dtype.name}. Scale or cast it."
+    with tf.control_dependencies([tf.debugging.Assert(is_exact, [message])]):
+        return tf.identity(cast)
+
+
+def _input_structure(model: Any) -> Any:
+    if isinstance(model, keras.Sequential):
+        inputs = getattr(model, "inputs", None) if model.built else None
+        return inputs[0] if inputs and len(inputs) == 1 else None
+    return model.input if isinstance(model, keras.Function) else None

@@ -1,0 +1,110 @@
+"""A model's layers, and the state of its preprocessing layers that is not in its weights."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tensorkiln.model.graphs import hooked
+
+LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
+ADAPTABLE = (*LOOKUPS, keras.layers.Normalization, keras.layers.Discretization)
+
+
+def all_layers(model: Any) -> list[Any]:
+    """The model and every layer within it, in an order that is the same in every process."""
+    found: dict[int, Any] = {}
+
+    def visit(value: Any) -> None:
+        if isinstance(value, keras.layers.Layer):
+            if id(value) not in found:
+                found[id(value)] = value
+                if not isinstance(value, ADAPTABLE):
+                    visit(list(vars(value).values()))
+        elif isinstance(value, Mapping):
+            visit(list(value.values()))
+        elif isinstance(value, list | tuple):
+            for item in value:
+                visit(item)
+
+    visit(model)
+    return list(found.values())
+
+
+def table_layers(model: Any) -> list[Any]:
+    return [
+        layer for layer in all_layers(model) if isinstance(layer, (*LOOKUPS, keras.layers.Discretization))
+    ]
+
+
+def is_unadapted(layer: Any) -> bool:
+    if isinstance(layer, keras.layers.Discretization):
+        return layer.bin_boundaries is None
+    if isinstance(layer, keras.layers.Normalization):
+        if layer.get_config()["mean"] is not None:
+            return False
+        weights = layer.get_weights()
+        return not weights or bool((weights[0] == 0).all() and (weights[1] == 1).all())
+    return isinstance(layer, LOOKUPS) and not len(layer.get_vocabulary(include_special_tokens=False))
+
+
+def tables_of(model: Any, in_order_of_use: Sequence[Any]) -> list[dict[str, Any]]:
+    use = {id(layer): number for number, layer in enumerate(in_order_of_use)}
+    return [table_of(layer) | {"use": use.get(id(layer), len(use))} for layer in table_layers(model)]
+
+
+def table_of(layer: Any) -> dict[str, Any]:
+    """A layer's vocabulary or bin boundaries, as JSON."""
+    if isinstance(layer, keras.layers.Discretization):
+        return {"layer": layer.name, "boundaries": [float(edge) for edge in layer.bin_boundaries]}
+    tokens = [token.item() if isinstance(token, np.generic) else token for token in layer.get_vocabulary()]
+    special = len(tokens) - len(layer.get_vocabulary(include_special_tokens=False))
+    table = {"layer": layer.name, "tokens": tokens, "special": special}
+    if layer.get_config()["output_mode"] == "tf_idf":
+        store: dict[str, Any] = {}
+        layer.save_own_variables(store)
+        table["idf"] = np.asarray(store["idf_weights"])[: len(tokens)].tolist()
+    return table
+
+
+def set_table(layer: Any, table: Mapping[str, Any]) -> None:
+    if "boundaries" in table:
+        layer.bin_boundaries = list(table["boundaries"])
+    else:
+        special = table["special"]
+        set_tokens(layer, table["tokens"][special:], table["idf"][special:] if "idf" in table else None)
+
+
+def set_tokens(layer: Any, tokens: list[Any], idf: list[float] | None = None) -> None:
+    dtype = np.int64 if isinstance(layer, keras.layers.IntegerLookup) else object
+    layer.set_vocabulary(np.array(tokens, dtype), idf_weights=idf)
+
+
+def finalise(model: Any) -> None:
+    """A Normalization computes with copies of its weights, which this renews."""
+    for layer in all_layers(model):
+        if isinstance(layer, keras.layers.Normalization):
+            layer.finalize_state()
+
+
+@contextlib.contextmanager
+def watching_adaptables(hook: Callable[[Any, Any, Callable[[], Any]], Any]) -> Iterator[None]:
+    """Routes each call of an adaptable layer through `hook(layer, inputs, proceed)`."""
+    is_inside = False
+
+    def outermost(original: Any, layer: Any, inputs: Any, *rest: Any, **keywords: Any) -> Any:
+        nonlocal is_inside
+        if is_inside:  # a TextVectorization's own lookup
+            return original(layer, inputs, *rest, **keywords)
+        is_inside = True
+        try:
+            return hook(layer, inputs, lambda: original(layer, inputs, *rest, **keywords))
+        finally:
+            is_inside = False
+
+    with contextlib.ExitStack() as stack:
+        for kind in ADAPTABLE:
+            stack.enter_context(hooked(kind, "call", outermost))
+        yield

@@ -1,0 +1,81 @@
+"""What an export says about itself, beside the SavedModel. Reading it needs no TensorFlow."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.data.convert import Shape
+from tensorkiln.errors import StorageError
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.storage import Folder
+
+FORMAT_VERSION = 1
+MANIFEST = "assets.extra/tensorkiln.json"
+KERAS_STATE = "assets.extra/keras.json"
+SIGNATURE = "serving_default"
+GRAPH = "saved_model.pb"
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: Recipe
+    arguments: Mapping[str, str]
+    """The signature's input for each feature column."""
+    outputs: Mapping[str, Output]
+    batch_size: int | None
+    origin: Mapping[str, Any]
+    """The run, the step and the choice of weights that it came from."""
+
+    def to_bytes(self) -> bytes:
+        stored = {
+            "version": FORMAT_VERSION,
+            "arguments": self.arguments,
+            "outputs": {name: {"dtype": o.dtype, "shape": o.shape} for name, o in self.outputs.items()},
+            "recipe": self.recipe.to_json(),
+            "batch_size": self.batch_size,
+            "origin": self.origin,
+        }
+        return json.dumps(stored, indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes, where: str) -> "Manifest":
+        try:
+            stored = json.loads(content)
+            if stored["version"] > FORMAT_VERSION:
+                raise StorageError(
+                    f"The export {where} has format version {stored['version']}, and this tensorkiln reads up "
+                    f"to version {FORMAT_VERSION}. Upgrade tensorkiln."
+                )
+            outputs = {name: Output(o["dtype"], tuple(o["shape"])) for name, o in stored["outputs"].items()}
+            recipe = Recipe.from_json(stored["recipe"])
+            return cls(recipe, stored["arguments"], outputs, stored["batch_size"], stored["origin"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(
+                f"{MANIFEST} in {where} is damaged ({error!r}). Export the model again."
+            ) from None
+
+    @classmethod
+    def of(cls, export: Folder) -> "Manifest | None":
+        return cls.from_bytes(export.read(MANIFEST), export.shown) if export.has(MANIFEST) else None
+
+
+def identifiers(names: Iterable[str]) -> dict[str, str]:
+    """For each column, a name that a signature accepts. Names that are already acceptable stay as they are."""
+    names = list(names)
+    chosen = {name: name for name in names if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)}
+    for name in names:
+        if name not in chosen:
+            stem = re.sub(r"\W", "_", name, flags=re.ASCII)
+            stem = stem if stem[:1].isalpha() else f"column{stem}"
+            while stem in chosen.values():
+                stem += "_"
+            chosen[name] = stem
+    return {name: chosen[name] for name in names}

@@ -1,0 +1,139 @@
+"""Scores Arrow columns with a SavedModel, in the driver or in a Spark task."""
+
+import functools
+import hashlib
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data.convert import ColumnSpec, to_numpy
+from tensorkiln.data.nesting import STRING, variable_lists
+from tensorkiln.data.profile import ColumnProfile, with_fill_and_pad
+from tensorkiln.data.tables import nested
+from tensorkiln.errors import DataError, ModelError
+from tensorkiln.model.loader import LoadedModel
+from tensorkiln.model.manifest import MANIFEST, Manifest, Output
+from tensorkiln.storage import Folder, scratch_folder
+
+_VALUES_PER_CALL = 1 << 21
+_MOST_ROWS_PER_CALL = 10_000
+_MODELS_KEPT = 3
+_loaded: OrderedDict[str, LoadedModel] = OrderedDict()
+_loading = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Scorer:
+    digest: str
+    where: str
+    unpack: Callable[[Path], None]
+    inputs: Mapping[str, ColumnSpec]
+    outputs: Mapping[str, Output]
+    batch_size: int | None
+
+    @classmethod
+    def of(cls, files: Mapping[str, bytes], where: str, batch_size: int | None) -> "Scorer":
+        digest = hashlib.sha256()
+        for name in sorted(files):
+            digest.update(name.encode())
+            digest.update(files[name])
+        unpack = functools.partial(_write, files)
+        if MANIFEST in files:
+            manifest = Manifest.from_bytes(files[MANIFEST], where)
+            inputs = {manifest.arguments[name]: spec for name, spec in manifest.recipe.features.items()}
+            outputs = manifest.outputs
+        else:
+            model = _load(digest.hexdigest(), where, unpack)
+            specs = (
+                ColumnSpec(name, each.dtype, each.shape, allow_nan=True)
+                for name, each in model.inputs.items()
+            )
+            inputs, outputs = {spec.column: with_fill_and_pad(spec, {}, {}) for spec in specs}, model.outputs
+        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size)
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(spec.column for spec in self.inputs.values()))
+
+    @property
+    def schema(self) -> pa.Schema:
+        """The columns that scoring adds."""
+        fields = []
+        for name, output in self.outputs.items():
+            kind = _value_type(output.dtype)
+            for _ in () if output.shape == (1,) else output.shape:
+                kind = pa.list_(kind)
+            fields.append(pa.field("prediction" if len(self.outputs) == 1 else name, kind))
+        return pa.schema(fields)
+
+    def score(self, rows: pa.RecordBatch) -> list[pa.Array]:
+        """The added columns for these rows."""
+        if not rows.num_rows:
+            return [pa.array([], field.type) for field in self.schema]
+        model = _load(self.digest, self.where, self.unpack)
+        step = self.batch_size or self._rows_per_call(rows)
+        pieces: dict[str, list[pa.Array]] = {name: [] for name in self.outputs}
+        for first in range(0, rows.num_rows, step):
+            batch = rows.slice(first, step)
+            results = model({name: to_numpy(batch[spec.column], spec) for name, spec in self.inputs.items()})
+            for name, output in self.outputs.items():
+                if len(results[name]) != batch.num_rows:
+                    raise ModelError(
+                        f"Output {name!r} has {len(results[name])} rows for {batch.num_rows} inputs."
+                    )
+                pieces[name].append(_to_column(results[name], output, name))
+        return [pa.concat_arrays(arrays) for arrays in pieces.values()]
+
+    def _rows_per_call(self, rows: pa.RecordBatch) -> int:
+        values = sum(math.prod(size or 1 for size in output.shape) for output in self.outputs.values())
+        for spec in self.inputs.values():
+            if spec.varies or spec.dtype == STRING:
+                profile = ColumnProfile.of(rows[spec.column])
+                # What a model makes of each token or byte is far larger than the token.
+                values += 64 * max(profile.padded_size, profile.size // (8 * rows.num_rows))
+            else:
+                values += math.prod(size or 1 for size in spec.shape)
+        return max(1, min(_MOST_ROWS_PER_CALL, _VALUES_PER_CALL // values))
+
+
+def _load(digest: str, where: str, unpack: Callable[[Path], None]) -> LoadedModel:
+    """A process loads each model once."""
+    with _loading:
+        if digest not in _loaded:
+            folder = scratch_folder()
+            unpack(folder)
+            _loaded[digest] = LoadedModel(folder, where)
+            if len(_loaded) > _MODELS_KEPT:
+                _loaded.popitem(last=False)
+        _loaded.move_to_end(digest)
+        return _loaded[digest]
+
+
+def _write(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        Folder(folder).write(name, content)
+
+
+def _value_type(dtype: str) -> pa.DataType:
+    if dtype == STRING:
+        return pa.string()
+    widened = {"uint8": "int16", "float16": "float32", "bfloat16": "float32"}
+    return pa.from_numpy_dtype(np.dtype(widened.get(dtype, "int64" if dtype.startswith("uint") else dtype)))
+
+
+def _to_column(values: np.ndarray, output: Output, name: str) -> pa.Array:
+    kind = _value_type(output.dtype)
+    try:
+        flat = pa.array(values.reshape(-1).astype(kind.to_pandas_dtype(), copy=False)).cast(kind)
+    except pa.ArrowInvalid:
+        raise DataError(
+            f"Output {name!r} holds bytes that are not UTF-8. Encode them, e.g. as base64."
+        ) from None
+    column = flat if output.shape == (1,) else nested(flat, values.shape[1:])
+    return column.cast(variable_lists(column.type))

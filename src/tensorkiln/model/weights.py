@@ -1,0 +1,102 @@
+"""Takes a snapshot of a live model, and puts one back."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.errors import ModelError
+from tensorkiln.model.inputs import packed
+from tensorkiln.model.layers import all_layers, finalise, set_table, table_layers, watching_adaptables
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.snapshot import Snapshot
+
+
+def read(variables: Iterable[Any]) -> list[np.ndarray]:
+    return [np.array(variable.numpy(), copy=None) for variable in variables]
+
+
+def write(variables: Iterable[Any], values: Iterable[np.ndarray]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def weight_names(model: Any) -> list[str]:
+    """Unique names, which don't depend on the model's own name."""
+    seen: Counter[str] = Counter()
+    names = []
+    for weight in model.weights:
+        path = weight.path.removeprefix(f"{model.name}/")
+        names.append(f"{path}#{seen[path]}" if seen[path] else path)
+        seen[path] += 1
+    return names
+
+
+def restore_weights(model: Any, snapshot: Snapshot, remedy: str) -> None:
+    have, stored = [tuple(w.shape) for w in model.weights], [w.shape for w in snapshot.weights]
+    if have != stored:
+        odd = next((n for n, pair in enumerate(zip(have, stored, strict=False)) if pair[0] != pair[1]), None)
+        detail = f"it has {len(have)} weights, not {len(stored)}"
+        if odd is not None:
+            detail = f"{weight_names(model)[odd]!r} has shape {have[odd]}, not {stored[odd]}"
+        raise ModelError(f"The model is not the one that was saved: {detail}. {remedy}")
+    write(model.weights, snapshot.weights)
+    finalise(model)
+
+
+def restore_tables(model: Any, tables: Sequence[Mapping[str, Any]], build: Any, remedy: str) -> None:
+    """Sets the vocabularies, then has `build()` run the model: a layer's width may depend on them."""
+    waiting = list(tables)
+    layers = table_layers(model)
+    if len(layers) == len(waiting):
+        for layer, table in zip(layers, waiting, strict=True):
+            _set_matching(layer, table, remedy)
+        build()
+        return
+
+    # Some are made only when their parent is first called. They were saved with the order of their first use.
+    by_use = sorted(waiting, key=lambda table: table["use"])
+    done: set[int] = set()
+
+    def on_call(layer: Any, inputs: Any, proceed: Any) -> Any:
+        if id(layer) not in done and by_use and any(layer is member for member in table_layers(model)):
+            done.add(id(layer))
+            with tf.init_scope():
+                _set_matching(layer, by_use.pop(0), remedy)
+        return proceed()
+
+    with watching_adaptables(on_call):
+        build()
+    if len(table_layers(model)) != len(tables):
+        raise ModelError(f"The model is not the one that was saved: its lookup layers differ. {remedy}")
+
+
+def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str) -> Any:
+    """Gives a newly made model the trained state."""
+
+    def build() -> None:
+        if all(layer.built for layer in all_layers(model)):
+            return
+        inputs = packed(model, recipe, [keras.Input(each.shape, dtype=each.dtype) for each in recipe.inputs])
+        try:
+            model(inputs)
+        except (NotImplementedError, TypeError, ValueError):
+            if not has_own_train_step(model):  # such a model may have no `call` for these inputs
+                raise
+
+    restore_tables(model, snapshot.tables, build, remedy)
+    restore_weights(model, snapshot, remedy)
+    return model
+
+
+def has_own_train_step(model: Any) -> bool:
+    return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def _set_matching(layer: Any, table: Mapping[str, Any], remedy: str) -> None:
+    if isinstance(layer, keras.layers.Discretization) != ("boundaries" in table):
+        raise ModelError(f"The model is not the one that was saved: layer {layer.name!r} differs. {remedy}")
+    set_table(layer, table)

@@ -1,0 +1,1 @@
+"""What differs between classic Spark and Spark Connect. PySpark is imported only inside functions."""

@@ -1,0 +1,86 @@
+"""A Spark job that runs in the background, and can be watched and cancelled."""
+
+import contextlib
+import threading
+import time
+import uuid
+from typing import Any
+
+from tensorkiln.spark.session import is_connect
+
+_CANCEL_SECONDS = 10
+_INHERITED_PROPERTIES = ("spark.scheduler.pool",)
+
+
+class BackgroundJob:
+    """Collects a frame in a thread of its own."""
+
+    def __init__(self, spark: Any, frame: Any, description: str) -> None:
+        self.rows: list[Any] = []
+        self.error: BaseException | None = None
+        self._spark = spark
+        self._name = f"tensorkiln-{uuid.uuid4().hex}"
+        self._tasks_in_flight: int | None = None
+        inherited = {}
+        if not is_connect(spark):
+            inherited = {key: spark.sparkContext.getLocalProperty(key) for key in _INHERITED_PROPERTIES}
+        self._thread = threading.Thread(
+            target=self._collect, args=(frame, description, inherited), daemon=True
+        )
+        self._thread.start()
+
+    def wait(self, seconds: float) -> bool:
+        """Whether the job has ended."""
+        self._thread.join(seconds)
+        return not self._thread.is_alive()
+
+    def is_working(self) -> bool:
+        """Whether any of its tasks is running. True if the server does not tell."""
+        if is_connect(self._spark):
+            return self._tasks_in_flight != 0
+        tracker = self._spark.sparkContext.statusTracker()
+        jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._name)))
+        stages = filter(None, (tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds))
+        return any(stage.numActiveTasks for stage in stages)
+
+    def cancel(self) -> None:
+        # Asked again and again, because a query is a series of jobs and may be between two of them.
+        deadline = time.monotonic() + _CANCEL_SECONDS
+        while not self.wait(0) and time.monotonic() < deadline:
+            try:
+                if is_connect(self._spark):
+                    self._spark.interruptTag(self._name)
+                else:
+                    self._spark.sparkContext.cancelJobGroup(self._name)
+            except (
+                Exception
+            ):  # a session that is gone has no jobs, and the caller has a better error to raise
+                return
+            self.wait(0.25)
+
+    def _collect(self, frame: Any, description: str, inherited: dict[str, str | None]) -> None:
+        try:
+            with contextlib.ExitStack() as cleanup:
+                if is_connect(self._spark):
+                    self._spark.addTag(self._name)
+                    if hasattr(type(self._spark), "registerProgressHandler"):
+                        self._spark.registerProgressHandler(self._note_progress)
+                        cleanup.callback(self._spark.removeProgressHandler, self._note_progress)
+                else:
+                    for key, value in inherited.items():
+                        self._spark.sparkContext.setLocalProperty(key, value)
+                    self._spark.sparkContext.setJobGroup(self._name, description, interruptOnCancel=True)
+                self.rows = frame.collect()
+        except BaseException as error:
+            self.error = error
+
+    def _note_progress(self, inflight_tasks: int, **_: Any) -> None:
+        # Handlers hear of every query of the session, each in the thread that runs it.
+        if threading.current_thread() is self._thread:
+            self._tasks_in_flight = inflight_tasks
+
+
+def summary_of(error: BaseException) -> str:
+    """A failed job's message without its Java frames."""
+    lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
+    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]

@@ -1,0 +1,153 @@
+"""Questions to a Spark session."""
+
+import contextlib
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.errors import ArgumentError, ClusterError, DataError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def is_frame(data: Any) -> bool:
+    return _is_pyspark(data, "DataFrame") and hasattr(type(data), "mapInArrow")
+
+
+def is_rdd(data: Any) -> bool:
+    return _is_pyspark(data, "RDD")
+
+
+def is_connect(spark: Any) -> bool:
+    return ".connect." in type(spark).__module__
+
+
+def session_of(data: Any) -> Any:
+    if is_frame(data):
+        return data.sparkSession
+    from pyspark.sql import SparkSession
+
+    return SparkSession.builder.getOrCreate()
+
+
+def session_from(spark: Any) -> Any:
+    """The session for a `spark=` argument: a session, a SparkContext, or the URL of a master or a server."""
+    if _is_pyspark(spark, "SparkSession"):
+        return spark
+    if not isinstance(spark, str) and not _is_pyspark(spark, "SparkContext"):
+        raise ArgumentError(f"`spark` is a {type(spark).__name__}. Pass a SparkSession or a master's URL.")
+    try:
+        from pyspark.sql import SparkSession
+    except ImportError:
+        raise ClusterError("PySpark is not installed. Install tensorkiln's extra `spark`.") from None
+    if not isinstance(spark, str):
+        return SparkSession.builder.getOrCreate()
+    if spark.startswith("sc://"):
+        return SparkSession.builder.remote(spark).getOrCreate()
+    running = SparkSession.getActiveSession()
+    if running is None:
+        _require_java()
+    elif setting(running, "spark.master") != spark:
+        raise ArgumentError(
+            f"spark={spark!r}, but this process already has a session on {setting(running, 'spark.master')!r}. "
+            "Pass that session, or stop it first."
+        )
+    return running or SparkSession.builder.master(spark).getOrCreate()
+
+
+def setting(spark: Any, key: str, default: str = "") -> str:
+    from pyspark.errors import PySparkException
+
+    try:
+        return spark.conf.get(key, None) or default
+    except PySparkException:  # managed Connect servers hide some settings
+        return default
+
+
+def is_on_this_machine(spark: Any) -> bool:
+    return not is_connect(spark) and setting(spark, "spark.master").startswith("local")
+
+
+def fixed_slots(spark: Any) -> int | None:
+    """How many tasks can run at once, where the master's URL settles it."""
+    master = setting(spark, "spark.master")
+    task_cpus = max(1, int(float(setting(spark, "spark.task.cpus", "1"))))
+    if match := re.fullmatch(r"local(?:\[(\d+)(?:\s*,\s*\d+)?\])?", master):
+        return int(match[1] or 1) // task_cpus
+    if match := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", master):
+        return int(match[1]) * (int(match[2]) // task_cpus)
+    if (
+        master.startswith("local[*")
+        and not is_connect(spark)
+        and not setting(spark, "spark.default.parallelism")
+    ):
+        return spark.sparkContext.defaultParallelism // task_cpus
+    return None
+
+
+@contextlib.contextmanager
+def driver_python(spark: Any) -> Iterator[None]:
+    """Has an embedded Spark run the functions defined in here with this Python, unless told another.
+
+    Its default is the `python3` on PATH, which misses a virtual environment that was not activated.
+    """
+    if "PYSPARK_PYTHON" in os.environ or not is_on_this_machine(spark):
+        yield
+        return
+    context = spark.sparkContext
+    previous, context.pythonExec = context.pythonExec, sys.executable
+    try:
+        yield
+    finally:
+        context.pythonExec = previous
+
+
+def spark_type(kind: "pa.DataType") -> Any:
+    import pyarrow as pa
+    from pyspark.sql import types
+
+    if pa.types.is_list(kind):
+        return types.ArrayType(spark_type(kind.value_type))
+    if pa.types.is_decimal(kind):
+        return types.DecimalType(kind.precision, kind.scale)
+    if pa.types.is_timestamp(kind):
+        return types.TimestampType()
+    if pa.types.is_struct(kind):
+        return types.StructType([types.StructField(field.name, spark_type(field.type)) for field in kind])
+    simple = {
+        pa.null(): types.NullType,
+        pa.bool_(): types.BooleanType,
+        pa.int8(): types.ByteType,
+        pa.int16(): types.ShortType,
+        pa.int32(): types.IntegerType,
+        pa.int64(): types.LongType,
+        pa.float32(): types.FloatType,
+        pa.float64(): types.DoubleType,
+        pa.string(): types.StringType,
+        pa.binary(): types.BinaryType,
+        pa.date32(): types.DateType,
+        pa.duration("us"): types.DayTimeIntervalType,
+    }
+    if kind not in simple:
+        raise DataError(f"Spark has no type for {kind}. Convert those values to numbers or strings.")
+    return simple[kind]()
+
+
+def _require_java() -> None:
+    home = os.environ.get("JAVA_HOME")
+    if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
+        where = f"JAVA_HOME ({home}) has no bin/java" if home else "there is no `java` on PATH"
+        raise ClusterError(
+            f"Spark needs Java 17 or later, but {where}. Install it and set JAVA_HOME, or leave out `spark` "
+            "to train on local processes, which need no Java."
+        )
+
+
+def _is_pyspark(value: Any, name: str) -> bool:
+    return any(
+        base.__name__ == name and base.__module__.startswith("pyspark") for base in type(value).__mro__
+    )

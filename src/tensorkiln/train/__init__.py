@@ -1,0 +1,1 @@
+"""The Keras training loop, as it runs in each worker."""

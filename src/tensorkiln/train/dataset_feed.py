@@ -1,0 +1,138 @@
+"""Feeds training from the `tf.data.Dataset` that a user's function makes in each worker."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from tensorkiln.collective.ring import Ring
+from tensorkiln.data.profile import Profile
+from tensorkiln.data.tables import to_arrow
+from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.train.feed import Feed, Piece, Reader, Rows
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns
+
+_LABEL, _WEIGHT = "label", "sample_weight"
+
+
+class DatasetFeed(Feed):
+    """Its elements are dicts of columns, or Keras's (x, y) and (x, y, weight), which become such dicts."""
+
+    def __init__(self, name: str, ring: Ring, dataset: Any, batch_size: int | None) -> None:
+        super().__init__(name, ring)
+        if not isinstance(dataset, tf.data.Dataset):
+            raise ArgumentError(
+                f"The function for {name} returned a {type(dataset).__name__}, not a tf.data.Dataset."
+            )
+        self._element = dataset.element_spec
+        specs = _as_columns(self._element)
+        if not all(
+            isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs.values()
+        ):
+            raise DataError(
+                f"{name.capitalize()} must yield dense tensors of known rank, not {self._element}."
+            )
+        is_batched = all(spec.shape.rank for spec in specs.values())
+        is_batched = is_batched and len({spec.shape[0] for spec in specs.values()}) == 1
+        if batch_size or not is_batched:
+            total = batch_size or DEFAULT_BATCH_SIZE
+            if total < ring.size:
+                raise ArgumentError(
+                    f"batch_size={total} leaves some of the {ring.size} workers no row. Raise it."
+                )
+            own = len(range(ring.rank, total, ring.size))
+            dataset = dataset.rebatch(own) if is_batched else dataset.padded_batch(own)
+        self._dataset = dataset
+        counts = ring.gather(int(dataset.cardinality()))
+        self.is_endless = tf.data.INFINITE_CARDINALITY in counts
+        self.steps = max(counts) if min(counts) >= 0 else None
+        self._first = next(self._batches(), None)
+        found = [p for p in ring.gather(self._first and Profile.of(pa.record_batch(self._first))) if p]
+        if not found:
+            raise DataError(f"{name.capitalize()} is empty: no worker's dataset has a row.")
+        self.profile = _with_open_lengths(Profile.total(found), _as_columns(dataset.element_spec))
+
+    def columns_from(self, given: Columns) -> Columns:
+        if not isinstance(self._element, tuple):
+            return given
+        if given.label or given.weight:
+            raise ArgumentError(
+                "The dataset yields (x, y) tuples, so it needs no `label` or `weight`. Drop them."
+            )
+        x, y, weight = (*self._element, None, None)[:3]
+        if isinstance(x, tuple) and given.features is None:
+            raise ArgumentError(
+                "The dataset yields several inputs as a tuple. Yield a dict by input name instead."
+            )
+        label: Any = (
+            None if y is None else {key: f"{_LABEL}/{key}" for key in y} if isinstance(y, dict) else _LABEL
+        )
+        return dataclasses.replace(given, label=label, weight=None if weight is None else _WEIGHT)
+
+    def read(self, seed: tuple[int, ...] | None = None, first_step: int = 0) -> Reader:
+        return _DatasetReader(self, self._batches(first_step))
+
+    def own_rows(self) -> Iterator[Rows]:
+        if self.is_endless:
+            raise DataError("Layers cannot be adapted on a dataset that repeats for ever. Drop .repeat().")
+        return self._batches()
+
+    def identity(self) -> tuple[str, list[int]]:
+        shapes = {name: (column.dtype, column.shape) for name, column in self.profile.columns.items()}
+        return f"a dataset of {shapes}", [self.ring.size]
+
+    def _first_row(self) -> Rows | None:
+        return self._first and {name: self._first[name].take([0]) for name in self.columns}
+
+    def _batches(self, skip: int = 0) -> Iterator[dict[str, pa.Array]]:
+        for element in self._dataset.skip(skip).as_numpy_iterator():
+            yield {name: to_arrow(values) for name, values in _as_columns(element).items()}
+
+
+class _DatasetReader(Reader):
+    """Looks one batch ahead, so that the workers know of the end as soon as they reach it."""
+
+    def __init__(self, feed: DatasetFeed, batches: Iterator[Rows]) -> None:
+        self._feed, self._batches = feed, batches
+        self._advance()
+
+    @property
+    def is_done(self) -> bool:
+        return not any(self._sizes)
+
+    def take(self, most_steps: int) -> Piece:
+        own = self._sizes[self._feed.ring.rank]
+        piece = self._feed.piece(self._next if own else None, np.array([own]), np.array([sum(self._sizes)]))
+        self._advance()
+        return piece
+
+    def _advance(self) -> None:
+        self._next = next(self._batches, None)
+        self._sizes = self._feed.ring.gather(len(next(iter(self._next.values()))) if self._next else 0)
+
+
+def _as_columns(element: Any) -> dict[str, Any]:
+    if not isinstance(element, tuple):
+        return dict(element) if isinstance(element, Mapping) else {"features": element}
+    x, y, weight = (*element, None, None)[:3]
+    if len(element) > 3 or isinstance(y, tuple):
+        raise DataError(
+            "A dataset must yield dicts, or (x, y, weight) tuples whose x and y are tensors or dicts."
+        )
+    columns = {f"_{n + 1}": part for n, part in enumerate(x)} if isinstance(x, tuple) else _as_columns(x)
+    labels = {f"{_LABEL}/{key}": part for key, part in y.items()} if isinstance(y, Mapping) else {_LABEL: y}
+    return columns | {name: part for name, part in (labels | {_WEIGHT: weight}).items() if part is not None}
+
+
+def _with_open_lengths(profile: Profile, specs: Mapping[str, Any]) -> Profile:
+    """The first batches say nothing about the later ones' lengths where the dataset leaves them open."""
+    columns = {}
+    for name, column in profile.columns.items():
+        pairs = zip(column.lengths, specs[name].shape[1:], strict=True)
+        columns[name] = dataclasses.replace(
+            column, lengths=tuple(span if size else None for span, size in pairs)
+        )
+    return Profile(profile.rows, columns)

@@ -1,0 +1,173 @@
+"""Hands the training loop several steps' rows at a time, in step with the other workers."""
+
+import abc
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.collective.ring import Ring
+from tensorkiln.data.batches import batch_widths, chunks, padded_to, rows_per_chunk
+from tensorkiln.data.convert import ColumnSpec, to_numpy
+from tensorkiln.data.fingerprint import fingerprint
+from tensorkiln.data.profile import Profile
+from tensorkiln.data.schedule import Schedule
+from tensorkiln.data.shard import Shard
+from tensorkiln.errors import DataError
+
+Rows = Mapping[str, pa.Array]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """This worker's part of some steps.
+
+    Where it has no row in a step it gets a stand-in with a share of 0. So every worker runs the same graph,
+    and no model sees an empty batch, which would turn BatchNorm's statistics into NaN.
+    """
+
+    arrays: dict[str, np.ndarray]
+    bounds: np.ndarray
+    shares: np.ndarray
+    widths: dict[str, np.ndarray]
+    """For padded arrays, each step's row shape: that of the longest lists in the global batch."""
+    rows: int
+    """Of all workers."""
+
+
+class Reader(abc.ABC):
+    """One epoch. Every worker makes the same calls."""
+
+    @property
+    @abc.abstractmethod
+    def is_done(self) -> bool: ...
+
+    @abc.abstractmethod
+    def take(self, most_steps: int) -> Piece: ...
+
+
+class Feed(abc.ABC):
+    profile: Profile
+    steps: int | None
+    """In an epoch, if known."""
+
+    def __init__(self, name: str, ring: Ring) -> None:
+        self.name, self.ring = name, ring
+        self.specs: Mapping[str, ColumnSpec] = {}
+        self._stand_in: Rows = {}
+
+    def convert_by(self, specs: Mapping[str, ColumnSpec]) -> None:
+        """Raises, in every worker alike, if the data does not suit the specs."""
+        try:
+            for spec in specs.values():
+                self.profile.check(spec)
+            self.specs = specs
+            rows = self.ring.gather(self._first_row())
+            self._stand_in = next(row for row in rows if row is not None)
+            self.sample()
+        except DataError as error:
+            raise DataError(f"In {self.name}: {error}") from None
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(spec.column for spec in self.specs.values()))
+
+    def sample(self) -> dict[str, np.ndarray]:
+        """One real row, the same in every worker."""
+        return {key: to_numpy(self._stand_in[spec.column], spec) for key, spec in self.specs.items()}
+
+    def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray) -> Piece:
+        """`sizes` are this worker's row counts by step, and `totals` all workers'."""
+        varying = {key: spec for key, spec in self.specs.items() if spec.varies}
+        widths = {
+            key: batch_widths((rows or self._stand_in)[spec.column][: sizes.sum()], spec, sizes)
+            for key, spec in varying.items()
+        }
+        if widths:
+            everyone = self.ring.gather(widths)
+            widths = {key: np.max([theirs[key] for theirs in everyone], axis=0) for key in widths}
+        gaps = (np.cumsum(sizes) - sizes)[sizes == 0]
+        arrays = {}
+        for key, spec in self.specs.items():
+            parts = [each[spec.column] for each in (rows, self._stand_in if len(gaps) else None) if each]
+            if key in varying:
+                room = np.concatenate([widths[key], batch_widths(parts[-1][:1], spec, np.ones(1, int))])
+                values = [padded_to(part, spec, room) for part in parts]
+            else:
+                values = [to_numpy(part, spec) for part in parts]
+            if len(gaps):
+                values[0] = np.insert(values[0][: sizes.sum()], gaps, values[-1], axis=0)
+            arrays[key] = values[0]
+        bounds = np.concatenate([[0], np.cumsum(np.maximum(sizes, 1))]).astype(np.int32)
+        widths = {key: value.astype(np.int32) for key, value in widths.items()}
+        return Piece(arrays, bounds, (sizes / totals).astype(np.float32), widths, int(totals.sum()))
+
+    @abc.abstractmethod
+    def read(self, seed: tuple[int, ...] | None = None, first_step: int = 0) -> Reader: ...
+
+    @abc.abstractmethod
+    def own_rows(self) -> Iterator[Rows]:
+        """This worker's rows, once, with no regard to the others."""
+
+    @abc.abstractmethod
+    def identity(self) -> tuple[str, list[int]]:
+        """What tells this data from other data, and what tells how it is dealt among the workers."""
+
+    @abc.abstractmethod
+    def _first_row(self) -> Rows | None: ...
+
+
+class ShardFeed(Feed):
+    def __init__(
+        self, name: str, ring: Ring, shard: Shard, profiles: Sequence[Profile], batch_size: int
+    ) -> None:
+        super().__init__(name, ring)
+        self.shard = shard
+        self.profile = Profile.total(profiles)
+        if not self.profile.rows:
+            raise DataError(f"{name.capitalize()} is empty: it has no rows.")
+        self.schedule = Schedule([profile.rows for profile in profiles], batch_size)
+        self.steps = self.schedule.steps
+
+    def read(self, seed: tuple[int, ...] | None = None, first_step: int = 0) -> Reader:
+        return _ShardReader(self, seed, first_step)
+
+    def own_rows(self) -> Iterator[Rows]:
+        return chunks(self.shard, self.specs, 1, None)
+
+    def identity(self) -> tuple[str, list[int]]:
+        prints = self.ring.gather(fingerprint(self.shard, self.columns))
+        content = sum(each.content for each in prints) % 2**64
+        return f"{self.profile.rows:,} rows with digest {content:016x}", [each.arrangement for each in prints]
+
+    def _first_row(self) -> Rows | None:
+        if not self.shard.rows:
+            return None
+        # Taken, not sliced: a slice would be pickled with its whole buffer.
+        return {name: array.take([0]) for name, array in self.shard.cursor(self.columns).take(1).items()}
+
+
+class _ShardReader(Reader):
+    def __init__(self, feed: ShardFeed, seed: tuple[int, ...] | None, first_step: int) -> None:
+        self._feed, self._step = feed, first_step
+        schedule = feed.schedule
+        self._cursor = feed.shard.cursor(
+            feed.columns, seed, int(schedule.positions(first_step, 0)[0, feed.ring.rank])
+        )
+        largest_part = -(-schedule.batch_size * max(schedule.shard_rows) // schedule.rows)
+        self._most_steps = max(1, rows_per_chunk(feed.specs, feed.profile) // largest_part)
+
+    @property
+    def is_done(self) -> bool:
+        return self._step >= self._feed.schedule.steps
+
+    def take(self, most_steps: int) -> Piece:
+        schedule = self._feed.schedule
+        steps = min(most_steps, self._most_steps, schedule.steps - self._step)
+        sizes = np.diff(schedule.positions(self._step, steps), axis=0)
+        own = sizes[:, self._feed.ring.rank]
+        self._step += steps
+        return self._feed.piece(
+            self._cursor.take(int(own.sum())) if own.any() else None, own, sizes.sum(axis=1)
+        )

@@ -1,0 +1,90 @@
+"""What must be unchanged for `resume="auto"` to continue a run."""
+
+import hashlib
+import json
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import keras
+
+from tensorkiln.model.graphs import is_from_keras, trace
+from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
+from tensorkiln.model.weights import read
+
+_VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
+
+
+def digest(*parts: Any) -> str:
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(
+            part if isinstance(part, bytes) else json.dumps(part, sort_keys=True, default=str).encode()
+        )
+    return "digest " + hashed.hexdigest()[:16]
+
+
+def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
+    """Of a model fresh from `build`. Also whether it holds code of the user's, which no config describes."""
+    config, compiled = _described(model.get_config), _described(model.get_compile_config)
+    optimizer = _described(model.optimizer.get_config) if model.optimizer is not None else None
+    tables = [table_of(layer) for layer in table_layers(model) if not is_unadapted(layer)]
+    identity = {
+        "the model": digest(config, type(model).__name__),
+        "the vocabularies that `build` sets": digest(tables),
+        "the frozen weights": digest(*(values.tobytes() for values in read(model.non_trainable_weights))),
+        "the optimizer": type(model.optimizer).__name__,
+        **{f"the optimizer's {key}": value for key, value in (optimizer or {}).items() if key != "name"},
+        **{
+            f"compile's {key}": digest((compiled or {}).get(key))
+            for key in ("loss", "loss_weights", "metrics", "weighted_metrics")
+        },
+    }
+    is_described = config is not None and compiled is not None and not _names_other_code([config, compiled])
+    return identity, not (is_described and all(map(is_from_keras, all_layers(model))))
+
+
+def computation_digest(step: Callable[..., Any], *specs: Any) -> str:
+    """Of the operations that a step traces to. It changes with whatever the user's code reads or does."""
+    graph = trace(step, *specs).graph.as_graph_def()
+    return digest(
+        _nodes(graph.node), sorted(_nodes(function.node_def) for function in graph.library.function)
+    )
+
+
+def _nodes(nodes: Iterable[Any]) -> str:
+    numbers: dict[str, int] = {}
+    parts = []
+    for node in nodes:
+        numbers[node.name] = len(numbers)
+        inputs = [numbers.get(name.partition(":")[0]) for name in node.input if not name.startswith("^")]
+        parts.append(f"{node.op}{inputs}".encode())
+        for key, value in sorted(node.attr.items()):
+            names_function = value.HasField("func") or len(value.list.func)
+            if not (key.startswith("_") or key in _VOLATILE_ATTRIBUTES or names_function):
+                parts.append(value.SerializeToString(deterministic=True))
+    return digest(*parts)
+
+
+def _described(get_config: Callable[[], Any]) -> Any:
+    """A config without what differs from process to process, or None if Keras cannot give one."""
+
+    def steady(value: Any) -> Any:
+        if isinstance(value, dict):
+            if value.get("class_name") == "__lambda__":
+                return {"module": "lambda"}
+            return {str(key): steady(item) for key, item in value.items() if key != "shared_object_id"}
+        return [steady(item) for item in value] if isinstance(value, list | tuple) else value
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(steady(keras.saving.serialize_keras_object(get_config()))))
+    except Exception:  # whatever a user's get_config raises: the traced computation then stands in for it
+        return None
+
+
+def _names_other_code(value: Any) -> bool:
+    if isinstance(value, dict):
+        is_foreign = "module" in value and not str(value["module"]).startswith("keras")
+        return is_foreign or _names_other_code(list(value.values()))
+    return isinstance(value, list) and any(map(_names_other_code, value))

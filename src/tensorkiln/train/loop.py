@@ -1,0 +1,222 @@
+"""The training loop. Every worker runs it, and takes every branch at the same step."""
+
+import math
+import os
+import signal
+import time
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.train.callbacks import Callbacks
+from tensorkiln.train.checkpoints import Checkpoints
+from tensorkiln.train.feed import Feed, Reader
+from tensorkiln.train.messages import Status
+from tensorkiln.train.metrics import Logs
+from tensorkiln.train.pace import Meter, Verdict, next_round, steps_until_due
+from tensorkiln.train.preparation import Prepared
+from tensorkiln.train.settings import Settings
+from tensorkiln.train.state import diverged
+from tensorkiln.train.worker import Worker
+
+_SECONDS_BETWEEN_EVENTS = 1.0
+_SECONDS_BETWEEN_REPORTS = 0.1
+
+
+class Terminated(Exception):
+    """The driver got SIGTERM, and the checkpoint is committed."""
+
+
+class Loop:
+    def __init__(
+        self,
+        worker: Worker,
+        settings: Settings,
+        prepared: Prepared,
+        callbacks: Callbacks,
+        checkpoints: Checkpoints,
+    ) -> None:
+        self._worker, self._settings, self._prepared = worker, settings, prepared
+        self._callbacks, self._checkpoints, self._progress = callbacks, checkpoints, checkpoints.progress
+        self._model, self._ring = prepared.trainee.model, worker.ring
+        self._steps_each = 1 if callbacks.has_batch_hooks("train") else None
+        self._round = 1
+        self._meter = Meter()
+        self._rows_per_second = self._reported_at = self._summarised_at = 0.0
+        self._summarised_step = self._first_step = self._progress.step
+        self._is_signalled = self._driver_stops = False
+
+    def run(self) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
+        self._callbacks.call("on_train_begin", {})
+        self._checkpoints.restore()
+        while not self._progress.is_finished(self._settings.totals):
+            self._epoch()
+
+    def _epoch(self) -> None:
+        progress, settings = self._progress, self._settings
+        if progress.offset == 0:
+            self._model.reset_metrics()
+        self._callbacks.call("on_epoch_begin", progress.epoch, {})
+        if progress.offset:
+            self._checkpoints.restore()
+        self._checkpoints.forget_stored()
+        progress.stopped_at = progress.unfinished = None
+        seed = (settings.seed, progress.epoch, self._ring.rank) if settings.shuffle else None
+        reader, saves = self._prepared.feed.read(seed, progress.offset), False
+        while not (reader.is_done or self._model.stop_training or progress.step >= settings.totals[1]):
+            if saves:
+                if settings.evaluate_checkpoints:
+                    self._checkpoints.consider(self._validate(), settings.monitor)
+                self._checkpoints.save()
+            saves = self._train_round(reader)
+        self._end_epoch(reader.is_done, saves)
+
+    def _train_round(self, reader: Reader) -> bool:
+        """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""
+        progress, settings, steps = self._progress, self._settings, self._prepared.steps
+        due = steps_until_due(progress.step, settings.checkpoint_steps, settings.totals[1])
+        first, last = progress.step, progress.step + int(min(self._steps_each or self._round, due))
+        began = time.perf_counter()
+        if self._steps_each:
+            self._callbacks.call("on_train_batch_begin", progress.offset, {})
+        while progress.step < last and not reader.is_done:
+            started = time.perf_counter()
+            piece = reader.take(last - progress.step)
+            fed, exchanging = time.perf_counter(), self._ring.seconds
+            steps.run(piece, progress.step)
+            self._meter.add(piece.rows, started, fed, self._ring.seconds - exchanging)
+            progress.step += len(piece.shares)
+            progress.offset += len(piece.shares)
+        progress.running = steps.logs()
+        if not np.isfinite(progress.running.get("loss", 0)).all():
+            raise diverged("The loss", progress.step)
+        if first == self._first_step:
+            self._prepared.state.check(progress.step)
+        if self._steps_each:
+            self._callbacks.call("on_train_batch_end", progress.offset - 1, dict(progress.running))
+        if progress.step - self._summarised_step >= settings.summary_steps and self._events_are_due():
+            self._summarise(progress.running)
+        verdict = self._agree(next_round(self._round, progress.step - first, time.perf_counter() - began))
+        self._round = verdict.steps
+        return verdict.saves or (
+            settings.checkpoint_steps is not None and progress.step % settings.checkpoint_steps == 0
+        )
+
+    def _end_epoch(self, is_whole: bool, saves: bool) -> None:
+        progress, settings, epoch = self._progress, self._settings, self._progress.epoch
+        logs = progress.running | self._validate()
+        self._checkpoints.consider(logs, settings.monitor)
+        self._summarise(logs)
+        if settings.summaries == "histograms":
+            self._prepared.summaries.histograms(progress.step, self._model)
+        self._report(
+            Status(epoch, progress.step, self._total_steps(), self._rows_per_second, logs, ends_epoch=True)
+        )
+        if not is_whole:
+            # Saved before the callbacks see this part of an epoch, so that a longer run can continue unchanged.
+            progress.unfinished = dict(logs)
+            progress.stopped_at = list(settings.totals) if self._model.stop_training else None
+            self._checkpoints.save()
+            self._callbacks.call("on_epoch_end", epoch, logs)
+            return
+        self._callbacks.call("on_epoch_end", epoch, logs)
+        progress.epochs.append(_numbers_in(logs))
+        progress.epoch, progress.offset = epoch + 1, 0
+        progress.stopped_at = list(settings.totals) if self._model.stop_training else None
+        if saves or progress.is_finished(settings.totals):
+            self._checkpoints.save()
+
+    def _validate(self) -> Logs:
+        logs: Logs = {}
+        for prefix, feed in self._prepared.validation.items():
+            with self._prepared.averages.in_use():
+                results = self._evaluate(feed)
+            if results is None:
+                self._terminate()
+            else:
+                logs |= {prefix + name: value for name, value in results.items()}
+        if logs:
+            progress = self._progress
+            earlier = [each for each in progress.evaluations if each["step"] != progress.step]
+            progress.evaluations = [*earlier, {"step": progress.step, **logs}]
+            self._prepared.summaries.scalars(progress.step, logs)
+        return logs
+
+    def _evaluate(self, feed: Feed) -> Logs | None:
+        """None if SIGTERM cut it short."""
+        trainee, each = self._prepared.trainee, self._callbacks.has_batch_hooks("test")
+
+        def before_piece(done: int) -> None:
+            if each:
+                self._callbacks.call("on_test_batch_begin", done, {})
+
+        def after_piece(done: int) -> bool:
+            if each:
+                self._callbacks.call("on_test_batch_end", done - 1, trainee.testing.logs())
+            return not self._poll(self._round, feed.name).terminates
+
+        self._callbacks.call("on_test_begin", {})
+        results = trainee.evaluate(feed, before_piece, after_piece, 1 if each else self._round)
+        if results is not None:
+            self._callbacks.call("on_test_end", dict(results))
+        return results
+
+    def _agree(self, steps: int) -> Verdict:
+        verdict = self._poll(steps)
+        if verdict.terminates:
+            self._terminate()
+        return verdict
+
+    def _poll(self, steps: int, evaluating: str | None = None) -> Verdict:
+        progress = self._progress
+        if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            speed = self._meter.rows_per_second or self._rows_per_second
+            self._report(
+                Status(
+                    progress.epoch, progress.step, self._total_steps(), speed, progress.running, evaluating
+                )
+            )
+        is_due = time.monotonic() - self._checkpoints.saved_at >= self._settings.seconds_between_checkpoints
+        verdicts = self._ring.gather(Verdict(steps, is_due, self._is_signalled or self._driver_stops))
+        return Verdict(verdicts[0].steps, verdicts[0].saves, any(verdict.terminates for verdict in verdicts))
+
+    def _terminate(self) -> None:
+        self._checkpoints.save()
+        if self._ring.from_chief(self._driver_stops):
+            raise Terminated
+        if self._is_signalled:  # it ends as it was told to, and the gang restarts from this very step
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
+        self._ring.gather(None)
+
+    def _report(self, status: Status) -> None:
+        if self._worker.is_chief:
+            self._driver_stops = self._worker.node.ask("status", status)
+        self._reported_at = time.monotonic()
+
+    def _total_steps(self) -> int | None:
+        progress, (epochs, steps) = self._progress, self._settings.totals
+        per_epoch = self._prepared.feed.steps or math.inf
+        total = min(steps, progress.step - progress.offset + (epochs - progress.epoch) * per_epoch)
+        return int(total) if total < math.inf else None
+
+    def _events_are_due(self) -> bool:
+        return time.monotonic() - self._summarised_at > _SECONDS_BETWEEN_EVENTS
+
+    def _summarise(self, logs: Logs) -> None:
+        step, summaries, optimizer = self._progress.step, self._prepared.summaries, self._model.optimizer
+        rate = (
+            {"learning_rate": float(optimizer.learning_rate)} if hasattr(optimizer, "learning_rate") else {}
+        )
+        summaries.scalars(step, logs | rate | self._meter.scalars())
+        summaries.send()
+        self._rows_per_second = self._meter.rows_per_second or self._rows_per_second
+        self._meter.reset()
+        self._summarised_step, self._summarised_at = step, time.monotonic()
+
+
+def _numbers_in(logs: dict[str, Any]) -> Logs:
+    """A callback may have added anything."""
+    arrays = {name: np.asarray(value) for name, value in logs.items()}
+    return {name: array.tolist() for name, array in arrays.items() if array.dtype.kind in "biuf"}

@@ -1,0 +1,73 @@
+"""What `fit` and `evaluate` send to the workers, and what comes back. No TensorFlow is imported."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.runs import Checkpoint
+from tensorkiln.train.resume import Progress
+from tensorkiln.train.settings import Columns, Settings
+
+Stored = Snapshot | Mapping[str, bytes]
+"""A trained model's state, or the files of an export that holds it."""
+
+
+@dataclass(frozen=True)
+class DataSet:
+    name: str
+    """As messages call it."""
+    prefix: str
+    function: Callable[[Any], Any] | None
+    """Gives the worker's dataset. Without one, the rows are in the next spill file."""
+
+
+@dataclass(frozen=True)
+class Training:
+    build: Callable[[], Any]
+    columns: Columns
+    settings: Settings
+    sets: Sequence[DataSet]
+    """The training data, then the validation sets."""
+    callbacks: Sequence[Any]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    build: Callable[[], Any] | None
+    custom_objects: Mapping[str, Any]
+    recipe: Recipe
+    columns: Columns
+    """The transform, and the label and weight if they are not the remembered ones."""
+    data: DataSet
+    batch_size: int | None
+
+
+@dataclass(frozen=True)
+class Start:
+    run: str
+    checkpoint: Checkpoint | None
+    is_restart: bool
+    """Whether this very call wrote the checkpoint, so that it is continued whatever `resume` says."""
+    warm_start: Stored | None
+
+
+@dataclass(frozen=True)
+class Status:
+    """One moment of a run, for the progress bar."""
+
+    epoch: int | None
+    step: int
+    total_steps: int | None
+    rows_per_second: float
+    logs: Mapping[str, Any] = field(default_factory=dict)
+    evaluating: str | None = None
+    ends_epoch: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    progress: Progress
+    recipe: Recipe
+    was_terminated: bool = False

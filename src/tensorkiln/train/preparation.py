@@ -1,0 +1,183 @@
+"""Everything before the first step: builds the model, and adapts, warm-starts or restores it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.data.nesting import nearest
+from tensorkiln.errors import ArgumentError, ModelError
+from tensorkiln.model.export import export_files, read_export
+from tensorkiln.model.graphs import tensor_spec
+from tensorkiln.model.inputs import assembler
+from tensorkiln.model.layers import LOOKUPS, all_layers, is_unadapted, table_layers, tables_of
+from tensorkiln.model.recipe import feature_key
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.weights import has_own_train_step, restore_tables, restore_weights
+from tensorkiln.train import resume
+from tensorkiln.train.adapt import adapt, refuse_unadapted
+from tensorkiln.train.dataset_feed import DatasetFeed
+from tensorkiln.train.embeddings import lookup_uses, require_room
+from tensorkiln.train.feed import Feed
+from tensorkiln.train.identity import computation_digest, digest, model_identity
+from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.state import Averages, State, start_alike
+from tensorkiln.train.steps import Step, Steps
+from tensorkiln.train.summaries import Summaries
+from tensorkiln.train.trainee import Trainee, built_by
+from tensorkiln.train.warm_start import warm_start
+from tensorkiln.train.wiring import make_recipe
+from tensorkiln.train.worker import Worker
+
+_ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_dir with warm_start= this one."
+_CODE = "what the model, its loss, its metrics or `transform` compute"
+
+
+@dataclass
+class Prepared:
+    trainee: Trainee
+    feed: Feed
+    validation: dict[str, Feed]
+    """By the prefix of their metrics."""
+    steps: Steps
+    state: State
+    averages: Averages
+    summaries: Summaries
+    identity: dict[str, Any]
+    arrangement: list[int]
+    changed: dict[str, str]
+    """How this call differs from the run that it continues."""
+
+
+def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
+    settings, ring, checkpoint = training.settings, worker.ring, start.checkpoint
+    model = built_by(training.build, settings.seed)
+    identity, has_own_code = model_identity(model)
+    feed, *validation = worker.feeds(training.sets, settings.batch_size)
+    trainee = _wired(worker, training, model, [feed, *validation])
+    recipe = trainee.recipe
+    data, arrangement = feed.identity()
+    identity |= {
+        resume.DATA: data,
+        "the validation data": {
+            d.prefix: f.identity()[0] for d, f in zip(training.sets[1:], validation, strict=True)
+        },
+        "`features`, `label`, `weight`, `fill` or `pad`": digest(recipe.to_json() | {"unused": None}),
+        "class_weight": sorted([int(k), float(v)] for k, v in (settings.class_weight or {}).items()) or None,
+        **{name: getattr(settings, name) for name in ("batch_size", "seed", "shuffle", "ema_decay")},
+    }
+    identity = ring.from_chief(identity)
+
+    def changes() -> dict[str, str]:
+        changed = resume.differences(checkpoint.state["identity"], identity) if checkpoint else {}
+        if checkpoint and not start.is_restart:
+            resume.require_resumable(changed, settings.resume, checkpoint.step)
+        return changed
+
+    changes()
+    tables = _initialise(worker, trainee, feed, start)
+    # From here on, what draws from a global source of randomness differs between the workers.
+    keras.utils.set_random_seed(settings.seed + ring.rank)
+    averages = Averages(model, settings.ema_decay)
+    folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
+    summaries = Summaries(folder, settings.summary_steps, lambda events: worker.node.ask("summaries", events))
+
+    def wrap(step: Step) -> Step:
+        def wrapped(data: Any, share: Any, number: Any) -> Any:
+            with summaries.recording(number + 1):
+                logs = step(data, share, number)
+            averages.update()
+            return logs
+
+        return wrapped
+
+    steps = trainee.steps("train_step", wrap, settings.class_weight)
+    if not model.run_eagerly and not (trainee.lockstep.optimizers or has_own_train_step(model)):
+        raise ModelError("The model has no trainable weights, so there is nothing to train.")
+    state = State(trainee, tables, averages, steps.variables)
+    state.separate_seeds()
+    by_prefix = {each.prefix: one for each, one in zip(training.sets[1:], validation, strict=True)}
+    prepared = Prepared(
+        trainee, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}
+    )
+
+    identity[_CODE] = None
+    if (has_own_code or recipe.has_transform) and not model.run_eagerly:
+        signature = {key: tensor_spec(spec) for key, spec in recipe.specs.items()}
+        code = computation_digest(lambda arrays: model.train_step(trainee.data(arrays)), signature)
+        identity[_CODE] = ring.from_chief(code)
+    prepared.changed = changes()
+    _rehearse_the_end(worker, training, prepared, has_own_code)
+    return prepared
+
+
+def _wired(worker: Worker, training: Training, model: Any, feeds: list[Feed]) -> Trainee:
+    feed, settings = feeds[0], training.settings
+    columns = feed.columns_from(training.columns) if isinstance(feed, DatasetFeed) else training.columns
+    for number, each in enumerate(feeds):
+        if isinstance(each, DatasetFeed) and each.is_endless and (number or settings.max_steps is None):
+            raise ArgumentError(
+                f"{each.name.capitalize()} repeats for ever. Drop .repeat(): `epochs` repeats it."
+            )
+    for name in (*columns.fill, *columns.pad) if isinstance(feed, DatasetFeed) else ():
+        feed.profile.column(name)
+    recipe = make_recipe(model, feed.profile, columns, training.build, worker.say)
+    if settings.class_weight and not recipe.labels:
+        raise ArgumentError("`class_weight` needs a `label`.")
+    for each in feeds:
+        each.convert_by(recipe.specs)
+    return Trainee(model, recipe, assembler(recipe, columns.transform), worker.exchange, worker.say)
+
+
+def _initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> list[Any]:
+    """Gives the model its first weights and vocabularies, and returns the vocabularies."""
+    model, sample = trainee.model, feed.sample()
+    specs = {feature_key(name): spec for name, spec in trainee.recipe.features.items()}
+    arrays = {key: tf.constant(sample[key]) for key in specs}
+    trainee.inputs(arrays)
+    trainee.is_callable = type(model).call is not keras.Model.call
+    stored = Snapshot.from_arrays(start.checkpoint.arrays) if start.checkpoint else None
+    adapted = {id(layer) for layer in table_layers(model) if is_unadapted(layer)}
+    if stored:
+        restore_tables(
+            model, stored.tables, lambda: trainee.is_callable and trainee.forward(arrays), _ANOTHER_MODEL
+        )
+    elif trainee.is_callable:
+        adapt(model, trainee.forward, feed, specs)
+    else:
+        refuse_unadapted(model)
+    in_order_of_use = trainee.rehearse(sample)
+    if stored:
+        restore_weights(model, stored, _ANOTHER_MODEL)
+        return list(stored.tables)
+
+    start_alike(model, worker.ring.gather, worker.ring.rank)
+    uses = []
+    if (
+        trainee.is_callable
+        and not model.run_eagerly
+        and any(isinstance(layer, LOOKUPS) for layer in all_layers(model))
+    ):
+        uses = lookup_uses(trainee.forward, {key: tensor_spec(spec) for key, spec in specs.items()})
+        require_room(uses)
+    if start.warm_start is not None:
+        old = start.warm_start
+        snapshot = old if isinstance(old, Snapshot) else read_export(old, worker.node.scratch)[0]
+        worker.say(warm_start(model, snapshot, uses, adapted))
+    return tables_of(model, in_order_of_use)
+
+
+def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, has_own_code: bool) -> None:
+    """Raises now what would otherwise be raised after the first epoch, or after the last."""
+    settings, trainee = training.settings, prepared.trainee
+    names = [prefix + name for prefix in prepared.validation for name in trainee.testing.names]
+    names += prepared.steps.names
+    if settings.monitor and prepared.steps.names and settings.monitor.name not in names:
+        raise ArgumentError(f"`monitor` names no metric of this run. {nearest(settings.monitor.name, names)}")
+    if settings.export and not trainee.is_callable:
+        raise ModelError(
+            f"{type(trainee.model).__name__} has no `call`, so it cannot be exported. Pass export=False."
+        )
+    if settings.export and worker.is_chief and (has_own_code or trainee.recipe.has_transform):
+        export_files(trainee.model, trainee.recipe, trainee.assemble, [], 1, {}, worker.node.scratch)

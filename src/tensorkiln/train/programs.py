@@ -1,0 +1,125 @@
+"""What a worker does for `fit`, and for `evaluate`."""
+
+import dataclasses
+import zlib
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.errors import ModelError
+from tensorkiln.model.export import export_files, read_export
+from tensorkiln.model.inputs import assembler
+from tensorkiln.model.layers import finalise
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.weights import revive, write
+from tensorkiln.train.callbacks import Callbacks
+from tensorkiln.train.checkpoints import Checkpoints
+from tensorkiln.train.identity import digest
+from tensorkiln.train.loop import Loop, Terminated
+from tensorkiln.train.messages import Evaluation, Outcome, Status, Training
+from tensorkiln.train.metrics import Logs
+from tensorkiln.train.preparation import Prepared, prepare
+from tensorkiln.train.settings import Settings
+from tensorkiln.train.trainee import Trainee, built_by
+from tensorkiln.train.wiring import targets
+from tensorkiln.train.worker import Worker
+
+_STEPS_BETWEEN_REPORTS = 100
+_PASS_BUILD = "Pass build=, the function that made the model."
+
+
+def train(worker: Worker, training: Training) -> Outcome:
+    settings = training.settings
+    start = worker.node.ask("start")
+    prepared = prepare(worker, training, start)
+    model = prepared.trainee.model
+    params = {"verbose": 0, "epochs": settings.epochs, "steps": prepared.feed.steps}
+    callbacks = Callbacks(training.callbacks, model, worker.ring, prepared.state, prepared.averages, params)
+    checkpoints = Checkpoints(worker, prepared, callbacks, start)
+    del start  # it holds a copy of the weights
+    progress = checkpoints.progress
+    try:
+        Loop(worker, settings, prepared, callbacks, checkpoints).run()
+    except Terminated:
+        return Outcome(progress, prepared.trainee.recipe, was_terminated=True)
+    prepared.averages.adopt()
+    if isinstance(model.optimizer, keras.optimizers.Optimizer):
+        model.optimizer.finalize_variable_values(model.trainable_weights)
+    callbacks.call("on_train_end", progress.metrics)
+    if worker.is_chief:
+        _hand_over(worker, settings, prepared, checkpoints)
+    return Outcome(progress, prepared.trainee.recipe)
+
+
+def _hand_over(worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints) -> None:
+    trainee, progress = prepared.trainee, checkpoints.progress
+    step = progress.step
+    if settings.monitor:
+        if not progress.best or progress.best["name"] != settings.monitor.name:
+            raise ModelError(
+                f"No weights were kept for the best {settings.monitor.name!r}: this run never measured a number "
+                'for it under export="best". Train further, or pass export="last". The checkpoint is intact.'
+            )
+        write(trainee.model.weights, checkpoints.best_weights)
+        finalise(trainee.model)
+        step = progress.best["step"]
+        worker.say(f"The best {settings.monitor.name} was {progress.best['value']:.4g}, at step {step}.")
+    snapshot = prepared.state.snapshot()
+    checksums = [zlib.crc32(weight.tobytes()) for weight in snapshot.weights]
+    origin = {"run": checkpoints.run, "step": step, "state": digest(prepared.identity, checksums)}
+    if worker.node.ask("trained", snapshot, origin if settings.export else None):
+        files = export_files(
+            trainee.model,
+            trainee.recipe,
+            trainee.assemble,
+            snapshot.tables,
+            settings.batch_size,
+            origin,
+            worker.node.scratch,
+        )
+        worker.node.ask("export", files)
+
+
+def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
+    stored, recipe, columns = worker.node.ask("model"), evaluation.recipe, evaluation.columns
+    snapshot, assemble, architecture = (stored, None, None)
+    if not isinstance(stored, Snapshot):
+        snapshot, assemble, architecture = read_export(stored, worker.node.scratch)
+    model = built_by(evaluation.build or (lambda: _deserialised(architecture, evaluation.custom_objects)), 0)
+    revive(model, recipe, snapshot, _PASS_BUILD)
+    (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
+    labels, form, weight = targets(model, feed.profile, columns)
+    if columns.label:
+        recipe = dataclasses.replace(recipe, labels=labels, label_form=form)
+    if columns.weight:
+        recipe = dataclasses.replace(recipe, weight=weight)
+    feed.convert_by(recipe.specs)
+    trainee = Trainee(
+        model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
+    )
+    trainee.is_callable = type(model).call is not keras.Model.call
+    trainee.rehearse(feed.sample())
+
+    def report(done: int) -> bool:
+        if worker.is_chief:
+            worker.node.ask("status", Status(None, done, feed.steps, 0, evaluating=feed.name))
+        return True
+
+    return trainee.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)
+
+
+def _deserialised(architecture: Any, custom_objects: Any) -> Any:
+    try:
+        if architecture is None:
+            raise ValueError("it has no config")
+        # Safe mode: an export is data, and no code in it is run.
+        return keras.saving.deserialize_keras_object(architecture, dict(custom_objects), safe_mode=True)
+    except (TypeError, ValueError, NotImplementedError, tf.errors.OpError) as error:
+        causes: list[BaseException] = [error]
+        while causes[-1].__context__:
+            causes.append(causes[-1].__context__)
+        reason = str(causes[-1]).split("\n")[0][:300]
+        raise ModelError(
+            f"Keras cannot rebuild the model from the export ({reason}). {_PASS_BUILD}"
+        ) from None

@@ -1,0 +1,180 @@
+"""The arguments of `fit`, checked on the driver before any process starts. No TensorFlow is imported."""
+
+import math
+import numbers
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from tensorkiln.errors import ArgumentError
+
+Selection = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+DEFAULT_BATCH_SIZE = 32
+DEFAULT_CHECKPOINT_SECONDS = 600
+_LOWER_IS_BETTER = (
+    r"loss$|error|(^|_)(r?mse|mae|mape|msle)(_|$)|crossentropy|hinge|divergence|poisson|log_?cosh|false_"
+)
+_HIGHER_IS_BETTER = (
+    r"(^|_)(acc|auc|f1|fbeta|io_?u|r2|ndcg)(_|\d|$)|accuracy|precision|recall|similarity|sensitivity"
+    r"|specificity|correlation|true_"
+)
+
+
+def require(condition: object, name: str, value: Any, expected: str) -> None:
+    if not condition:
+        raise ArgumentError(f"`{name}` must be {expected}, but it is {repr(value)[:200]}.")
+
+
+def require_count(name: str, value: Any, least: int = 1, optional: bool = False) -> None:
+    is_count = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
+    require(is_count or (optional and value is None), name, value, f"a whole number of at least {least}")
+
+
+def require_flag(name: str, value: Any) -> None:
+    require(isinstance(value, bool), name, value, "True or False")
+
+
+def names_in(selection: Selection | None) -> list[str]:
+    if isinstance(selection, Mapping):
+        return [name for group in selection.values() for name in names_in(group)]
+    return [] if selection is None else [selection] if isinstance(selection, str) else list(selection)
+
+
+def selection_of(name: str, value: Any, nested: bool = True) -> Any:
+    """Plain strings, lists and dicts, from whatever collection of names the user has."""
+    if value is None or isinstance(value, str):
+        return value
+    expected = "a column's name, a list of names, or a dict of those"
+    if isinstance(value, Mapping) and nested:
+        require(
+            value and all(isinstance(k, str) and v is not None for k, v in value.items()),
+            name,
+            value,
+            expected,
+        )
+        return {key: selection_of(name, group, nested=False) for key, group in value.items()}
+    is_ordered = isinstance(value, Sequence) or hasattr(value, "tolist")
+    require(is_ordered and len(value) and all(isinstance(item, str) for item in value), name, value, expected)
+    return [str(item) for item in value]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user said about the columns."""
+
+    features: Selection | None = None
+    label: Selection | None = None
+    weight: str | None = None
+    fill: Mapping[str, Any] = field(default_factory=dict)
+    pad: Mapping[str, Any] = field(default_factory=dict)
+    transform: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        require(self.weight is None or isinstance(self.weight, str), "weight", self.weight, "a column's name")
+        require(isinstance(self.fill, Mapping), "fill", self.fill, "a dict from column to value")
+        require(isinstance(self.pad, Mapping), "pad", self.pad, "a dict from column to value")
+        require(self.transform is None or callable(self.transform), "transform", self.transform, "a function")
+
+    @property
+    def targets(self) -> list[str]:
+        return [*names_in(self.label), *names_in(self.weight)]
+
+
+@dataclass(frozen=True)
+class Monitor:
+    name: str
+    higher_is_better: bool
+
+    @classmethod
+    def of(cls, monitor: Any) -> "Monitor":
+        if isinstance(monitor, tuple) and len(monitor) == 2 and monitor[1] in ("min", "max"):
+            return cls(str(monitor[0]), monitor[1] == "max")
+        require(isinstance(monitor, str), "monitor", monitor, 'a metric\'s name, or (name, "min" or "max")')
+        lower, higher = (re.search(words, monitor.lower()) for words in (_LOWER_IS_BETTER, _HIGHER_IS_BETTER))
+        if bool(lower) == bool(higher):
+            raise ArgumentError(
+                f"The name does not tell whether a higher {monitor!r} is better. "
+                f'Pass monitor=({monitor!r}, "max") or ({monitor!r}, "min").'
+            )
+        return cls(monitor, bool(higher))
+
+    def improves(self, value: float, best: float | None) -> bool:
+        return not math.isnan(value) and (
+            best is None or (value > best if self.higher_is_better else value < best)
+        )
+
+
+@dataclass(frozen=True)
+class Settings:
+    epochs: int | None = None
+    max_steps: int | None = None
+    batch_size: int | None = DEFAULT_BATCH_SIZE
+    """None: the batches of the user's own `tf.data.Dataset`."""
+    shuffle: bool = True
+    seed: int = 0
+    class_weight: Mapping[int, float] | None = None
+    checkpoint_steps: int | None = None
+    checkpoint_seconds: float | None = None
+    keep_checkpoints: int = 3
+    evaluate_checkpoints: bool = False
+    ema_decay: float | None = None
+    resume: bool | Literal["auto"] = "auto"
+    export: Literal["last", "best", False] = "last"
+    monitor: Monitor | None = None
+    summaries: bool | Literal["histograms"] = True
+    summary_steps: int = 100
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "max_steps", "batch_size", "checkpoint_steps"):
+            require_count(name, getattr(self, name), optional=True)
+        for name in ("keep_checkpoints", "summary_steps"):
+            require_count(name, getattr(self, name))
+        for name in ("shuffle", "evaluate_checkpoints"):
+            require_flag(name, getattr(self, name))
+        require_count("seed", self.seed, least=0)
+        require(self.seed < 2**31, "seed", self.seed, "below 2**31")
+        seconds, decay = self.checkpoint_seconds, self.ema_decay
+        require(
+            seconds is None or _is_between(seconds, 0, math.inf), "checkpoint_seconds", seconds, "above 0"
+        )
+        require(
+            decay is None or _is_between(decay, 0, 1), "ema_decay", decay, "between 0 and 1, such as 0.999"
+        )
+        require(
+            isinstance(self.resume, bool) or self.resume == "auto",
+            "resume",
+            self.resume,
+            '"auto", True or False',
+        )
+        is_choice = self.export is False or self.export in ("last", "best")
+        require(is_choice, "export", self.export, '"last", "best" or False')
+        is_choice = isinstance(self.summaries, bool) or self.summaries == "histograms"
+        require(is_choice, "summaries", self.summaries, 'True, False or "histograms"')
+        if self.monitor and self.export != "best":
+            raise ArgumentError('`monitor` chooses the weights for export="best". Pass that too, or drop it.')
+        if self.class_weight is not None:
+            weights = self.class_weight
+            is_valid = (
+                isinstance(weights, Mapping) and weights and all(map(_is_class_weight, weights.items()))
+            )
+            require(is_valid, "class_weight", weights, "a dict from class index to a weight of at least 0")
+
+    @property
+    def totals(self) -> tuple[float, float]:
+        """The epochs and the steps at which training ends."""
+        return self.epochs or (math.inf if self.max_steps else 1), self.max_steps or math.inf
+
+    @property
+    def seconds_between_checkpoints(self) -> float:
+        return self.checkpoint_seconds or (math.inf if self.checkpoint_steps else DEFAULT_CHECKPOINT_SECONDS)
+
+
+def _is_between(value: Any, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool) and low < float(value) < high
+
+
+def _is_class_weight(item: tuple[Any, Any]) -> bool:
+    index, weight = item
+    is_index = isinstance(index, numbers.Real) and float(index).is_integer() and float(index) >= 0
+    return is_index and (weight == 0 or _is_between(weight, 0, math.inf))

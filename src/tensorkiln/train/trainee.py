@@ -1,0 +1,192 @@
+"""A model in a worker, with the way from columns to its steps."""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.collective.tensors import Exchange
+from tensorkiln.data.nesting import STRING
+from tensorkiln.errors import ArgumentError, DataError, ModelError
+from tensorkiln.model.inputs import Assemble, join, packed
+from tensorkiln.model.layers import all_layers, watching_adaptables
+from tensorkiln.model.recipe import Input, Recipe, feature_key, label_key
+from tensorkiln.model.weights import has_own_train_step
+from tensorkiln.train.feed import Feed
+from tensorkiln.train.lockstep import Lockstep
+from tensorkiln.train.metrics import Logs, MetricState, kept
+from tensorkiln.train.part import NeedsExchange
+from tensorkiln.train.steps import Step, Steps
+
+
+def built_by(build: Callable[[], Any], seed: int) -> Any:
+    keras.utils.set_random_seed(seed)
+    model = build()
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise ModelError(
+            f"`build` returned {'None' if model is None else 'a ' + kind}. Return a Keras 3 model."
+        )
+    if not model.compiled:
+        raise ModelError("`build` returned a model that is not compiled. Call model.compile(...) in it.")
+    return model
+
+
+class Trainee:
+    def __init__(
+        self, model: Any, recipe: Recipe, assemble: Assemble, exchange: Exchange, say: Callable[[str], None]
+    ) -> None:
+        self.model, self.recipe, self.assemble, self.ring = model, recipe, assemble, exchange.ring
+        self.lockstep = Lockstep(model, exchange)
+        self.metrics = MetricState(model, self.ring, self.lockstep.global_metrics)
+        self.is_callable = True
+        """False for a model that only trains, such as a GAN with no `call`."""
+        self._say = say
+        self._testing: Steps | None = None
+
+    def inputs(self, arrays: Mapping[str, Any]) -> Any:
+        columns = {name: arrays[feature_key(name)] for name in self.recipe.features}
+        return packed(self.model, self.recipe, self.assemble(columns))
+
+    def forward(self, arrays: Mapping[str, Any]) -> Any:
+        return self.model(self.inputs(arrays), training=False)
+
+    def data(self, arrays: Mapping[str, Any], class_weight: Mapping[int, float] | None = None) -> Any:
+        """What `fit` would hand to `train_step`."""
+        x, labels = self.inputs(arrays), {}
+        for output, group in self.recipe.labels.items():
+            tensors = [arrays[label_key(spec)] for spec in group]
+            stacked = Input(output or "label", tuple(spec.column for spec in group), "float32", (len(group),))
+            labels[output] = tensors[0] if len(group) == 1 else join(tensors, stacked)
+        y: Any = labels if self.recipe.label_form == "dict" else tuple(labels.values())
+        y = y[0] if labels and self.recipe.label_form == "single" else y
+        weight = arrays.get("weight")
+        if class_weight:
+            by_class = _class_weights(y, class_weight)
+            weight = by_class if weight is None else by_class * tf.reshape(weight, tf.shape(by_class))
+        if not labels and weight is not None:
+            raise ArgumentError("`weight` needs a `label`. Without one, pass the weights as a feature.")
+        return x if not labels else (x, y) if weight is None else (x, y, weight)
+
+    def rehearse(self, sample: Mapping[str, np.ndarray]) -> list[Any]:
+        """Builds the model, its loss and its metrics on one row. Returns the adaptable layers that it called."""
+        model, used = self.model, []
+        arrays = {key: tf.constant(values) for key, values in sample.items()}
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(self.data(arrays))
+
+        def note(layer: Any, inputs: Any, proceed: Any) -> Any:
+            used.append(layer)
+            return proceed()
+
+        with watching_adaptables(note):
+            predicted = model(x, training=False) if self.is_callable else None
+        if not has_own_train_step(model):
+            self._require_labels()
+            model.compute_loss(x, y, predicted, weight)
+            model.compute_metrics(x, y, predicted, weight)
+            model.reset_metrics()
+            if model.optimizer is not None and not model.optimizer.built:
+                model.optimizer.build(model.trainable_weights)
+        self._refuse_what_cannot_be_shared()
+        return list({id(layer): layer for layer in used}.values())
+
+    def steps(
+        self, method: str, wrap: Callable[[Step], Step] = lambda step: step, class_weight: Any = None
+    ) -> Steps:
+        """Traces the model's `train_step` or `test_step`."""
+        step = getattr(self.model, method)
+        is_stock = getattr(step, "__func__", None) is getattr(keras.Model, method)
+
+        def traced(compiled: bool) -> Steps:
+            return Steps(
+                wrap(lambda data, share, number: self.lockstep.run(step, data, share, compiled)),
+                lambda arrays: self.data(arrays, class_weight),
+                self.recipe,
+                self.ring,
+                self.metrics,
+                self.lockstep.assigned,
+                self.model.run_eagerly,
+            )
+
+        if self.model.jit_compile and not self.model.run_eagerly:
+            with contextlib.suppress(NeedsExchange):
+                if is_stock or self.lockstep.is_alone:
+                    return traced(compiled=True)
+            self._say(f"This {method} exchanges values midway, so it runs without jit_compile.")
+        return traced(compiled=False)
+
+    @property
+    def testing(self) -> Steps:
+        self._testing = self._testing or self.steps("test_step")
+        return self._testing
+
+    def evaluate(
+        self,
+        feed: Feed,
+        before_piece: Callable[[int], None],
+        after_piece: Callable[[int], bool],
+        most_steps: int,
+    ) -> Logs | None:
+        """The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
+
+        It leaves the running metrics and the random state as they were, so evaluating never alters training.
+        """
+        steps, shared = self.testing, {id(weight.value) for weight in self.model.weights}
+        own = [variable for variable in steps.variables if id(variable) not in shared]
+        with kept([*self.metrics.variables, *own]):
+            self.model.reset_metrics()
+            reader, done = feed.read(), 0
+            while not reader.is_done:
+                before_piece(done)
+                piece = reader.take(most_steps)
+                steps.run(piece, done)
+                done += len(piece.shares)
+                if not after_piece(done):
+                    return None
+            return steps.logs()
+
+    def _require_labels(self) -> None:
+        if type(self.model).compute_loss is not keras.Model.compute_loss:
+            return
+        if getattr(self.model, "loss", None) is not None and not self.recipe.labels:
+            raise ArgumentError(
+                "The model was compiled with a loss, but `label` is not given. Name its column."
+            )
+        for group in self.recipe.labels.values():
+            if group[0].dtype == STRING:
+                raise DataError(
+                    f"Label {group[0].column!r} holds text, but a loss takes numbers. Map the classes to 0, 1, "
+                    "2, ..., e.g. with Spark's StringIndexer or pandas.factorize."
+                )
+
+    def _refuse_what_cannot_be_shared(self) -> None:
+        if self.lockstep.is_alone:
+            return
+        for layer in all_layers(self.model):
+            for option in ("synchronized", "stateful"):
+                if getattr(layer, option, False) is True:
+                    raise ModelError(
+                        f"Layer {layer.name!r} has {option}=True, which several workers cannot honour. "
+                        "Remove it, or use workers=1."
+                    )
+        for weight in self.model.non_trainable_weights:
+            if weight.aggregation == "sum":
+                raise ModelError(
+                    f"Weight {weight.path!r} has aggregation='sum', but several workers average what a step "
+                    "assigns. Keep the sum in a metric, or use workers=1."
+                )
+
+
+def _class_weights(y: Any, class_weight: Mapping[int, float]) -> Any:
+    if not isinstance(y, tf.Tensor):
+        raise ArgumentError("`class_weight` needs a single label. For several, use a `weight` column.")
+    if y.shape.rank > 1 and y.shape[-1] not in (1, None):
+        classes = tf.argmax(y, axis=-1)
+    else:
+        classes = tf.cast(tf.round(y[..., 0] if y.shape.rank > 1 and y.shape[-1] == 1 else y), tf.int64)
+    table = np.ones(int(max(class_weight)) + 2, np.float32)
+    table[[int(index) for index in class_weight]] = list(class_weight.values())
+    return tf.gather(table, tf.where((classes >= 0) & (classes < len(table)), classes, len(table) - 1))

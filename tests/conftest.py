@@ -5,6 +5,8 @@ import psutil
 import pytest
 from hypothesis import settings
 
+pytest_plugins = ["warm"]
+
 os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
     AWS_EC2_METADATA_DISABLED="true",

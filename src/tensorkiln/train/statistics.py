@@ -77,7 +77,7 @@ class TokenCounts:
         self._rows = 0
 
     def add(self, values: np.ndarray) -> None:
-        self.add_tokens(values.reshape(-1), np.repeat(np.arange(len(values)), values[0].size), len(values))
+        self.add_tokens(values.reshape(-1), np.repeat(np.arange(len(values)), values[:1].size), len(values))
 
     def add_tokens(self, tokens: np.ndarray, owners: np.ndarray, rows: int) -> None:
         """`owners` is each token's row."""

@@ -1,6 +1,8 @@
 """What the user sees on the driver: one bar on a terminal or in a notebook, and plain lines elsewhere."""
 
+import logging
 import numbers
+import os
 import sys
 import threading
 import time
@@ -11,6 +13,7 @@ from tqdm import tqdm
 
 from tensorkiln.train.messages import Status
 
+_LOG = logging.getLogger("tensorkiln")
 _SECONDS_BETWEEN_LINES = 30.0
 
 
@@ -54,6 +57,7 @@ class Display:
             self.say(f"{head}  {tail}")
 
     def close(self) -> None:
+        _LOG.removeFilter(self._make_room)
         with self._lock:
             if self._bar is not None:
                 self._bar.close()
@@ -62,7 +66,9 @@ class Display:
     def _draw(self, status: Status, head: str, tail: str) -> None:
         with self._lock:
             if self._bar is None:
-                self._bar = tqdm(file=self._file, leave=False, dynamic_ncols=True, bar_format="starting")
+                self._bar = tqdm(file=self._file, leave=False, nrows=20, bar_format="starting")
+                _LOG.addFilter(self._make_room)
+            self._bar.ncols = self._width()
             # The metrics' names are the user's text, and must not be read as a format.
             text = tail.replace("{", "{{").replace("}", "}}")
             self._bar.bar_format = f"{head} |{{bar:12}}| {text}" if status.total_steps else f"{head}  {text}"
@@ -71,6 +77,20 @@ class Display:
                 min(status.step, status.total_steps or status.step),
             )
             self._bar.refresh()
+
+    def _make_room(self, record: logging.LogRecord) -> bool:
+        """A warning, such as that of a restart, would otherwise continue the bar's line."""
+        with self._lock:
+            if self._bar is not None:
+                self._bar.clear()
+        return True
+
+    def _width(self) -> int:
+        """A container's terminal may report no columns, and tqdm would then draw nothing."""
+        try:
+            return (os.get_terminal_size(self._file.fileno()).columns or 80) - 1
+        except (OSError, ValueError):  # a notebook
+            return 120
 
 
 def describe(status: Status, epochs: int | None, seconds_left: float | None) -> tuple[str, str]:

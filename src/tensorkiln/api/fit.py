@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
@@ -75,6 +76,9 @@ def fit(
     """
     require_build(build)
     require_flag("verbose", verbose)
+    require(isinstance(model_dir, str | os.PathLike | None), "model_dir", model_dir, "a path or a URI")
+    is_source = isinstance(warm_start, Result | str | os.PathLike | None)
+    require(is_source, "warm_start", warm_start, "what tk.fit returned, or a path")
     count = check_gang(workers, gpus, max_restarts)
     is_function = callable(data)
     if is_function and shuffle:
@@ -106,6 +110,11 @@ def fit(
     chosen = selection_of("features", features), selection_of("label", label)
     columns = Columns(*chosen, weight, {} if fill is None else fill, {} if pad is None else pad, transform)
     columns, sets, sources = gather_sets(data, validation, columns)
+    prefixes = [each.prefix for each in sets[1:]]
+    if monitor == "val_loss" and "val_" not in prefixes:
+        raise ArgumentError(
+            f'export="best" must know which validation set decides. Pass monitor="{prefixes[0]}loss", for one.'
+        )
     training = Training(build, columns, settings, sets, _checked_callbacks(callbacks))
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
     job = keras_job(training, parts | {"data": [each.function for each in sets]}, count, gpus, max_restarts)
@@ -132,22 +141,22 @@ def fit(
             display,
             lambda: None if warm_start is None else weights_of(warm_start, "warm_start"),
         )
+        if keeper.resumes and warm_start is not None:
+            display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
         with contextlib.closing(keeper):
             outcome: Outcome = launch(job, keeper, mixed, session)[0]
         if outcome.was_terminated:
             display.say(
                 f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}."
             )
-    if keeper.first_step and warm_start is not None:
-        display.say("`warm_start` was not used, because model_dir holds a checkpoint.")
-    if outcome.progress.step == keeper.first_step:
+    if keeper.resumes and outcome.progress.step == keeper.first_step:
         display.say(
             f"No step was trained: the run in {folder.folder.shown} had finished, at step {keeper.first_step}. "
             "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
         )
     assert keeper.snapshot is not None
     trained = Trained(build, transform, outcome.recipe, keeper.snapshot, settings.batch_size)
-    return Result(outcome.progress, keeper.export_dir, trained, [each.prefix for each in sets[1:]])
+    return Result(outcome.progress, keeper.export_dir, trained, prefixes)
 
 
 def require_build(build: Any) -> None:

@@ -25,7 +25,7 @@ class Keeper(Service):
         """The caller holds the folder's lease, and calls `close` before releasing it."""
         self._folder, self._settings, self._display = folder, settings, display
         found = None if settings.resume is False else folder.latest()
-        self.first_step = found.step if found else 0
+        self.resumes, self.first_step = found is not None, found.step if found else 0
         self.snapshot: Snapshot | None = None
         self.export_dir: str | None = None
         self.is_training = self.must_stop = False

@@ -1,19 +1,17 @@
 """A SavedModel's signatures, read from its protocol buffer without loading the model."""
 
-import os
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 from tensorkiln.errors import ModelError
+from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.storage import Folder
 
 
 def read_signatures(folder: Folder) -> list[dict[str, Any]]:
-    with _silenced_stderr():
-        from google.protobuf import message, text_format  # type: ignore[import-untyped]
-        from tensorflow.core.protobuf import saved_model_pb2
+    import_tensorflow_quietly()
+    from google.protobuf import message, text_format  # type: ignore[import-untyped]
+    from tensorflow.core.protobuf import saved_model_pb2
 
     saved = saved_model_pb2.SavedModel()
     try:
@@ -52,18 +50,3 @@ def _tensors(infos: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         dtype_name = tf.as_dtype(dtype).base_dtype.name if dtype else None
         described[name] = {"dtype": dtype_name, "shape": dimensions, "kind": kind}
     return described
-
-
-@contextmanager
-def _silenced_stderr() -> Iterator[None]:
-    """TensorFlow's C++ prints some of its start-up notes whatever the log level is."""
-    sys.stderr.flush()
-    original = os.dup(2)
-    try:
-        with open(os.devnull, "wb") as null:
-            os.dup2(null.fileno(), 2)
-        yield
-    finally:
-        sys.stderr.flush()
-        os.dup2(original, 2)
-        os.close(original)

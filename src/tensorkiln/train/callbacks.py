@@ -1,15 +1,18 @@
 """Runs the user's Keras callbacks in every worker, so that all workers act alike."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from tensorkiln.collective.ring import Ring
+from tensorkiln.errors import ArgumentError
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.model.weights import read, write
+from tensorkiln.train.settings import Monitor
 from tensorkiln.train.state import Averages, State
 
 _kinds = keras.callbacks
@@ -21,6 +24,7 @@ _CHIEF_ONLY = (
     _kinds.ProgbarLogger,
 )
 _JUDGING = (_kinds.EarlyStopping, _kinds.ModelCheckpoint)
+_MONITORING = (*_JUDGING, _kinds.ReduceLROnPlateau)
 _REMEMBERED = ("best", "best_epoch", "wait", "stopped_epoch", "cooldown_counter")
 _BATCH_HOOKS = {
     "train": ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end"),
@@ -71,6 +75,13 @@ class Callbacks:
             if not np.array_equal(rates, everyone[0]):
                 write(self._rates, everyone[0])
 
+    def judge_again(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        """Shows EarlyStopping a last, partial epoch, which its state in the checkpoint has not seen."""
+        for callback in self._running:
+            if isinstance(callback, _kinds.EarlyStopping):
+                with self._averages.in_use():
+                    callback.on_epoch_end(epoch, dict(logs))
+
     def prepare_to_resume(self) -> None:
         for callback in self._running:
             if isinstance(callback, _kinds.CSVLogger):
@@ -93,11 +104,34 @@ class Callbacks:
                 callback.best_weights = best_weights
 
     def _stateful(self) -> dict[str, Any]:
-        return {
-            f"{number}-{type(callback).__name__}-{callback.monitor}": callback
-            for number, callback in enumerate(self._given)
-            if isinstance(callback, (*_JUDGING, _kinds.ReduceLROnPlateau))
-        }
+        """By keys that survive the adding or removing of other callbacks."""
+        seen: Counter[str] = Counter()
+        found = {}
+        for callback in self._given:
+            if isinstance(callback, _MONITORING):
+                kind = f"{type(callback).__name__}-{callback.monitor}"
+                found[f"{seen[kind]}-{kind}"] = callback
+                seen[kind] += 1
+        return found
+
+
+def settle_directions(callbacks: Sequence[Any], prefixes: Iterable[str]) -> None:
+    """Keras's mode="auto" knows only the prefix val_, and would raise after the first epoch on any other."""
+    for prefix in set(prefixes) - {"val_"}:
+        for callback in callbacks:
+            if (
+                isinstance(callback, _MONITORING)
+                and callback.mode == "auto"
+                and callback.monitor.startswith(prefix)
+            ):
+                try:
+                    is_higher = Monitor.of(callback.monitor.removeprefix(prefix)).higher_is_better
+                except ArgumentError:
+                    raise ArgumentError(
+                        f"The name does not tell whether a higher {callback.monitor!r} is better. "
+                        f'Give {type(callback).__name__} mode="max" or mode="min".'
+                    ) from None
+                callback.mode = "max" if is_higher else "min"
 
 
 def _overrides(callback: Any, hook: str) -> bool:

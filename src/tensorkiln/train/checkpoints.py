@@ -1,6 +1,8 @@
 """Puts a run's whole state into one checkpoint, and takes it out again."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -12,20 +14,24 @@ from tensorkiln.train.callbacks import Callbacks
 from tensorkiln.train.messages import Start
 from tensorkiln.train.preparation import Prepared
 from tensorkiln.train.resume import Progress
-from tensorkiln.train.settings import Monitor
+from tensorkiln.train.settings import Settings
 from tensorkiln.train.worker import Worker
 
 
 class Checkpoints:
-    def __init__(self, worker: Worker, prepared: Prepared, callbacks: Callbacks, start: Start) -> None:
-        self._worker, self._prepared, self._callbacks = worker, prepared, callbacks
+    def __init__(
+        self, worker: Worker, settings: Settings, prepared: Prepared, callbacks: Callbacks, start: Start
+    ) -> None:
+        self._worker, self._settings, self._prepared, self._callbacks = worker, settings, prepared, callbacks
         self.run, self._stored = start.run, start.checkpoint
         self.progress = Progress.from_state(self._stored.state) if self._stored else Progress()
         self.best_weights: list[np.ndarray] = unnumbered("best", self._stored.arrays) if self._stored else []
         self.saved_at = time.monotonic()
         self._lacks_slots = False
+        self._scores_compare = resume.scores_compare(prepared.changed, bool(prepared.validation))
         if self._stored:
             self._announce(self._stored)
+            prepared.summaries.skip(self._stored.step, self._stored.state["summarised"])
             callbacks.prepare_to_resume()
 
     def restore(self) -> None:
@@ -40,34 +46,48 @@ class Checkpoints:
         has_slots = self._prepared.state.restore(
             stored.arrays, stored.state["workers"], keeps_rates, keeps_slots="the optimizer" not in changed
         )
-        self._callbacks.restore(stored.state["callbacks"], stored.arrays)
+        if self._scores_compare or self.progress.is_finished(self._settings.totals):
+            self._callbacks.restore(stored.state["callbacks"], stored.arrays)
         self._lacks_slots = not has_slots
 
-    def forget_stored(self) -> None:
+    def enter_epoch(self) -> None:
+        """Called after the hooks that begin an epoch."""
+        if self._stored and self._stored.state["offset"]:
+            self.restore()
         if self._stored and self._lacks_slots:
             self._worker.say("The optimizer's state does not fit the new settings, so it starts afresh.")
         self._stored = None
 
     def save(self) -> None:
         """Every worker must call this. The driver commits it while training goes on."""
+        with self.saving():
+            pass
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Saves the model, the callbacks and the best weights as they were before the block, and logs as after it."""
         prepared, progress = self._prepared, self.progress
         prepared.state.check(progress.step)
-        arrays = prepared.state.capture()
+        counters, kept = self._callbacks.capture()
+        arrays = prepared.state.capture() | kept | numbered("best", self.best_weights)
+        best = progress.best
+        yield
         if self._worker.is_chief:
-            counters, kept = self._callbacks.capture()
             state = progress.to_state() | {
                 "workers": self._worker.ring.size,
                 "identity": prepared.identity,
                 "arrangement": prepared.arrangement,
                 "callbacks": counters,
+                "best": best,
+                "summarised": prepared.summaries.written_at(progress.step),
             }
             prepared.summaries.send()
-            arrays |= kept | numbered("best", self.best_weights)
             self._worker.node.ask("checkpoint", Checkpoint(self.run, progress.step, state, arrays))
         self.saved_at = time.monotonic()
 
-    def consider(self, logs: dict[str, Any], monitor: Monitor | None) -> None:
+    def consider(self, logs: dict[str, Any]) -> None:
         """Keeps the weights that the logs were measured with, if they are the best so far."""
+        monitor = self._settings.monitor
         if monitor is None or not isinstance(logs.get(monitor.name), float):
             return
         best = self.progress.best
@@ -85,12 +105,14 @@ class Checkpoints:
 
     def _announce(self, stored: Checkpoint) -> None:
         progress, changed = self.progress, self._prepared.changed
+        if progress.is_finished(self._settings.totals):
+            return
         text = f"Resuming from step {progress.step}"
         text += f", with changes in {'; '.join(changed.values())}." if changed else "."
         reason = resume.reason_to_repeat(changed, stored.state["arrangement"], self._prepared.arrangement)
         if reason and progress.offset:
             progress.offset = 0
             text += f" Epoch {progress.epoch + 1} starts again with the weights so far, because {reason}."
-        if "the validation data" in changed:
-            progress.best = None  # scores on other rows cannot be compared
+        if not self._scores_compare:
+            progress.best = None
         self._worker.say(text)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from tensorkiln.model.graphs import is_from_keras, trace
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
@@ -46,18 +47,26 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
 
 def computation_digest(step: Callable[..., Any], *specs: Any) -> str:
     """Of the operations that a step traces to. It changes with whatever the user's code reads or does."""
-    graph = trace(step, *specs).graph.as_graph_def()
-    return digest(
-        _nodes(graph.node), sorted(_nodes(function.node_def) for function in graph.library.function)
-    )
+    traced = trace(step, *specs)
+    graph = traced.graph.as_graph_def()
+    functions = [_nodes(each.node_def, each.signature.input_arg) for each in graph.library.function]
+    # Only small tensors become constants of the graph.
+    captured = [
+        tf.io.serialize_tensor(tensor).numpy()
+        for tensor in traced.captured_inputs
+        if tensor.dtype not in (tf.resource, tf.variant)
+    ]
+    return digest(_nodes(graph.node), sorted(functions), *captured)
 
 
-def _nodes(nodes: Iterable[Any]) -> str:
-    numbers: dict[str, int] = {}
+def _nodes(nodes: Iterable[Any], arguments: Iterable[Any] = ()) -> str:
+    """Names differ from trace to trace, so nodes are known by their position."""
+    numbers = {argument.name: number for number, argument in enumerate(arguments)}
     parts = []
     for node in nodes:
         numbers[node.name] = len(numbers)
-        inputs = [numbers.get(name.partition(":")[0]) for name in node.input if not name.startswith("^")]
+        sources = [name.partition(":") for name in node.input if not name.startswith("^")]
+        inputs = [(numbers.get(source), output) for source, _, output in sources]
         parts.append(f"{node.op}{inputs}".encode())
         for key, value in sorted(node.attr.items()):
             names_function = value.HasField("func") or len(value.list.func)

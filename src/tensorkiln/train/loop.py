@@ -50,27 +50,42 @@ class Loop:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
         self._callbacks.call("on_train_begin", {})
         self._checkpoints.restore()
+        if self._progress.unfinished and self._progress.is_finished(self._settings.totals):
+            self._checkpoints.consider(self._progress.unfinished)
+            self._callbacks.judge_again(self._progress.epoch, self._progress.unfinished)
         while not self._progress.is_finished(self._settings.totals):
             self._epoch()
 
     def _epoch(self) -> None:
         progress, settings = self._progress, self._settings
+        self._callbacks.call("on_epoch_begin", progress.epoch, {})
+        self._checkpoints.enter_epoch()
         if progress.offset == 0:
             self._model.reset_metrics()
-        self._callbacks.call("on_epoch_begin", progress.epoch, {})
-        if progress.offset:
-            self._checkpoints.restore()
-        self._checkpoints.forget_stored()
+            progress.running = {}
         progress.stopped_at = progress.unfinished = None
         seed = (settings.seed, progress.epoch, self._ring.rank) if settings.shuffle else None
         reader, saves = self._prepared.feed.read(seed, progress.offset), False
+        if progress.offset and not reader.is_done:
+            self._catch_up()
         while not (reader.is_done or self._model.stop_training or progress.step >= settings.totals[1]):
             if saves:
                 if settings.evaluate_checkpoints:
-                    self._checkpoints.consider(self._validate(), settings.monitor)
+                    self._checkpoints.consider(self._validate())
                 self._checkpoints.save()
             saves = self._train_round(reader)
         self._end_epoch(reader.is_done, saves)
+
+    def _catch_up(self) -> None:
+        """A run may have stopped at a step whose checkpoint an undisturbed run validates and judges."""
+        progress, settings = self._progress, self._settings
+        if (
+            settings.evaluate_checkpoints
+            and settings.checkpoint_steps
+            and not progress.step % settings.checkpoint_steps
+        ):
+            done = [each for each in progress.evaluations if each["step"] == progress.step]
+            self._checkpoints.consider(done[0] if done else self._validate())
 
     def _train_round(self, reader: Reader) -> bool:
         """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""
@@ -106,7 +121,6 @@ class Loop:
     def _end_epoch(self, is_whole: bool, saves: bool) -> None:
         progress, settings, epoch = self._progress, self._settings, self._progress.epoch
         logs = progress.running | self._validate()
-        self._checkpoints.consider(logs, settings.monitor)
         self._summarise(logs)
         if settings.summaries == "histograms":
             self._prepared.summaries.histograms(progress.step, self._model)
@@ -114,12 +128,14 @@ class Loop:
             Status(epoch, progress.step, self._total_steps(), self._rows_per_second, logs, ends_epoch=True)
         )
         if not is_whole:
-            # Saved before the callbacks see this part of an epoch, so that a longer run can continue unchanged.
-            progress.unfinished = dict(logs)
             progress.stopped_at = list(settings.totals) if self._model.stop_training else None
-            self._checkpoints.save()
-            self._callbacks.call("on_epoch_end", epoch, logs)
+            # This part of an epoch is judged after the state is taken, so that a longer run continues unchanged.
+            with self._checkpoints.saving():
+                self._checkpoints.consider(logs)
+                self._callbacks.call("on_epoch_end", epoch, logs)
+                progress.unfinished = _numbers_in(logs)
             return
+        self._checkpoints.consider(logs)
         self._callbacks.call("on_epoch_end", epoch, logs)
         progress.epochs.append(_numbers_in(logs))
         progress.epoch, progress.offset = epoch + 1, 0
@@ -183,6 +199,8 @@ class Loop:
 
     def _terminate(self) -> None:
         self._checkpoints.save()
+        # A scheduler signals every process at once, and the driver's answer may be older than that.
+        self._report(Status(self._progress.epoch, self._progress.step, self._total_steps(), 0))
         if self._ring.from_chief(self._driver_stops):
             raise Terminated
         if self._is_signalled:  # it ends as it was told to, and the gang restarts from this very step

@@ -31,7 +31,6 @@ from tensorkiln.train.wiring import make_recipe
 from tensorkiln.train.worker import Worker
 
 _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_dir with warm_start= this one."
-_CODE = "what the model, its loss, its metrics or `transform` compute"
 
 
 @dataclass
@@ -60,10 +59,10 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     data, arrangement = feed.identity()
     identity |= {
         resume.DATA: data,
-        "the validation data": {
+        resume.VALIDATION: {
             d.prefix: f.identity()[0] for d, f in zip(training.sets[1:], validation, strict=True)
         },
-        "`features`, `label`, `weight`, `fill` or `pad`": digest(recipe.to_json() | {"unused": None}),
+        resume.COLUMNS: digest(recipe.to_json() | {"unused": None}),
         "class_weight": sorted([int(k), float(v)] for k, v in (settings.class_weight or {}).items()) or None,
         **{name: getattr(settings, name) for name in ("batch_size", "seed", "shuffle", "ema_decay")},
     }
@@ -102,14 +101,21 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         trainee, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}
     )
 
-    identity[_CODE] = None
+    identity[resume.CODE] = None
     if (has_own_code or recipe.has_transform) and not model.run_eagerly:
-        signature = {key: tensor_spec(spec) for key, spec in recipe.specs.items()}
-        code = computation_digest(lambda arrays: model.train_step(trainee.data(arrays)), signature)
-        identity[_CODE] = ring.from_chief(code)
+        identity[resume.CODE] = ring.from_chief(_code_of(trainee))
     prepared.changed = changes()
     _rehearse_the_end(worker, training, prepared, has_own_code)
     return prepared
+
+
+def _code_of(trainee: Trainee) -> str:
+    def both(arrays: dict[str, Any]) -> Any:
+        logs = trainee.model.train_step(trainee.data(arrays))
+        # A branch that only scoring takes is part of the export.
+        return logs, trainee.forward(arrays) if trainee.is_callable else None
+
+    return computation_digest(both, {key: tensor_spec(spec) for key, spec in trainee.recipe.specs.items()})
 
 
 def _wired(worker: Worker, training: Training, model: Any, feeds: list[Feed]) -> Trainee:

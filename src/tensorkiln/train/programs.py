@@ -13,7 +13,7 @@ from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
-from tensorkiln.train.callbacks import Callbacks
+from tensorkiln.train.callbacks import Callbacks, settle_directions
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.identity import digest
 from tensorkiln.train.loop import Loop, Terminated
@@ -34,9 +34,10 @@ def train(worker: Worker, training: Training) -> Outcome:
     start = worker.node.ask("start")
     prepared = prepare(worker, training, start)
     model = prepared.trainee.model
-    params = {"verbose": 0, "epochs": settings.epochs, "steps": prepared.feed.steps}
+    params = {"verbose": 0, "epochs": settings.most_epochs(prepared.feed.steps), "steps": prepared.feed.steps}
+    settle_directions(training.callbacks, prepared.validation)
     callbacks = Callbacks(training.callbacks, model, worker.ring, prepared.state, prepared.averages, params)
-    checkpoints = Checkpoints(worker, prepared, callbacks, start)
+    checkpoints = Checkpoints(worker, settings, prepared, callbacks, start)
     del start  # it holds a copy of the weights
     progress = checkpoints.progress
     try:

@@ -10,7 +10,11 @@ from tensorkiln.errors import ArgumentError
 DATA = "the training data"
 VOCABULARIES = "the vocabularies that `build` sets"
 LEARNING_RATE = "the optimizer's learning_rate"
+VALIDATION = "the validation data"
+COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"
+CODE = "what the model, its loss, its metrics or `transform` compute"
 _ORDERING = (DATA, "batch_size", "seed", "shuffle")
+_SCORING = (VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
 
 
 @dataclass
@@ -44,7 +48,9 @@ class Progress:
     def is_finished(self, totals: tuple[float, float]) -> bool:
         if self.stopped_at and all(new <= old for new, old in zip(totals, self.stopped_at, strict=True)):
             return True
-        return self.epoch >= totals[0] or self.step >= totals[1]
+        # SIGTERM can fall between the last step and its validation, which is then still owed.
+        is_measured = not self.offset or self.unfinished is not None
+        return self.epoch >= totals[0] or (self.step >= totals[1] and is_measured)
 
     def to_state(self) -> dict[str, Any]:
         return asdict(self) | {"history": self.history, "metrics": self.metrics}
@@ -79,6 +85,11 @@ def require_resumable(changed: Mapping[str, str], resume: bool | str, step: int)
             "`build` sets other vocabularies than those of the run in model_dir, so the embeddings would no "
             "longer match their tokens. Train in another model_dir, with warm_start= this one."
         )
+
+
+def scores_compare(changed: Mapping[str, str], validates: bool) -> bool:
+    """Whether the best score so far says anything about the scores to come."""
+    return not any(name in changed for name in (*_SCORING, *(() if validates else (DATA,))))
 
 
 def reason_to_repeat(changed: Mapping[str, str], before: Sequence[int], now: Sequence[int]) -> str | None:

@@ -159,11 +159,20 @@ class Settings:
                 isinstance(weights, Mapping) and weights and all(map(_is_class_weight, weights.items()))
             )
             require(is_valid, "class_weight", weights, "a dict from class index to a weight of at least 0")
+        for name, value in vars(self).items():  # Keras refuses some of NumPy's numbers, and JSON others
+            if isinstance(value, numbers.Real) and not isinstance(value, bool):
+                plain = int(value) if isinstance(value, numbers.Integral) else float(value)
+                object.__setattr__(self, name, plain)
 
     @property
     def totals(self) -> tuple[float, float]:
         """The epochs and the steps at which training ends."""
         return self.epochs or (math.inf if self.max_steps else 1), self.max_steps or math.inf
+
+    def most_epochs(self, steps_per_epoch: int | None) -> int | None:
+        by_steps = -(-self.max_steps // steps_per_epoch) if self.max_steps and steps_per_epoch else math.inf
+        epochs = min(self.totals[0], by_steps)
+        return int(epochs) if epochs < math.inf else None
 
     @property
     def seconds_between_checkpoints(self) -> float:

@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,13 @@ class Summaries:
                 if isinstance(value, numbers.Real) and self._written.get(name) != step:
                     self._written[name] = step
                     tf.summary.scalar(name, value)
+
+    def written_at(self, step: int) -> list[str]:
+        return [name for name, last in self._written.items() if last == step]
+
+    def skip(self, step: int, names: Iterable[str]) -> None:
+        """These were written before the checkpoint that the run resumes from."""
+        self._written |= dict.fromkeys(names, step)
 
     def histograms(self, step: int, model: Any) -> None:
         if self._writer is None:

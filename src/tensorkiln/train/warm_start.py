@@ -53,6 +53,7 @@ def _row_moves(
     by_name = {table["layer"]: table for table in old.tables}
     names = {layer.name for layer in layers}
     renamed = [table for table in old.tables if table["layer"] not in names]
+    name_of = dict(zip(map(id, model.weights), weight_names(model), strict=True))
     moves: dict[int, Any] = {}
     sources: dict[int, Any] = {}
     for layer in layers:
@@ -67,7 +68,13 @@ def _row_moves(
             continue
         now = table_of(layer)
         use = next((use for use in uses if use.lookup is layer), None)
-        if before is None or "tokens" not in before or use is None:
+        if before is None or "tokens" not in before:
+            if use and any(name_of.get(id(each.embeddings)) in old.names for each in use.embeddings):
+                raise _refusal(layer, "`warm_start` has its Embedding, but no vocabulary for it")
+            continue
+        if use is None:
+            if before["tokens"] != now["tokens"]:
+                raise _refusal(layer, "what its output feeds cannot be traced, as under run_eagerly")
             continue
         for embedding in use.embeddings:
             change = (before["tokens"], now["tokens"])

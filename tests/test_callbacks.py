@@ -1,0 +1,140 @@
+import csv
+import json
+
+import keras
+import linear
+import numpy as np
+import pytest
+from stateful import At, rank
+
+pytestmark = pytest.mark.usefixtures("warm")
+
+
+class Diary(keras.callbacks.Callback):
+    """Writes each worker's hooks to a file of its own."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder, self.lines = folder, []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.lines.append([epoch, dict(logs), float(self.model.optimizer.learning_rate)])
+
+    def on_train_end(self, logs=None):
+        weights = [array.tolist() for array in self.model.get_weights()]
+        (self.folder / f"{rank()}.json").write_text(json.dumps([self.lines, weights, self.params]))
+
+
+def diary(folder, worker):
+    return json.loads((folder / f"{worker}.json").read_text())
+
+
+def test_keras_callbacks_act_as_in_plain_keras_and_write_once(tmp_path):
+    data, against = linear.rows(), linear.rows(slope=0.7)
+
+    def callbacks(name):
+        return [
+            keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9),
+            keras.callbacks.ReduceLROnPlateau(patience=1, factor=0.5),
+            keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True),
+            keras.callbacks.CSVLogger(tmp_path / f"{name}.csv", append=True),
+            keras.callbacks.ModelCheckpoint(tmp_path / f"{name}.keras", save_best_only=True),
+        ]
+
+    def build():
+        model = linear.build()
+        model.set_weights([np.zeros((2, 1)), np.zeros(1)])
+        return model
+
+    def pair(rows):
+        return np.stack([rows["a"], rows["b"]], 1), rows["y"]
+
+    arguments = {"epochs": 30, "batch_size": 40}
+    plain = build()
+    expected = plain.fit(
+        *pair(data), validation_data=pair(against), callbacks=callbacks("plain"), verbose=0, **arguments
+    ).history
+    result = linear.fit(
+        None,
+        build,
+        validation=against,
+        workers=2,
+        callbacks=[*callbacks("ours"), Diary(tmp_path)],
+        **arguments,
+    )
+
+    assert 4 < len(expected["loss"]) < 30
+    assert result.history == {name: pytest.approx(values, 1e-4) for name, values in expected.items()}
+    best = np.concatenate([array.ravel() for array in plain.get_weights()])
+    assert linear.weights(result) == pytest.approx(best, abs=1e-5)
+    saved = keras.saving.load_model(tmp_path / "ours.keras").get_weights()
+    assert np.concatenate([array.ravel() for array in saved]) == pytest.approx(best, abs=1e-5)
+    with (tmp_path / "ours.csv").open() as file:
+        assert [float(row["val_loss"]) for row in csv.DictReader(file)] == result.history["val_loss"]
+    assert diary(tmp_path, 0) == diary(tmp_path, 1)
+
+
+def test_what_one_worker_decides_holds_for_all(tmp_path):
+    def decide(model):
+        if rank() == 0:
+            model.optimizer.learning_rate = 0.25
+        else:
+            model.stop_training = True
+
+    arguments = {"max_steps": 11, "workers": 2, "callbacks": [At(6, decide), Diary(tmp_path)]}
+    result = linear.fit(tmp_path / "run", **arguments)
+
+    lines, _, params = diary(tmp_path, 1)
+    assert (result.step, lines[-1][2], params["epochs"], params["steps"]) == (6, 0.25, 3, 4)
+    assert diary(tmp_path, 0) == diary(tmp_path, 1)
+    assert linear.fit(tmp_path / "run", **arguments).step == 6
+
+
+def test_hooks_come_in_the_order_of_plain_keras(tmp_path):
+    def recorder(path):
+        def hook(name):
+            def note(self, *arguments, logs=None):
+                with path.open("a") as file:
+                    print(name, *(each for each in arguments if isinstance(each, int)), file=file)
+
+            return note
+
+        stages = ("train", "epoch", "train_batch", "test", "test_batch")
+        names = [f"on_{stage}_{end}" for stage in stages for end in ("begin", "end")]
+        return type("Recorder", (keras.callbacks.Callback,), {name: hook(name) for name in names})()
+
+    data = linear.rows(25)
+    pair = np.stack([data["a"], data["b"]], 1), data["y"]
+    linear.build().fit(
+        *pair,
+        validation_data=pair,
+        batch_size=10,
+        epochs=2,
+        verbose=0,
+        callbacks=[recorder(tmp_path / "plain")],
+    )
+    linear.fit(data=data, validation=data, epochs=2, callbacks=[recorder(tmp_path / "ours")])
+    assert (tmp_path / "ours").read_text() == (tmp_path / "plain").read_text()
+
+
+def test_only_batch_hooks_make_the_loop_go_step_by_step(tmp_path):
+    def saves(name, *callbacks):
+        # Such a short interval saves after every round of steps.
+        arguments = {"checkpoint_seconds": 1e-9, "keep_checkpoints": 40, "batch_size": 2}
+        linear.fit(tmp_path / name, callbacks=callbacks, **arguments)
+        return len(list((tmp_path / name / "checkpoints").iterdir()))
+
+    per_epoch = keras.callbacks.ModelCheckpoint(tmp_path / "m.keras"), keras.callbacks.TerminateOnNaN()
+    assert saves("epoch", *per_epoch, Diary(tmp_path)) < 20
+    assert saves("batch", keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: None)) == 20
+
+
+def test_callbacks_know_the_direction_of_a_named_sets_metric():
+    stopping = keras.callbacks.EarlyStopping("contrary_loss", patience=2)
+    result = linear.fit(validation={"contrary": linear.rows(slope=-9)}, epochs=9, callbacks=[stopping])
+    assert result.step == 12
+
+
+def test_keras_own_tensorboard_callback_writes_once(tmp_path):
+    linear.fit(validation=linear.rows(), workers=2, callbacks=[keras.callbacks.TensorBoard(tmp_path)])
+    assert sorted(path.parent.name for path in tmp_path.glob("*/events*")) == ["train", "validation"]

@@ -1,5 +1,6 @@
 """`tk.predict`: the data, with the model's outputs as new columns."""
 
+import contextlib
 import dataclasses
 import functools
 import os
@@ -20,6 +21,7 @@ from tensorkiln.data.tables import is_pandas, is_table, table_source
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.manifest import MANIFEST
 from tensorkiln.model.scoring import Scorer
+from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.spark.files import ship
 from tensorkiln.spark.session import driver_python, is_frame, is_rdd, session_of, spark_type
 from tensorkiln.train.settings import require_count
@@ -80,12 +82,17 @@ def _on_spark(scorer: Scorer, frame: Any) -> Any:
 def _score_task(scorer: Scorer, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
-    # The executor's other cores run other tasks.
     context = TaskContext.get()
-    os.environ.setdefault("TF_NUM_INTRAOP_THREADS", str(max(1, int(context.cpus()))))
-    os.environ.setdefault("TF_NUM_INTEROP_THREADS", "1")
     gpus = context.resources().get("gpu")
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.addresses) if gpus else "-1"
+    import_tensorflow_quietly()
+    import tensorflow as tf
+
+    # The executor's other cores run other tasks. Not set in the environment, which a later fit would inherit.
+    with contextlib.suppress(RuntimeError):  # this process has already run TensorFlow
+        threads = os.environ.get("TF_NUM_INTRAOP_THREADS", max(1, context.cpus()))
+        tf.config.threading.set_intra_op_parallelism_threads(int(threads))
+        tf.config.threading.set_inter_op_parallelism_threads(1)
     fields = list(scorer.schema)
     for batch in batches:
         yield pa.record_batch(

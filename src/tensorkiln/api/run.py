@@ -14,7 +14,7 @@ from tensorkiln.cluster.wire import listening_socket
 from tensorkiln.data.profile import Profile, with_fill_and_pad
 from tensorkiln.data.shard import Shard
 from tensorkiln.data.sources import FunctionSource, source_of
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.spark.code import Parcel
 from tensorkiln.train.settings import Columns, require, require_count
 
@@ -62,6 +62,8 @@ def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: No
     cargo, rows = node.cargo(), None
     if cargo.descriptors and node.index < workers:
         profile = Profile.total(notes[0][0] for notes in cargo.notes)
+        if not profile.rows:
+            raise DataError("The data set is empty: it has no rows.")
         specs = {
             n: with_fill_and_pad(profile.natural_spec(n), columns.fill, columns.pad) for n in profile.columns
         }

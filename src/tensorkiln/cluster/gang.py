@@ -32,6 +32,8 @@ class Gang:
         self.seats: dict[int, Seat] = {}
         self.last_lines: dict[int, deque[str]] = {index: deque(maxlen=15) for index in range(job.nodes)}
         self.attempt: Attempt | None = None
+        self.unheard: set[int] = set()
+        """The agents that have not beaten since `call_roll`."""
         self._job, self._service = job, service
         self._agents: dict[int, Channel] = {}
         self._silence: dict[int, float] = {}
@@ -61,6 +63,9 @@ class Gang:
     def stop_nodes(self) -> None:
         if self.attempt:
             self.attempt.end()
+
+    def call_roll(self) -> None:
+        self.unheard = set(self._agents)
 
     def close(self) -> None:
         """The agents end their nodes, and themselves, when their channels close."""
@@ -115,7 +120,9 @@ class Gang:
                         self._changed.notify_all()
                 elif kind == "failed":
                     self._events.put(Event("agent failed", index, tuple(details)))
-                elif kind != "beat":
+                elif kind == "beat":
+                    self.unheard.discard(index)
+                else:
                     self._events.put(Event(kind, index, tuple(details)))
         except PeerLostError:
             self._events.put(Event("lost", index, ("closed its connection",)))

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Cargo, Job
 from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.cluster.process import Orders
-from tensorkiln.cluster.wire import Channel, dial
+from tensorkiln.cluster.wire import Channel, dial, keep_alive
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 
 _OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
@@ -26,7 +26,10 @@ class Node:
         self.scratch = Path(orders.scratch)
         """A private folder, removed when this process ends in any way."""
         self._descriptors = orders.descriptors
-        self._channel = Channel(dial(orders.ticket.address, self.secret))
+        connection = dial(orders.ticket.address, self.secret)
+        # It may be idle for hours, and firewalls forget idle connections.
+        keep_alive(connection, 4 * orders.ticket.timeouts.heartbeat)
+        self._channel = Channel(connection)
         self._asking = threading.Lock()
         self.host = self._channel.local_host
         """This machine's address on the network that leads to the supervisor."""

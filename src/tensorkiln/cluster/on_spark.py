@@ -1,5 +1,7 @@
 """Chooses where a Spark job's supervisor runs: on the driver or, if that is out of reach, beside rank 0."""
 
+import contextlib
+import itertools
 import logging
 import os
 import pickle
@@ -14,60 +16,65 @@ import pyarrow as pa
 
 from tensorkiln.cluster.gang import Gang
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Service, Ticket
-from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.cluster.stage import AgentTask, MakeLoader, Stage
 from tensorkiln.cluster.supervisor import Supervisor, supervise
 from tensorkiln.cluster.wire import Address, Listener, dial
 from tensorkiln.errors import ClusterError, DataError, PeerLostError, TensorkilnError
-from tensorkiln.spark.jobs import summary_of
-from tensorkiln.spark.session import is_connect, is_on_this_machine, setting
+from tensorkiln.spark.session import is_connect, is_dynamic, is_on_this_machine, setting
 
 logger = logging.getLogger("tensorkiln")
 _PART_BYTES = 1 << 20
 _MOST_LINES = 10_000
+_NOWHERE = "none"
 
 
 def run_on_spark(job: Job, service: Service, spark: Any, frame: Any, make_loader: MakeLoader) -> list[Any]:
     """`frame` has a partition for each node."""
     chosen = os.environ.get("TENSORKILN_DRIVER_HOST")
+    if chosen == _NOWHERE and not is_connect(spark):
+        chosen = None  # classic executors always reach their driver
     if chosen or is_connect(spark) or is_on_this_machine(spark):
         host = bind = chosen or "127.0.0.1"
     else:
         host = setting(spark, "spark.driver.host")
         bind = setting(spark, "spark.driver.bindAddress", host)
-    if is_connect(spark) and (chosen == "none" or not _is_reachable(job, spark, host)):
+    if is_connect(spark) and not _is_reachable(job, spark, host):
         return _run_hosted(job, service, spark, frame, make_loader)
-    return supervise(
-        job, service, lambda ticket: Stage(spark, frame, AgentTask(ticket, make_loader), job), host, bind
-    )
+    launches = itertools.count()
+
+    def launch(ticket: Ticket) -> Stage:
+        return Stage(spark, frame, AgentTask(ticket, make_loader), job, follows_loss=next(launches) > 0)
+
+    return supervise(job, service, launch, host, bind)
 
 
 def _is_reachable(job: Job, spark: Any, host: str) -> bool:
     """Has every slot dial the driver. That also finds missing slots before any data is shuffled."""
     secret = secrets.token_bytes(32)
-    listener = Listener(host, secret, lambda connection: connection.close())
-    address = (host, listener.port)
-    stage = Stage(spark, spark.range(0, job.nodes, 1, job.nodes), lambda _: _probe(address, secret), job)
-    try:
+    with contextlib.ExitStack() as cleanup:
+        address = None
+        if host != _NOWHERE:
+            listener = Listener(host, secret, lambda connection: connection.close())
+            cleanup.callback(listener.close)
+            address = (host, listener.port)
+        stage = Stage(spark, spark.range(0, job.nodes, 1, job.nodes), lambda _: _probe(address, secret), job)
+        cleanup.callback(stage.end, succeeded=False)
         if not stage.running.wait(job.timeouts.start):
             raise stage.too_few_slots(0)
         stage.raise_on_failure()
         return all(row[0] for row in stage.running.rows)
-    finally:
-        listener.close()
-        stage.end(succeeded=False)
 
 
-def _probe(address: Address, secret: bytes) -> Iterator[pa.RecordBatch]:
-    try:
-        dial(address, secret, seconds=5).close()
-    except PeerLostError:
-        return _as_rows([b""])
-    return _as_rows([b"reached"])
+def _probe(address: Address | None, secret: bytes) -> Iterator[pa.RecordBatch]:
+    if address:
+        with contextlib.suppress(PeerLostError):
+            dial(address, secret, seconds=5).close()
+            return _as_rows([b"reached"])
+    return _as_rows([b""])
 
 
 def _run_hosted(job: Job, service: Service, spark: Any, frame: Any, make_loader: MakeLoader) -> list[Any]:
-    if setting(spark, "spark.dynamicAllocation.enabled").lower() == "true":
+    if is_dynamic(spark):
         raise ClusterError(
             "The executors cannot reach this Spark Connect client, and under dynamic allocation they cannot "
             "find each other either. Set TENSORKILN_DRIVER_HOST to an address of this machine that they reach."
@@ -80,15 +87,14 @@ def _run_hosted(job: Job, service: Service, spark: Any, frame: Any, make_loader:
     supervisor = Supervisor(job, service)
     while True:
         task = _HostedTask(job, service.deputy(), make_loader, supervisor.restarts, secrets.token_bytes(32))
-        stage = Stage(spark, frame, task, job)
+        stage = Stage(spark, frame, task, job, follows_loss=supervisor.restarts > 0)
         try:
             while not stage.running.wait(TICK_SECONDS):
                 stage.watch_for_slots(0)
         finally:
             stage.end(succeeded=False)
-        if stage.running.error and "barrier" in str(stage.running.error).lower():
-            reason = summary_of(stage.running.error).partition("\n")[0]
-            supervisor.recover(Failure(Cause.AGENT_LOST, f"a task of the gang was lost ({reason})"))
+        if loss := stage.loss():
+            supervisor.recover(loss)
             continue
         stage.raise_on_failure()
         if not stage.running.rows:

@@ -1,15 +1,17 @@
 """Runs a job on Spark's executors, with agents that are the tasks of one stage."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.cluster.agent import InputLostError, run_agent
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Loader, Ticket
+from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.errors import ClusterError, DataError
 from tensorkiln.spark.jobs import BackgroundJob, summary_of
-from tensorkiln.spark.session import driver_python, fixed_slots, is_connect, setting
+from tensorkiln.spark.session import driver_python, fixed_slots, is_dynamic, setting, slots_now
 
 MakeLoader = Callable[[Iterable[Any]], Loader]
 """Makes an agent's loader from its partition's Arrow batches."""
@@ -19,6 +21,9 @@ _MORE_SLOTS = (
     "spark.cores.max."
 )
 _NO_PYTHON = ("No module named", "PYTHON_VERSION_MISMATCH", "PACKAGE_NOT_INSTALLED", "Cannot run program")
+_LOSS = re.compile(r"ExecutorLostFailure|FetchFailed|Python worker exited unexpectedly|InputLostError")
+# By default Spark takes 120 s to give up on a silent executor, and only then asks for another.
+_PATIENCE_AFTER_A_LOSS = 8
 
 
 def require_slots(spark: Any, nodes: int) -> None:
@@ -52,42 +57,60 @@ class Stage:
     """The Spark job whose result stage holds the gang: Spark does not retry such a stage behind our back."""
 
     def __init__(
-        self, spark: Any, frame: Any, task: Callable[[Iterable[Any]], Iterator[Any]], job: Job
+        self,
+        spark: Any,
+        frame: Any,
+        task: Callable[[Iterable[Any]], Iterator[Any]],
+        job: Job,
+        follows_loss: bool = False,
     ) -> None:
+        self._patience = job.timeouts.start * (_PATIENCE_AFTER_A_LOSS if follows_loss else 1)
         self._spark, self._job = spark, job
         self._idle_seconds = 0.0
         self._arrived = 0
         # Spark refuses a barrier under dynamic allocation. The agents wait for each other anyway.
-        self._barrier = setting(spark, "spark.dynamicAllocation.enabled").lower() != "true"
+        self._barrier = not is_dynamic(spark)
         with driver_python(spark):
             gang = frame.mapInArrow(lambda batches: task(batches), "part binary", barrier=self._barrier)
         self.running = BackgroundJob(spark, gang, f"tensorkiln: {job.nodes} nodes")
 
-    def check(self, arrived: int) -> None:
-        if self.running.wait(0):
-            self.raise_on_failure()
-            raise DataError("The data set is empty: Spark found no rows in it.")
-        self.watch_for_slots(arrived)
+    def check(self, arrived: int) -> Failure | None:
+        if not self.running.wait(0):
+            self.watch_for_slots(arrived)
+            return None
+        if loss := self.loss():
+            return loss
+        self.raise_on_failure()
+        raise DataError("The data set is empty: Spark found no rows in it.")
+
+    def loss(self) -> Failure | None:
+        """Why the gang broke, if that was for a lost process and not for an error that would come again."""
+        text = str(self.running.error or "")
+        found = _LOSS.search(text)
+        if not found or "barrier" not in text.lower() or any(symptom in text for symptom in _NO_PYTHON):
+            return None
+        return Failure(Cause.AGENT_LOST, f"Spark lost a task of the gang ({found[0]})")
 
     def watch_for_slots(self, arrived: int) -> None:
         """To be called on every tick. Time counts only while none of the job's earlier stages is running."""
-        is_progressing = arrived > self._arrived or (not arrived and self.running.is_working())
+        is_progressing = arrived > self._arrived or (not arrived and self._is_worth_waiting())
         self._idle_seconds = 0 if is_progressing else self._idle_seconds + TICK_SECONDS
         self._arrived = arrived
         # Once one task of a barrier runs they all do, and the others may be busy fetching their rows.
-        if self._idle_seconds > self._job.timeouts.start * (30 if arrived and self._barrier else 1):
+        if self._idle_seconds > self._patience * (30 if arrived and self._barrier else 1):
             raise self.too_few_slots(arrived)
 
+    def _is_worth_waiting(self) -> bool:
+        # A cluster that is too small is reported without waiting for the end of a long shuffle.
+        slots = slots_now(self._spark) if self._barrier else None
+        return (slots is None or slots >= self._job.nodes) and self.running.is_working()
+
     def too_few_slots(self, arrived: int) -> ClusterError:
-        cores = "" if is_connect(self._spark) else self._spark.sparkContext.defaultParallelism
-        has = (
-            f" It reports {cores} cores in all (defaultParallelism), which other jobs may hold."
-            if cores
-            else ""
-        )
+        slots = slots_now(self._spark)
+        has = "" if slots is None else f" It has at most {slots} slots, and other jobs may hold some."
         return ClusterError(
             f"The job needs {self._job.nodes} free task slots at once, but Spark started {arrived} of its tasks "
-            f"in {self._job.timeouts.start:.0f} s.{has} {_MORE_SLOTS} To wait longer for a busy or growing "
+            f"in {self._patience:.0f} s.{has} {_MORE_SLOTS} To wait longer for a busy or growing "
             "cluster, set TENSORKILN_START_TIMEOUT."
         )
 
@@ -102,7 +125,9 @@ class Stage:
                 "The executors need the driver's Python version, with tensorkiln installed: point "
                 "PYSPARK_PYTHON at such an environment before the session starts.\n"
             )
-        raise ClusterError(f"Spark could not start the workers. {remedy}{summary}") from self.running.error
+        raise ClusterError(
+            f"Spark failed before the workers had their rows. {remedy}{summary}"
+        ) from self.running.error
 
     def end(self, succeeded: bool) -> None:
         # Agents that end by themselves leave their Python workers warm, and no alarming log lines.

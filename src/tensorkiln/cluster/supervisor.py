@@ -19,8 +19,8 @@ _EXIT_SECONDS = 10.0
 class Launch(Protocol):
     """The agents' threads, or their Spark job."""
 
-    def check(self, arrived: int) -> None:
-        """Called on every tick until all agents have arrived. Raises if they never will."""
+    def check(self, arrived: int) -> Failure | None:
+        """Called on every tick until all agents have arrived. If they never will, it says why or raises."""
 
     def end(self, succeeded: bool) -> None:
         """Called after the agents' channels have closed. Returns when the agents are gone."""
@@ -79,9 +79,9 @@ class Supervisor:
             arrived += event.kind == "arrived"
             if arrived == self._job.nodes:
                 break
-            if event.kind == "tick":
-                agents.check(arrived)
-            elif event.kind in ("lost", "agent failed"):
+            if event.kind == "tick" and (failure := agents.check(arrived)):
+                return failure
+            if event.kind in ("lost", "agent failed"):
                 return _agent_failure(self._job, gang, event)
         return None
 
@@ -100,7 +100,10 @@ class _Watch:
     def until_the_end(self) -> list[bytes] | Failure:
         workers, waited = set(range(self._job.workers)), 0.0
         for event in self._gang.events():
+            was_well = not self._failures
             self._note(event)
+            if was_well and self._failures:
+                self._gang.call_roll()
             has_returned = workers <= self._values.keys()
             if event.kind == "tick" and (has_returned or self._failures):
                 waited += TICK_SECONDS
@@ -110,7 +113,9 @@ class _Watch:
             if self._failures and not has_returned:
                 failure = root_cause(self._failures)
                 is_settled = failure.cause < Cause.PEER_SILENT and self._failed <= self._exited
-                if is_settled or waited > _ECHO_SECONDS:
+                # A host that is dying or cut off takes its node first, and must cost only one restart.
+                may_be_worse = failure.cause > Cause.AGENT_LOST and bool(self._gang.unheard)
+                if (is_settled or waited > _ECHO_SECONDS) and not may_be_worse:
                     return self._explained(failure)
         raise AssertionError("events never end")
 

@@ -17,6 +17,7 @@ HANDSHAKE_SECONDS = 20.0
 _NONCE_BYTES = 32
 _COUNT = struct.Struct("!Q")
 _SMALL_BYTES = 1 << 16
+_LONGEST_PROBE_SECONDS = 32767  # the kernel refuses more
 
 
 def dial(address: Address, secret: bytes, seconds: float = HANDSHAKE_SECONDS) -> socket.socket:
@@ -117,7 +118,7 @@ def shut(connection: socket.socket) -> None:
 
 def keep_alive(connection: socket.socket, seconds: float) -> None:
     """Has the kernel break an idle connection whose other host has been silent for about `seconds`."""
-    interval = max(1, int(seconds / 4))
+    interval = min(max(1, int(seconds / 4)), _LONGEST_PROBE_SECONDS)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: ignore[attr-defined]
     for option, value in ((idle, interval), (socket.TCP_KEEPINTVL, interval), (socket.TCP_KEEPCNT, 3)):

@@ -10,6 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.data.tables import TableSource, pack, require_unique, unpack
+from tensorkiln.spark.jobs import reading_data
+from tensorkiln.spark.session import driver_python
 
 _SCALARS = {
     *("byte", "short", "integer", "long", "float", "double", "decimal", "boolean", "string", "binary"),
@@ -112,7 +114,8 @@ def _in_turn(frame: Any) -> Any:
 
     frame = frame.withColumn("place", f.monotonically_increasing_id())
     partition = f.shiftright("place", _ROW_BITS)
-    counts = dict(frame.groupBy(partition).count().collect())
+    with reading_data():
+        counts = dict(frame.groupBy(partition).count().collect())
     starts = itertools.accumulate(
         (counts.get(number, 0) for number in range(max(counts, default=0))), initial=0
     )
@@ -126,16 +129,16 @@ def _packed(spark: Any, source: TableSource, seed: int | None, keys: list[int]) 
         for rank, key in enumerate(keys)
         for place, batch in enumerate(source.deal(rank, len(keys), seed))
     ]
-    return spark.createDataFrame(rows, "packed binary, place long, key long")
+    with driver_python(spark):
+        return spark.createDataFrame(rows, "packed binary, place long, key long")
 
 
 def _keys_by_partition(spark: Any, partitions: int) -> list[int]:
     """For each partition, a key that `repartition` sends there."""
-    from pyspark.sql import functions as f
-
-    candidates = spark.range(0, 64 * partitions, 1, 1).select(f.pmod(f.hash("id"), f.lit(partitions)), "id")
-    keys = dict(candidates.collect())
-    return [keys[partition] for partition in range(partitions)]
+    # Spark works this out while planning, so it needs no free slot.
+    query = f"SELECT transform(sequence(0L, {64 * partitions}L), key -> pmod(hash(key), {partitions})) FROM VALUES (0)"
+    targets = spark.sql(query).collect()[0][0]
+    return [targets.index(partition) for partition in range(partitions)]
 
 
 def _longs(values: Iterable[int]) -> Any:

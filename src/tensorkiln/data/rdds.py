@@ -9,6 +9,7 @@ import pyarrow as pa
 from tensorkiln.data.nesting import is_list, listed
 from tensorkiln.data.tables import pack, to_arrow, unpack
 from tensorkiln.errors import DataError
+from tensorkiln.spark.jobs import reading_data
 from tensorkiln.spark.session import driver_python, session_of, spark_type
 
 _ROWS_PER_BATCH = 512
@@ -20,7 +21,8 @@ def rdd_frame(rdd: Any) -> Any:
 
     spark = session_of(rdd)
     with driver_python(spark):
-        found = rdd.mapPartitions(_schemas).collect()
+        with reading_data():
+            found = rdd.mapPartitions(_schemas).collect()
         for schema in found:
             if isinstance(schema, str):
                 raise DataError(schema)

@@ -5,6 +5,8 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import io
+import linecache
+import marshal
 import pickle
 import site
 import sys
@@ -34,21 +36,25 @@ class Module:
 class Parcel:
     pickled: bytes
     modules: Mapping[str, Module]
+    scripts: Mapping[str, list[str]]
+    """The lines of the script or the notebook's cells, for tracebacks and for TensorFlow's AutoGraph."""
 
     @classmethod
     def of(cls, value: Any, parts: Mapping[str, Any]) -> "Parcel":
         """`parts` are the user's arguments within `value`, so that an error can name the one at fault."""
         try:
-            pickled, names = _pickle(value)
+            pickled, pickler = _pickle(value)
         except Exception:
             for name, part in parts.items():
                 _require_picklable(name, part)
             raise
-        return cls(pickled, _user_modules(names))
+        return cls(pickled, _user_modules(pickler.names), pickler.scripts)
 
     def open(self) -> Any:
         """Only for parcels that came from this run's driver, over an authenticated channel."""
         sys.meta_path.insert(0, _Importer(self.modules))
+        for name, lines in self.scripts.items():
+            linecache.cache[name] = (sum(map(len, lines)), None, lines, name)
         return pickle.loads(self.pickled)
 
 
@@ -58,6 +64,7 @@ class _Pickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=pickle.HIGHEST_PROTOCOL)
         self.names: set[str] = set()
+        self.scripts: dict[str, list[str]] = {}
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.ModuleType):
@@ -66,6 +73,11 @@ class _Pickler(cloudpickle.Pickler):
             self.names.add(value.__module__ or "")
         if isinstance(value, types.FunctionType):
             self.names.update(_names_in(value.__code__))
+        elif isinstance(value, types.CodeType):
+            # cloudpickle would drop the file's name.
+            if lines := linecache.getlines(value.co_filename):
+                self.scripts[value.co_filename] = lines
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
@@ -91,11 +103,11 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # ty
         return self._sources[path] if path in self._sources else Path(path).read_bytes()
 
 
-def _pickle(value: Any) -> tuple[bytes, set[str]]:
+def _pickle(value: Any) -> tuple[bytes, _Pickler]:
     file = io.BytesIO()
     pickler = _Pickler(file)
     pickler.dump(value)
-    return file.getvalue(), pickler.names
+    return file.getvalue(), pickler
 
 
 def _require_picklable(name: str, part: Any) -> None:

@@ -4,8 +4,10 @@ import contextlib
 import threading
 import time
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
+from tensorkiln.errors import ClusterError
 from tensorkiln.spark.session import is_connect
 
 _CANCEL_SECONDS = 10
@@ -52,9 +54,7 @@ class BackgroundJob:
                     self._spark.interruptTag(self._name)
                 else:
                     self._spark.sparkContext.cancelJobGroup(self._name)
-            except (
-                Exception
-            ):  # a session that is gone has no jobs, and the caller has a better error to raise
+            except Exception:  # a session that is gone has no jobs
                 return
             self.wait(0.25)
 
@@ -78,6 +78,15 @@ class BackgroundJob:
         # Handlers hear of every query of the session, each in the thread that runs it.
         if threading.current_thread() is self._thread:
             self._tasks_in_flight = inflight_tasks
+
+
+@contextlib.contextmanager
+def reading_data() -> Iterator[None]:
+    """Around an ordinary Spark action on the user's data."""
+    try:
+        yield
+    except Exception as error:
+        raise ClusterError(f"Spark failed while it read the data. {summary_of(error)}") from error
 
 
 def summary_of(error: BaseException) -> str:

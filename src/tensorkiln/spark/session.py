@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import sys
+import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,8 @@ from tensorkiln.errors import ArgumentError, ClusterError, DataError
 
 if TYPE_CHECKING:
     import pyarrow as pa
+
+_choosing_python = threading.RLock()
 
 
 def is_frame(data: Any) -> bool:
@@ -72,21 +75,25 @@ def is_on_this_machine(spark: Any) -> bool:
     return not is_connect(spark) and setting(spark, "spark.master").startswith("local")
 
 
+def is_dynamic(spark: Any) -> bool:
+    return setting(spark, "spark.dynamicAllocation.enabled").lower() == "true"
+
+
+def slots_now(spark: Any) -> int | None:
+    """The most tasks that the present executors can run at once, where Spark tells."""
+    slots = fixed_slots(spark)
+    return _registered_slots(spark) if slots is None else slots
+
+
 def fixed_slots(spark: Any) -> int | None:
     """How many tasks can run at once, where the master's URL settles it."""
     master = setting(spark, "spark.master")
-    task_cpus = max(1, int(float(setting(spark, "spark.task.cpus", "1"))))
+    task_cpus = _task_cpus(spark)
     if match := re.fullmatch(r"local(?:\[(\d+)(?:\s*,\s*\d+)?\])?", master):
-        return int(match[1] or 1) // task_cpus
+        return int(int(match[1] or 1) / task_cpus)
     if match := re.fullmatch(r"local-cluster\[\s*(\d+)\s*,\s*(\d+).*", master):
-        return int(match[1]) * (int(match[2]) // task_cpus)
-    if (
-        master.startswith("local[*")
-        and not is_connect(spark)
-        and not setting(spark, "spark.default.parallelism")
-    ):
-        return spark.sparkContext.defaultParallelism // task_cpus
-    return None
+        return int(match[1]) * int(int(match[2]) / task_cpus)
+    return _registered_slots(spark) if master.startswith("local[*") else None
 
 
 @contextlib.contextmanager
@@ -99,11 +106,12 @@ def driver_python(spark: Any) -> Iterator[None]:
         yield
         return
     context = spark.sparkContext
-    previous, context.pythonExec = context.pythonExec, sys.executable
-    try:
-        yield
-    finally:
-        context.pythonExec = previous
+    with _choosing_python:
+        previous, context.pythonExec = context.pythonExec, sys.executable
+        try:
+            yield
+        finally:
+            context.pythonExec = previous
 
 
 def spark_type(kind: "pa.DataType") -> Any:
@@ -135,6 +143,16 @@ def spark_type(kind: "pa.DataType") -> Any:
     if kind not in simple:
         raise DataError(f"Spark has no type for {kind}. Convert those values to numbers or strings.")
     return simple[kind]()
+
+
+def _registered_slots(spark: Any) -> int | None:
+    if is_connect(spark) or setting(spark, "spark.default.parallelism"):
+        return None
+    return int(spark.sparkContext.defaultParallelism / _task_cpus(spark))
+
+
+def _task_cpus(spark: Any) -> float:
+    return float(setting(spark, "spark.task.cpus", "1"))
 
 
 def _require_java() -> None:

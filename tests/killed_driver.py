@@ -10,7 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
-import psutil
+import keras
 import stateful
 
 from tensorkiln.api.keeper import Keeper
@@ -21,6 +21,7 @@ EPOCH_ROWS, EPOCHS, CHECKPOINT_STEPS = 1600, 32, 30
 class Killer:
     def __init__(self, model_dir, plan):
         self._checkpoints, self._done = model_dir / "checkpoints", plan.with_suffix(".done")
+        self._folder = plan.parent
         self._done.touch()
         self._waiting = json.loads(plan.read_text())[len(self._done.read_text().splitlines()) :]
         self._is_ready, self._on_write = True, None
@@ -57,15 +58,12 @@ class Killer:
         return any(self._checkpoints.glob(".tensorkiln-*"))
 
     def _strike(self, kill):
-        victim = psutil.Process()
-        if kill["victim"] != "driver":
-            nodes = [each for each in victim.children() if "tensorkiln.cluster.node" in each.cmdline()]
-            (victim,) = (
-                each for each in nodes if f"worker {each.environ()['TENSORKILN_RANK']}" == kill["victim"]
-            )
+        victim = (
+            os.getpid() if kill["victim"] == "driver" else int((self._folder / kill["victim"]).read_text())
+        )
         with self._done.open("a") as file:
             print(json.dumps(kill | {"saving": kill["moment"] == "handover" or self._is_saving()}), file=file)
-        victim.send_signal(signal.SIGKILL)
+        os.kill(victim, signal.SIGKILL)
 
 
 if __name__ == "__main__":
@@ -73,6 +71,11 @@ if __name__ == "__main__":
     Killer(model_dir, plan).install()
     stateful.fit(
         model_dir,
+        keras.callbacks.LambdaCallback(
+            on_train_begin=lambda logs: (plan.parent / f"worker {stateful.rank()}").write_text(
+                str(os.getpid())
+            )
+        ),
         data=stateful.rows(EPOCH_ROWS),
         epochs=EPOCHS,
         checkpoint_steps=CHECKPOINT_STEPS,

@@ -10,6 +10,7 @@ import linear
 import numpy as np
 import pytest
 import stateful
+import tensorflow as tf
 from events import assert_no_step_twice
 from stateful import At, assert_same_run, crash
 from test_runs_crashes import one_megabyte
@@ -63,6 +64,72 @@ def test_every_way_to_stop_leads_to_the_same_bits(tmp_path, survived_sigterm):
     assert result.history == expected.history
     assert linear.weights(result).tobytes() == linear.weights(expected).tobytes()
     assert_no_step_twice(stopped)
+
+
+class Duel(keras.Model):
+    """Two optimizers of its own, and noise from Keras's global generator."""
+
+    def __init__(self, rate=0.1):
+        super().__init__()
+        self.players = [keras.Sequential([keras.Input((2,)), keras.layers.Dense(1)]) for _ in range(2)]
+        self.first, self.second = keras.optimizers.Adam(rate), keras.optimizers.Adam(rate)
+        self.compile()
+
+    def call(self, x):
+        return self.players[0](x) + self.players[1](x)
+
+    def train_step(self, data):
+        x, y = data
+        for player, optimizer in zip(self.players, (self.first, self.second), strict=True):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean((self(x + keras.random.normal(tf.shape(x)))[:, 0] - y) ** 2)
+            optimizer.apply(tape.gradient(loss, player.trainable_weights), player.trainable_weights)
+        return {"loss": loss}
+
+
+def compiled_with(optimizer, **options):
+    model = linear.build(layers=lambda: [keras.layers.Dropout(0.2)])
+    model.compile(optimizer, "mse", **options)
+    return model
+
+
+def scaled(rate=0.1):
+    return compiled_with(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam(rate)))
+
+
+def dataset(context):
+    return tf.data.Dataset.from_tensor_slices(linear.rows(20, context.rank)).batch(5)
+
+
+KINDS = {
+    "own train_step": {"build": Duel},
+    "loss scaling": {"build": scaled},
+    "accumulation": {
+        "build": lambda: compiled_with(
+            keras.optimizers.Adam(0.1, gradient_accumulation_steps=3, use_ema=True)
+        )
+    },
+    "eager": {"build": lambda: compiled_with("adam", run_eagerly=True)},
+    "dataset": {"data": dataset, "batch_size": None},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_other_kinds_of_run_resume_to_the_same_bits(tmp_path, kind):
+    arguments = KINDS[kind] | {"workers": 2, "epochs": 2}
+    linear.fit(tmp_path / "whole", **arguments)
+    linear.fit(tmp_path / "stopped", max_steps=5, **arguments)
+    linear.fit(tmp_path / "stopped", **arguments)
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("build", [Duel, scaled])
+def test_the_rate_of_any_optimizer_is_compared_and_can_be_changed(tmp_path, build):
+    first = linear.fit(tmp_path, build)
+    with pytest.raises(tk.TensorkilnError, match="differs from this call in the optimizer"):
+        linear.fit(tmp_path, lambda: build(0.0), epochs=2)
+    result = linear.fit(tmp_path, lambda: build(0.0), epochs=2, resume=True)
+    assert (result.step, linear.weights(result).tolist()) == (8, linear.weights(first).tolist())
 
 
 @pytest.mark.parametrize("moment", ["last step", "last validation", "a checkpoint's validation"])
@@ -148,6 +215,8 @@ def test_resume_true_takes_the_new_learning_rate(tmp_path, capsys):
     assert "with changes in the optimizer's learning_rate" in capsys.readouterr().err
     assert result.step == 8
     assert np.array_equal(linear.weights(result), linear.weights(first))
+    assert linear.fit(tmp_path, lambda: compiled_with("adam"), epochs=3, resume=True).step == 12
+    assert "so it starts afresh" in capsys.readouterr().err
     with pytest.raises(tk.TensorkilnError, match=r"not the one that was saved.*resume=False"):
         linear.fit(tmp_path, lambda: linear.build(layers=lambda: [keras.layers.Dense(3)]), resume=True)
 

@@ -1,6 +1,7 @@
 """TensorBoard events, `tensorkiln inspect`, the plot and the progress output of a real run."""
 
 import json
+import logging
 import os
 import pty
 import re
@@ -17,7 +18,9 @@ from events import assert_no_step_twice, read_events
 from stateful import At, crash
 
 import tensorkiln as tk
+from tensorkiln.api.display import Display
 from tensorkiln.cli import main
+from tensorkiln.train.messages import Status
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -97,6 +100,16 @@ def test_without_a_terminal_progress_is_a_line_an_epoch(capsys):
 
     linear.fit(verbose=False, features=["a", "b"])
     assert capsys.readouterr() == ("", "")
+
+
+def test_in_a_notebook_a_warning_does_not_continue_the_bars_line(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    display = Display(verbose=True)
+    display.show(Status(0, 1, 4, 10.0, {"{odd}": 1.0}))
+    assert "| 10 rows/s  {odd} 1" in capsys.readouterr().out
+    logging.getLogger("tensorkiln").warning("Restart")
+    assert re.fullmatch(r"\r +\r", capsys.readouterr().out)
+    display.close()
 
 
 @pytest.mark.parametrize("size", [(24, 60), (0, 0)], ids=["narrow", "of unknown size"])

@@ -57,6 +57,8 @@ class Display:
             self.say(f"{head}  {tail}")
 
     def close(self) -> None:
+        """Removes the bar. A later status starts a new one, with a new estimate of the time left."""
+        self._first = None
         _LOG.removeFilter(self._make_room)
         with self._lock:
             if self._bar is not None:

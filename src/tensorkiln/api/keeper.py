@@ -84,6 +84,7 @@ class Keeper(Service):
     def restarting(self, reason: str) -> None:
         self._settle()
         self._start, self.is_training = None, False
+        self._display.close()
         self._folder.record_restart(self._run, reason)
 
     def deputy(self) -> Service:

@@ -42,9 +42,11 @@ class Checkpoints:
         if self._stored is None:
             return
         stored, changed = self._stored, self._prepared.changed
-        keeps_rates = not {resume.LEARNING_RATE, "the optimizer"} & changed.keys()
         has_slots = self._prepared.state.restore(
-            stored.arrays, stored.state["workers"], keeps_rates, keeps_slots="the optimizer" not in changed
+            stored.arrays,
+            stored.state["workers"],
+            resume.keeps_rates(changed),
+            keeps_slots=resume.OPTIMIZER not in changed,
         )
         if self._scores_compare or self.progress.is_finished(self._settings.totals):
             self._callbacks.restore(stored.state["callbacks"], stored.arrays)

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorkiln.model.graphs import is_from_keras, trace
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
+from tensorkiln.train.state import optimizers_of
 
 _VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
 
@@ -28,14 +29,19 @@ def digest(*parts: Any) -> str:
 def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     """Of a model fresh from `build`. Also whether it holds code of the user's, which no config describes."""
     config, compiled = _described(model.get_config), _described(model.get_compile_config)
-    optimizer = _described(model.optimizer.get_config) if model.optimizer is not None else None
+    optimizers = optimizers_of(model)
     tables = [table_of(layer) for layer in table_layers(model) if not is_unadapted(layer)]
     identity = {
         "the model": digest(config, type(model).__name__),
         "the vocabularies that `build` sets": digest(tables),
         "the frozen weights": digest(*(values.tobytes() for values in read(model.non_trainable_weights))),
-        "the optimizer": type(model.optimizer).__name__,
-        **{f"the optimizer's {key}": value for key, value in (optimizer or {}).items() if key != "name"},
+        "the optimizer": ", ".join(type(each).__name__ for each in optimizers.values()),
+        **{
+            f"{name}'s {key}": value
+            for name, optimizer in optimizers.items()
+            for key, value in (_described(optimizer.get_config) or {}).items()
+            if key != "name"
+        },
         **{
             f"compile's {key}": digest((compiled or {}).get(key))
             for key in ("loss", "loss_weights", "metrics", "weighted_metrics")

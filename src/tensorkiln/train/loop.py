@@ -85,7 +85,7 @@ class Loop:
             and not progress.step % settings.checkpoint_steps
         ):
             done = [each for each in progress.evaluations if each["step"] == progress.step]
-            self._checkpoints.consider(done[0] if done else self._validate())
+            self._checkpoints.consider(done[0] if done and not self._prepared.changed else self._validate())
 
     def _train_round(self, reader: Reader) -> bool:
         """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""

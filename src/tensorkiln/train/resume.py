@@ -9,7 +9,7 @@ from tensorkiln.errors import ArgumentError
 
 DATA = "the training data"
 VOCABULARIES = "the vocabularies that `build` sets"
-LEARNING_RATE = "the optimizer's learning_rate"
+OPTIMIZER = "the optimizer"
 VALIDATION = "the validation data"
 COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"
 CODE = "what the model, its loss, its metrics or `transform` compute"
@@ -65,7 +65,7 @@ def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, 
     phrases = {}
     for name, value in now.items():
         before = stored.get(name)
-        if before != value and not (name.startswith("the optimizer's") and name not in stored):
+        if before != value and not (name.startswith(OPTIMIZER) and name not in stored):
             is_opaque = any(
                 str(each).startswith("digest ") or len(str(each)) > 80 for each in (before, value)
             )
@@ -85,6 +85,12 @@ def require_resumable(changed: Mapping[str, str], resume: bool | str, step: int)
             "`build` sets other vocabularies than those of the run in model_dir, so the embeddings would no "
             "longer match their tokens. Train in another model_dir, with warm_start= this one."
         )
+
+
+def keeps_rates(changed: Mapping[str, str]) -> bool:
+    """Whether the stored learning rates, which callbacks may have moved, go before those that `build` sets."""
+    settings = ("'s learning_rate", "'s inner_optimizer")  # a LossScaleOptimizer's rate is its inner one's
+    return not any(name == OPTIMIZER or name.endswith(settings) for name in changed)
 
 
 def scores_compare(changed: Mapping[str, str], validates: bool) -> bool:

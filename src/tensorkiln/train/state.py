@@ -55,9 +55,8 @@ class State:
 
     @property
     def optimizers(self) -> list[Any]:
-        held = [v for layer in all_layers(self._model) for v in vars(layer).values() if _is_optimizer(v)]
-        found = [self._model.optimizer, *held, *self._trainee.lockstep.optimizers.values()]
-        return list({id(each): each for each in found if each is not None}.values())
+        found = [*optimizers_of(self._model).values(), *self._trainee.lockstep.optimizers.values()]
+        return list({id(each): each for each in found}.values())
 
     @property
     def learning_rates(self) -> list[Any]:
@@ -134,6 +133,16 @@ class State:
         return [*named, *(variable for variable in self._captured if id(variable) not in known)]
 
 
+def optimizers_of(model: Any) -> dict[str, Any]:
+    """The model's optimizer and those that it or its layers hold, such as a GAN's, as messages call them."""
+    found = {} if model.optimizer is None else {"the optimizer": model.optimizer}
+    for layer in all_layers(model):
+        for name, value in vars(layer).items():
+            if isinstance(value, keras.optimizers.Optimizer) and value not in found.values():
+                found[f"the optimizer {name}" + ("" if layer is model else f" of {layer.name}")] = value
+    return found
+
+
 def start_alike(model: Any, gather: Callable[[Any], list[Any]], rank: int) -> None:
     """Gives every worker the chief's weights, in case `build` draws from a source that no seed reaches."""
     values = read(model.weights)
@@ -150,10 +159,6 @@ def diverged(what: str, step: int) -> ModelError:
         f"{what} became NaN or infinite by step {step}. Lower the learning rate, clip the gradients (clipnorm), "
         "scale the features, or look for infinite values in the data. No checkpoint holds this state."
     )
-
-
-def _is_optimizer(value: Any) -> bool:
-    return isinstance(value, keras.optimizers.Optimizer)
 
 
 def _write_if_alike(variables: Sequence[Any], values: Sequence[np.ndarray]) -> bool:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tensorkiln.cluster.wire import listening_socket
 from tensorkiln.collective.ring import Ring
+from tensorkiln.errors import ModelError
 
 _BUCKET_VALUES = 1 << 20
 
@@ -29,9 +30,9 @@ class Exchange:
             flat = tf.concat([tf.reshape(tf.cast(tensors[n], dtype), [-1]) for n in members], 0)
             if scale is not None:
                 flat = tf.math.multiply_no_nan(flat, tf.cast(scale, dtype))
-            parts = tf.split(self._sum_buffer(flat), [tensors[n].shape.num_elements() for n in members])
+            parts = tf.split(self._sum_buffer(flat), [tf.size(tensors[n]) for n in members])
             for n, part in zip(members, parts, strict=True):
-                totals[n] = tf.cast(tf.reshape(part, tensors[n].shape), tensors[n].dtype)
+                totals[n] = tf.cast(tf.reshape(part, tf.shape(tensors[n])), tensors[n].dtype)
         return totals
 
     def gather(self, tensors: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -39,6 +40,13 @@ class Exchange:
 
         def join(*arrays: np.ndarray) -> list[np.ndarray]:
             everyone = self.ring.gather(arrays)
+            shapes = {tuple(array.shape[1:] for array in theirs) for theirs in everyone}
+            if len(shapes) > 1:
+                self.ring.failure = ModelError(
+                    f"A loss or metric needs the whole batch, but the workers' rows have the shapes {shapes}. Give "
+                    "them one length, e.g. with TextVectorization's output_sequence_length, or use workers=1."
+                )
+                raise self.ring.failure
             start = sum(len(theirs[0]) for theirs in everyone[: self.ring.rank])
             return [*map(np.concatenate, zip(*everyone, strict=True)), np.array(start, np.int32)]
 
@@ -91,10 +99,11 @@ def _buckets(tensors: Sequence[Any]) -> Iterator[tuple[Any, list[int]]]:
         for number, tensor in enumerate(tensors):
             if (tensor.dtype == tf.float64) != (dtype == tf.float64):
                 continue
-            if members and size + tensor.shape.num_elements() > _BUCKET_VALUES:
+            values = tensor.shape.num_elements() or 0  # a gradient's shape may be known only when it runs
+            if members and size + values > _BUCKET_VALUES:
                 yield dtype, members
                 members, size = [], 0
             members.append(number)
-            size += tensor.shape.num_elements()
+            size += values
         if members:
             yield dtype, members

@@ -163,7 +163,7 @@ def _size(level: Level, wanted: int | None, spec: ColumnSpec) -> int:
     present = level.present
     shortest, longest = (int(present.min()), int(present.max())) if len(present) else (wanted or 1,) * 2
     # Recurrent and pooling layers fail on an axis of length 0.
-    size = max(longest, spec.pad is not None) if wanted is None else wanted
+    size = max(longest, int(spec.pad is not None)) if wanted is None else wanted
     if longest > size or (shortest < size and spec.pad is None):
         found = str(longest) if shortest == longest else f"{shortest} to {longest}"
         needed = "one length" if wanted is None else f"length {wanted}"

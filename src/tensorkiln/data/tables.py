@@ -1,5 +1,6 @@
 """Data that lives in the driver's memory, as an Arrow table."""
 
+import math
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -96,11 +97,13 @@ def to_arrow(values: Any) -> pa.Array:
     elif hasattr(values, "numpy"):
         values = values.numpy()
     if isinstance(values, np.ndarray) and values.ndim > 1:
-        return nested(to_arrow(values.reshape(-1)), values.shape[1:])
+        return nested(to_arrow(values.reshape(-1)), values.shape)
     if isinstance(values, list | tuple) or (isinstance(values, np.ndarray) and values.dtype == object):
         values = _from_cells(values)
     elif isinstance(values, np.ndarray) and values.dtype.kind == "S":
         values = pa.array(values.tolist(), pa.binary())
+    elif isinstance(values, np.ndarray):
+        values = pa.array(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
     elif not isinstance(values, pa.Array | pa.ChunkedArray):
         values = pa.array(values)
     if isinstance(values.type, pa.FixedShapeTensorType):
@@ -109,8 +112,12 @@ def to_arrow(values: Any) -> pa.Array:
 
 
 def nested(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    for size in reversed(shape):
-        values = pa.FixedSizeListArray.from_arrays(values, size)
+    """The column whose rows lie along the first axis of `shape`."""
+    for axis in range(len(shape) - 1, 0, -1):
+        if shape[axis]:
+            values = pa.FixedSizeListArray.from_arrays(values, shape[axis])
+        else:
+            values = pa.LargeListArray.from_arrays(np.zeros(math.prod(shape[:axis]) + 1, np.int64), values)
     return values
 
 

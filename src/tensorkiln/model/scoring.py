@@ -135,5 +135,5 @@ def _to_column(values: np.ndarray, output: Output, name: str) -> pa.Array:
         raise DataError(
             f"Output {name!r} holds bytes that are not UTF-8. Encode them, e.g. as base64."
         ) from None
-    column = flat if output.shape == (1,) else nested(flat, values.shape[1:])
+    column = flat if output.shape == (1,) else nested(flat, values.shape)
     return column.cast(variable_lists(column.type))

@@ -107,7 +107,7 @@ class _Adapter:
                 with tf.init_scope():
                     self._pending[id(layer)] = is_unadapted(layer)
                     if self._pending[id(layer)] and not _is_unsized(layer):
-                        _stand_in(layer)
+                        give_stand_in(layer)
             if not self._pending[id(layer)]:
                 return proceed()
             use = uses.setdefault(id(layer), _Use(layer))
@@ -185,7 +185,7 @@ def _is_unsized(layer: Any) -> bool:
     return isinstance(layer, LOOKUPS) and not _is_index(layer) and not layer.get_config()["pad_to_max_tokens"]
 
 
-def _stand_in(layer: Any) -> None:
+def give_stand_in(layer: Any) -> None:
     if isinstance(layer, keras.layers.Discretization):
         layer.bin_boundaries = [float(edge) for edge in range(layer.num_bins - 1)]
     elif isinstance(layer, LOOKUPS):

@@ -1,6 +1,7 @@
 """Feeds training from the `tf.data.Dataset` that a user's function makes in each worker."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -37,6 +38,8 @@ class DatasetFeed(Feed):
             )
         is_batched = all(spec.shape.rank for spec in specs.values())
         is_batched = is_batched and len({spec.shape[0] for spec in specs.values()}) == 1
+        self.fixed_batch = next(iter(specs.values())).shape[0] if is_batched else None
+        """If the elements have one length, they could as well be single rows of that length."""
         if batch_size or not is_batched:
             total = batch_size or DEFAULT_BATCH_SIZE
             if total < ring.size:
@@ -44,7 +47,11 @@ class DatasetFeed(Feed):
                     f"batch_size={total} leaves some of the {ring.size} workers no row. Raise it."
                 )
             own = len(range(ring.rank, total, ring.size))
-            dataset = dataset.rebatch(own) if is_batched else dataset.padded_batch(own)
+            if any(None in spec.shape[int(is_batched) :] for spec in specs.values()):
+                # Ragged, so that it is `pad` that pads them.
+                dataset = (dataset.unbatch() if is_batched else dataset).ragged_batch(own)
+            else:
+                dataset = dataset.rebatch(own) if is_batched else dataset.batch(own)
         self._dataset = dataset
         counts = ring.gather(int(dataset.cardinality()))
         self.is_endless = tf.data.INFINITE_CARDINALITY in counts
@@ -88,8 +95,10 @@ class DatasetFeed(Feed):
         return self._first and {name: self._first[name].take([0]) for name in self.columns}
 
     def _batches(self, skip: int = 0) -> Iterator[dict[str, pa.Array]]:
-        for element in self._dataset.skip(skip).as_numpy_iterator():
-            yield {name: to_arrow(values) for name, values in _as_columns(element).items()}
+        # A batch that the user has filtered down to no row is no step, and must not look like the end.
+        elements = (each for each in map(_as_columns, self._dataset) if next(iter(each.values())).shape[0])
+        for element in itertools.islice(elements, skip, None):
+            yield {name: _column(values) for name, values in element.items()}
 
 
 class _DatasetReader(Reader):
@@ -112,6 +121,12 @@ class _DatasetReader(Reader):
     def _advance(self) -> None:
         self._next = next(self._batches, None)
         self._sizes = self._feed.ring.gather(len(next(iter(self._next.values()))) if self._next else 0)
+
+
+def _column(tensor: Any) -> pa.Array:
+    if isinstance(tensor, tf.RaggedTensor):
+        return pa.LargeListArray.from_arrays(tensor.row_splits.numpy(), _column(tensor.values))
+    return to_arrow(tensor.numpy())
 
 
 def _as_columns(element: Any) -> dict[str, Any]:

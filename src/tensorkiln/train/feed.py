@@ -51,6 +51,7 @@ class Feed(abc.ABC):
     profile: Profile
     steps: int | None
     """In an epoch, if known."""
+    is_endless = False
 
     def __init__(self, name: str, ring: Ring) -> None:
         self.name, self.ring = name, ring

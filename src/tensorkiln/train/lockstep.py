@@ -14,7 +14,7 @@ import tensorflow as tf
 from tensorkiln.collective.tensors import Exchange
 from tensorkiln.model.graphs import hooked, hooked_family
 from tensorkiln.train.losses import LossHooks
-from tensorkiln.train.metrics import MetricHooks
+from tensorkiln.train.metrics import MetricHooks, weighing_output_losses
 from tensorkiln.train.part import Part
 
 _VARIABLE = next(base for base in keras.Variable.__mro__ if "assign" in vars(base))
@@ -40,8 +40,12 @@ class Lockstep:
         def traced(data: Any, share: Any) -> tuple[Any, list[Any]]:
             postponed.clear()
             part = Part(None if compiled else self._exchange, share)
-            with self._hooks(part, assigned, postponed if compiled and not self.is_alone else None):
-                return step(data), [gradients for _, _, gradients, _ in postponed]
+            with (
+                weighing_output_losses(data),
+                self._hooks(part, assigned, postponed if compiled and not self.is_alone else None),
+            ):
+                logs = step(data)
+            return self._shared_logs(logs, part), [gradients for _, _, gradients, _ in postponed]
 
         logs, gradients = (tf.function(traced, jit_compile=True, autograph=False) if compiled else traced)(
             data, share
@@ -57,6 +61,12 @@ class Lockstep:
             ):
                 weight.assign(mean)
         return logs
+
+    def _shared_logs(self, logs: Any, part: Part) -> Any:
+        def shared(value: Any) -> Any:
+            return part.as_mean(value) if tf.is_tensor(value) and value.shape.rank == 0 else value
+
+        return logs if self.is_alone else keras.tree.map_structure(shared, logs)
 
     @contextlib.contextmanager
     def _hooks(self, part: Part, assigned: dict[int, Any], postponed: list[Any] | None) -> Iterator[None]:

@@ -8,8 +8,9 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.errors import ModelError
-from tensorkiln.model.graphs import hooked
+from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
 from tensorkiln.train.part import Part
+from tensorkiln.train.row_axis import may_mix_rows
 
 
 class LossHooks:
@@ -20,24 +21,44 @@ class LossHooks:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            hooked(keras.Model, "compute_loss", self._compute_loss),
-            hooked(keras.losses.Loss, "__call__", self._call),
+            hooked_family(keras.Model, "compute_loss", self._compute_loss),
+            hooked(keras.losses.Loss, "__call__", lambda *a, **k: self._part.settled(self._call(*a, **k))),
             hooked(keras.layers.Layer, "add_loss", self._add_loss),
+            hooked(tf.GradientTape, "gradient", self._gradient),
         ):
             yield
 
     def _compute_loss(self, original: Any, *arguments: Any, **keywords: Any) -> Any:
+        if not is_from_keras(original):
+            return self._part.as_mean(original(*arguments, **keywords))
         self._is_in_compute_loss = True
         try:
-            return original(*arguments, **keywords)
+            return self._part.settled(original(*arguments, **keywords))
         finally:
             self._is_in_compute_loss = False
 
     def _add_loss(self, original: Any, layer: Any, loss: Any) -> Any:
-        def unshared(value: Any) -> Any:
-            return self._part.unshared(value) if _sums_rows(value) else value
+        if tf.executing_eagerly() and layer.activity_regularizer is None:
+            raise ModelError(
+                f"Layer {layer.name!r} calls add_loss, and with run_eagerly=True several workers cannot tell how "
+                "that loss depends on the rows. Drop run_eagerly, or use workers=1."
+            )
 
-        return original(layer, keras.tree.map_structure(unshared, loss))
+        def reduced(value: Any) -> Any:
+            return self._part.as_mean(tf.reduce_sum(value)) if tf.is_symbolic_tensor(value) else value
+
+        return original(layer, keras.tree.map_structure(reduced, loss))
+
+    def _gradient(
+        self, original: Any, tape: Any, target: Any, sources: Any, *rest: Any, **keywords: Any
+    ) -> Any:
+        """For the loss of a user's own step. A gradient by the inputs, as in a penalty, is each row's own."""
+        if all(isinstance(each, keras.Variable | tf.Variable) for each in tf.nest.flatten(sources)):
+            with contextlib.ExitStack() as stack:
+                with contextlib.suppress(ValueError):  # it is still recording
+                    stack.enter_context(tape)
+                target = tf.nest.map_structure(self._part.as_mean, target)
+        return original(tape, target, sources, *rest, **keywords)
 
     def _call(self, original: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         is_unreduced = loss.reduction in (None, "none")
@@ -55,9 +76,7 @@ class LossHooks:
             needs_all_rows = (
                 is_unreduced
                 or (loss.reduction == "mean_with_sample_weight" and sample_weight is not None)
-                or isinstance(loss, keras.losses.Circle)
-                or tf.convert_to_tensor(recorded[0]).shape.rank
-                == 0  # Dice, or any function of the whole batch
+                or _mixes_rows(loss, tf.convert_to_tensor(recorded[0]), (y_true, y_pred))
             )
             if needs_all_rows:
                 return original(loss, *self._part.whole((y_true, y_pred, sample_weight)))
@@ -74,6 +93,17 @@ class LossHooks:
         return self._part.unshared(value * tf.cast(tf.math.divide_no_nan(own, total), value.dtype))
 
 
+def _mixes_rows(loss: Any, values: Any, arguments: Any) -> bool:
+    """Whether a loss, such as Dice or a contrastive one, is a function of the whole batch."""
+    if values.shape.rank == 0 or isinstance(loss, keras.losses.Circle):
+        return True
+    if is_from_keras(loss) and is_from_keras(getattr(loss, "fn", loss)):
+        return False
+    return not tf.is_symbolic_tensor(values) or may_mix_rows(
+        values, filter(tf.is_symbolic_tensor, keras.tree.flatten(arguments))
+    )
+
+
 @contextlib.contextmanager
 def _recording(loss: Any) -> Iterator[list[Any]]:
     """Collects the values that a loss computes, before it reduces them."""
@@ -87,19 +117,3 @@ def _recording(loss: Any) -> Iterator[list[Any]]:
 
     with hooked(type(loss), "call", call):
         yield recorded
-
-
-def _sums_rows(value: Any) -> bool:
-    """Whether an added loss grows with the batch: a value per row, which Keras sums, or a multiple of a sum."""
-    if not tf.is_symbolic_tensor(value):
-        return False
-    if value.shape.rank:
-        return value.shape[0] is None
-    operation = value.op
-    varying = [tensor for tensor in operation.inputs if tf.get_static_value(tensor) is None]
-    if operation.type == "Sum":
-        return any(tensor.shape.rank and tensor.shape[0] is None for tensor in varying)
-    if operation.type in ("AddV2", "Sub"):
-        return bool(varying) and all(map(_sums_rows, varying))
-    is_scaling = operation.type in ("Mul", "RealDiv", "Neg", "Cast", "Identity")
-    return is_scaling and len(varying) == 1 and _sums_rows(varying[0])

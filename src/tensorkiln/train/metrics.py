@@ -14,11 +14,16 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.model.graphs import hooked_family, is_from_keras
+from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
 from tensorkiln.model.weights import read, write
 from tensorkiln.train.part import Part
 
 Logs = dict[str, Any]
+_ALONG_ANY_AXIS = (
+    keras.metrics.PearsonCorrelation,
+    keras.metrics.ConcordanceCorrelation,
+    keras.metrics.CosineSimilarity,
+)
 
 
 class MetricHooks:
@@ -32,7 +37,7 @@ class MetricHooks:
     def _update(self, original: Any, metric: Any, *arguments: Any, **keywords: Any) -> Any:
         if self._is_inside:
             return original(metric, *arguments, **keywords)
-        if _is_users(metric):
+        if _is_users(metric) or isinstance(metric, _ALONG_ANY_AXIS):
             self._global[id(metric)] = metric
             arguments, keywords = self._part.whole((arguments, keywords))
             self._is_inside = True
@@ -44,8 +49,24 @@ class MetricHooks:
             given = dict(zip(("values", "sample_weight"), arguments, strict=False)) | keywords
             if given.get("sample_weight") is None and tf.convert_to_tensor(given["values"]).shape.rank == 0:
                 # One value a step, such as a loss: the workers' make up one between them.
-                return original(metric, given["values"], self._part.share)
+                return original(metric, self._part.as_mean(given["values"]), self._part.share)
         return original(metric, *arguments, **keywords)
+
+
+@contextlib.contextmanager
+def weighing_output_losses(data: Any) -> Iterator[None]:
+    """Keras weighs each output's reported loss by the rows only if it traced a fixed batch size. We always do."""
+
+    def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
+        rows = tf.shape(keras.tree.flatten(data)[0])[0]
+        return original(metric, values, rows if sample_weight is None else sample_weight)
+
+    def compute_loss(original: Any, *arguments: Any, **keywords: Any) -> Any:
+        with hooked(keras.metrics.Mean, "update_state", update):
+            return original(*arguments, **keywords)
+
+    with hooked(keras.Model, "compute_loss", compute_loss):
+        yield
 
 
 class MetricState:

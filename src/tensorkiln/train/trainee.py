@@ -1,6 +1,7 @@
 """A model in a worker, with the way from columns to its steps."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
-from tensorkiln.data.nesting import STRING
+from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.model.inputs import Assemble, join, packed
 from tensorkiln.model.layers import all_layers, watching_adaptables
@@ -85,6 +86,7 @@ class Trainee:
             predicted = model(x, training=False) if self.is_callable else None
         if not has_own_train_step(model):
             self._require_labels()
+            self._require_fitting_labels(y, predicted)
             model.compute_loss(x, y, predicted, weight)
             model.compute_metrics(x, y, predicted, weight)
             model.reset_metrics()
@@ -134,6 +136,8 @@ class Trainee:
 
         It leaves the running metrics and the random state as they were, so evaluating never alters training.
         """
+        if feed.is_endless:
+            raise ArgumentError(f"{feed.name.capitalize()} repeats for ever. Drop .repeat().")
         steps, shared = self.testing, {id(weight.value) for weight in self.model.weights}
         own = [variable for variable in steps.variables if id(variable) not in shared]
         with kept([*self.metrics.variables, *own]):
@@ -161,6 +165,30 @@ class Trainee:
                     f"Label {group[0].column!r} holds text, but a loss takes numbers. Map the classes to 0, 1, "
                     "2, ..., e.g. with Spark's StringIndexer or pandas.factorize."
                 )
+
+    def _require_fitting_labels(self, y: Any, predicted: Any) -> None:
+        """One row broadcasts against anything, so the loss is tried on a row count that no other axis has."""
+        tensors = keras.tree.flatten((y, predicted))
+        is_stock = type(self.model).compute_loss is keras.Model.compute_loss
+        if not is_stock or not all(isinstance(each, tf.Tensor) and each.shape.rank for each in tensors):
+            return
+        count = next(n for n in itertools.count(2) if all(n not in each.shape for each in tensors))
+        labels, outputs = (
+            [(None, *each.shape[1:]) for each in keras.tree.flatten(group)] for group in (y, predicted)
+        )
+        try:
+            self.model.compute_loss(
+                None, *keras.tree.map_structure(lambda each: tf.repeat(each, count, axis=0), (y, predicted))
+            )
+        except (ValueError, tf.errors.InvalidArgumentError) as error:
+            if labels == outputs or "shape" not in str(error.__cause__ or error):
+                return  # the call on the real row raises it, with the user's traceback
+            columns = listed(spec.column for group in self.recipe.labels.values() for spec in group)
+            raise DataError(
+                f"Label {columns} has shape {', '.join(map(str, labels))}, which the loss cannot compare with the "
+                f"model's output of shape {', '.join(map(str, outputs))}. For class numbers use a sparse_ loss, and "
+                f"for several outputs a dict as `label`. Keras says: {str(error)[:400]}"
+            ) from None
 
     def _refuse_what_cannot_be_shared(self) -> None:
         if self.lockstep.is_alone:

@@ -1,9 +1,8 @@
 """Works out which columns feed which of a model's inputs and outputs."""
 
-import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -16,6 +15,7 @@ from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.graphs import tensor_spec, trace, upstream
 from tensorkiln.model.inputs import declared_inputs, transformed
 from tensorkiln.model.recipe import Form, Input, Recipe
+from tensorkiln.train.probe import keys_read
 from tensorkiln.train.settings import Columns, Selection, names_in
 
 _ONLY = "input"
@@ -40,7 +40,7 @@ def make_recipe(
 
     declared = declared_inputs(model)
     if declared is None and features is None and not isinstance(model, keras.Sequential):
-        features = {name: name for name in _keys_read(rebuild(), available)} or None
+        features = {name: name for name in keys_read(rebuild(), available, offered)} or None
     sources = _match(declared, features, available, offered, profile, say)
     if declared is None:
         inputs = tuple(
@@ -82,6 +82,8 @@ def targets(
         return with_fill_and_pad(dataclasses.replace(spec, dtype=dtype), columns.fill, columns.pad)
 
     weight = spec_of(columns.weight) if columns.weight else None
+    if weight and weight.dtype == STRING:
+        raise DataError(f"Weight {weight.column!r} holds text, but a weight is a number. Cast the column.")
     if not isinstance(columns.label, Mapping):
         group = tuple(map(spec_of, names_in(columns.label)))
         return ({"": group} if group else {}), "single", weight
@@ -227,27 +229,3 @@ def _trace_transform(
 
     trace(look, *map(tensor_spec, handed.values()))
     return results, reads
-
-
-class _Probe(dict[str, Any]):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.read: dict[str, None] = {}
-
-    def __getitem__(self, key: str) -> Any:
-        if isinstance(key, str):
-            self.read[key] = None
-        return super().__getitem__(key)
-
-
-def _keys_read(throwaway: Any, available: Mapping[str, ColumnSpec]) -> Iterator[str]:
-    """The columns that a subclassed model's `call` looks up by name, if it takes a dict."""
-
-    def zeros(spec: ColumnSpec) -> Any:
-        dtype = "int64" if spec.dtype.startswith("int") else STRING if spec.dtype == STRING else "float32"
-        return tf.zeros([1, *(size or 1 for size in spec.shape)], dtype)
-
-    probe = _Probe({name: zeros(spec) for name, spec in available.items()})
-    with contextlib.suppress(Exception):  # a model that takes one tensor fails here, having read no key
-        throwaway.call(probe)
-    return iter(probe.read)

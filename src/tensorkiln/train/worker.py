@@ -49,6 +49,12 @@ class Worker:
             return ShardFeed(name, self.ring, shard, profiles, batch_size or DEFAULT_BATCH_SIZE)
 
         def made(name: str, function: Callable[[Any], Any]) -> Feed:
-            return DatasetFeed(name, self.ring, function(self._context), batch_size)
+            feed = DatasetFeed(name, self.ring, function(self._context), batch_size)
+            if feed.fixed_batch:
+                self.say(
+                    f"Each element of {name} is taken as a batch of {feed.fixed_batch} rows. "
+                    "If it is one row, call dataset.batch()."
+                )
+            return feed
 
         return [made(each.name, each.function) if each.function else spilled(each.name) for each in sets]

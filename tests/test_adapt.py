@@ -109,6 +109,7 @@ class Lazy(keras.Model):
         return self.last(tf.concat([tf.cast(part, "float32") for part in parts], 1))
 
 
+@pytest.mark.slow
 def test_layers_that_are_made_late_and_whose_width_is_their_vocabulary():
     def build():
         model = Lazy()
@@ -120,6 +121,7 @@ def test_layers_that_are_made_late_and_whose_width_is_their_vocabulary():
     assert_alive_everywhere(result, {name: DATA[name] for name in ("word", "text")})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("declares", [True, False])
 def test_a_sequential_text_model(declares):
     def build():

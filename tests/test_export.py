@@ -161,6 +161,7 @@ def around(layer, loss="mse"):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("needs_build", [False, True])
 def test_a_result_is_exported_later_and_evaluated_from_its_path(tmp_path, needs_build):
     def build():

@@ -78,6 +78,7 @@ def test_a_model_that_walks_over_its_columns_gets_all_but_the_label():
     assert_parity(lambda: compiled(Walking()), x | {"y": data["y"]}, x, data["y"], label="y", workers=1)
 
 
+@pytest.mark.slow
 def test_a_convolutional_model_on_flat_pixels_with_two_labels():
     def build():
         stack = [
@@ -94,6 +95,7 @@ def test_a_convolutional_model_on_flat_pixels_with_two_labels():
     assert_parity(build, data, pixels.reshape(22, 4, 4, 1), y, label=["k", "w"])
 
 
+@pytest.mark.slow
 def test_attention_and_recurrence_over_masked_lists():
     def build():
         tokens = keras.Input((None,), dtype="int64", name="tokens")

@@ -261,6 +261,7 @@ def test_the_exchange_does_not_grow_with_the_table():
     assert 0 < small.metrics["sent"] == large.metrics["sent"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["jit_compile", "run_eagerly"])
 def test_ways_to_run_a_step(option):
     def build():
@@ -276,6 +277,7 @@ def test_an_added_loss_is_refused_where_no_graph_shows_its_form():
     refusal("'penalty.*' calls add_loss.*run_eagerly", build, rows(), label="y", features="x", workers=2)
 
 
+@pytest.mark.slow
 def test_mixed_precision_with_loss_scaling():
     def build():
         stack = [keras.Input((3,), name="x"), layers.Dense(4, dtype="mixed_float16"), layers.Dense(1)]
@@ -287,6 +289,7 @@ def test_mixed_precision_with_loss_scaling():
     assert_parity(build, data, data["x"], data["y"], label="y", tolerance=3e-3)  # float16 has 11 bits
 
 
+@pytest.mark.slow
 def test_a_step_that_must_exchange_midway_runs_uncompiled(capsys):
     data = rows(22)
     build = functools.partial(plain, "dice", activation="sigmoid", jit_compile=True)
@@ -294,6 +297,7 @@ def test_a_step_that_must_exchange_midway_runs_uncompiled(capsys):
     assert "runs without jit_compile" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_gradient_accumulation():
     def build():
         return plain(optimizer=keras.optimizers.Adam(0.01, gradient_accumulation_steps=3))

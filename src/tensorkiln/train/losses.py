@@ -50,15 +50,23 @@ class LossHooks:
         return original(layer, keras.tree.map_structure(reduced, loss))
 
     def _gradient(
-        self, original: Any, tape: Any, target: Any, sources: Any, *rest: Any, **keywords: Any
+        self,
+        original: Any,
+        tape: Any,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        *rest: Any,
+        **keywords: Any,
     ) -> Any:
-        """For the loss of a user's own step. A gradient by the inputs, as in a penalty, is each row's own."""
-        if all(isinstance(each, keras.Variable | tf.Variable) for each in tf.nest.flatten(sources)):
+        """For the loss of a user's own step. A gradient by the inputs, or a link of a chain, is each row's own."""
+        by_weights = all(isinstance(each, keras.Variable | tf.Variable) for each in tf.nest.flatten(sources))
+        if by_weights and output_gradients is None:
             with contextlib.ExitStack() as stack:
                 with contextlib.suppress(ValueError):  # it is still recording
                     stack.enter_context(tape)
                 target = tf.nest.map_structure(self._part.as_mean, target)
-        return original(tape, target, sources, *rest, **keywords)
+        return original(tape, target, sources, output_gradients, *rest, **keywords)
 
     def _call(self, original: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
         is_unreduced = loss.reduction in (None, "none")

@@ -41,7 +41,7 @@ def growth(value: Any, means: Container[Any]) -> int | None:
     `means` are operations that are known to give means. What a nested function gives is taken for one too.
     """
     if has_rows(value) and value.op not in means:
-        return 1  # Keras and gradient tapes both sum it
+        return int(_reads_rows(value))  # Keras and gradient tapes both sum it
     known: dict[Any, tuple[bool, int] | None] = {}
 
     def kind(tensor: Any) -> tuple[bool, int] | None:
@@ -53,7 +53,9 @@ def growth(value: Any, means: Container[Any]) -> int | None:
         return known[tensor.op]
 
     found = kind(value)
-    return found[1] if found and found[1] in (0, 1) else None
+    if found and found[1] in (0, 1):
+        return found[1]
+    return None if _reads_rows(value) else 0
 
 
 def _is_mean(tensor: Any, means: Container[Any]) -> bool:
@@ -88,8 +90,7 @@ def may_mix_rows(result: Any, arguments: Iterable[Any]) -> bool:
 def _kind(operation: Any, kind: Callable[[Any], tuple[bool, int] | None]) -> tuple[bool, int] | None:
     name, inputs = operation.type, list(operation.inputs)
     if name in ("Sum", "Mean") and has_rows(inputs[0]):
-        # An open length need not be the rows': a mask may have picked from the weights.
-        reads_rows = any(op.type == "Placeholder" and has_rows(op.outputs[0]) for op in upstream(inputs))
+        reads_rows = _reads_rows(inputs[0])
         return reads_rows, int(reads_rows and name == "Sum")
     if name == "Size" and has_rows(inputs[0]):
         return False, 1
@@ -112,6 +113,11 @@ def _kind(operation: Any, kind: Callable[[Any], tuple[bool, int] | None]) -> tup
     if name in _QUOTIENTS and not kinds[1][0]:
         return kinds[0][0], kinds[0][1] - kinds[1][1]
     return None
+
+
+def _reads_rows(tensor: Any) -> bool:
+    """An open length need not be the rows': a mask may have picked from weights, or from a metric's state."""
+    return any(op.type == "Placeholder" and has_rows(op.outputs[0]) for op in upstream([tensor]))
 
 
 def _is_zero(tensor: Any) -> bool:

@@ -14,7 +14,8 @@ from pathlib import Path
 
 import psutil
 
-ADDRESSES = {"driver": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3"}
+ADDRESSES = {"driver": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3", "three": "10.77.0.4"}
+WORKERS = ("one", "two", "three")
 MASTER = f"spark://{ADDRESSES['driver']}:7077"
 DISK = "/tmp"
 _NAMESPACES = ["--net", "--mount", "--uts"]
@@ -105,13 +106,14 @@ def main(scenario):
     os.environ.update(
         HOST_PIDS=json.dumps(pids), SPARK_HOME=str(Path(pyspark.__file__).parent), SPARK_SCALA_VERSION="2.13"
     )
+    os.environ["SPARK_DAEMON_JAVA_OPTS"] = "-Dspark.worker.timeout=30"
     _ip("link add switch up type bridge")
     for name, address in ADDRESSES.items():
         _ip(f"link add to-{name} up master switch type veth peer name eth0 netns {pids[name]}")
         for line in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
             _ip(line, name)
     _start_spark("driver", "master.Master")
-    for name in ("one", "two"):
+    for name in WORKERS:
         _start_spark(
             name, "worker.Worker", "--cores", "1", "--memory", "1g", "--work-dir", f"{DISK}/work", MASTER
         )

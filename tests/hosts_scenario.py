@@ -53,7 +53,7 @@ def pauses():
 
 
 class Saboteur(logging.Handler):
-    """Causes each fault once, and undoes it when the restart is logged."""
+    """Causes each fault once, and mends the link when the restart is logged. The host never comes back."""
 
     def __init__(self):
         super().__init__(logging.WARNING)
@@ -66,16 +66,19 @@ class Saboteur(logging.Handler):
             connection, (address, _) = server.accept()
             with connection:
                 if fault := self.waiting.pop(int(connection.makefile().readline()), None):
-                    self.cause(fault, "two" if address == hosts.ADDRESSES["one"] else "one")
+                    self.cause(fault, address)
 
-    def cause(self, fault, victim):
+    def cause(self, fault, chief):
+        busy = [host for host in hosts.WORKERS if hosts.processes(host, "tensorkiln.cluster.node")]
+        victim, peer = sorted(busy, key=lambda host: hosts.ADDRESSES[host] == chief)
         self.fault, self.victim, self.began = fault, victim, time.monotonic()
-        peer = "one" if victim == "two" else "two"
         if fault == "executor killed":
             (executor,) = hosts.processes(victim, "CoarseGrainedExecutorBackend")
             executor.kill()
+        elif fault == "host cut off":
+            hosts.cut(victim, *(hosts.ADDRESSES.keys() - {victim}))
         else:
-            hosts.cut(victim, peer, *(["driver"] if fault == "host cut off" else []))
+            hosts.cut(victim, peer)
 
     def emit(self, record):
         seconds = round(time.monotonic() - self.began, 1)
@@ -83,7 +86,8 @@ class Saboteur(logging.Handler):
             {"fault": self.fault, "host": self.victim, "seconds": seconds, "reason": record.getMessage()}
         )
         print(self.restarts[-1], file=sys.stderr, flush=True)
-        hosts.heal(self.victim)
+        if self.fault != "host cut off":
+            hosts.heal(self.victim)
 
 
 def digest(result):
@@ -93,12 +97,12 @@ def digest(result):
 def leftovers():
     files = [
         line
-        for host in ("one", "two")
+        for host in hosts.WORKERS
         for line in subprocess.check_output(
             hosts.on(host, "find", hosts.DISK, "-name", "tensorkiln-node-*")
         ).split()
     ]
-    return len(files) + sum(len(hosts.processes(host, "tensorkiln.cluster.node")) for host in ("one", "two"))
+    return len(files) + sum(len(hosts.processes(host, "tensorkiln.cluster.node")) for host in hosts.WORKERS)
 
 
 def look_around(ctx):

@@ -67,6 +67,7 @@ def test_a_script_with_its_own_layers_needs_no_activated_environment(tmp_path):
     assert "[worker" not in err
 
 
+@pytest.mark.slow
 def test_spark_submit_gives_each_worker_its_own_gpu(tmp_path):
     discovery = drivers.write(
         tmp_path / "gpus.sh", """#!/bin/sh\necho '{"name": "gpu", "addresses": ["4", "6"]}'"""

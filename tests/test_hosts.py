@@ -27,8 +27,9 @@ def findings():
 
 
 def test_the_workers_are_on_other_hosts_and_cannot_see_the_run(findings):
-    seen = sorted((name, address.split(":")[0], sees) for name, address, sees in findings["hosts"]["seen"])
-    assert seen == [(name, hosts.ADDRESSES[name], False) for name in ("one", "two")]
+    seen = {(name, address.split(":")[0], sees) for name, address, sees in findings["hosts"]["seen"]}
+    lost = findings["disturbed"]["restarts"][-1]["host"]
+    assert seen == {(name, hosts.ADDRESSES[name], False) for name in hosts.WORKERS if name != lost}
 
 
 def test_each_fault_costs_one_restart_that_names_it(findings):

@@ -6,6 +6,7 @@ import itertools
 import os
 import signal
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import drivers
@@ -16,6 +17,7 @@ from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row
 from pyspark.sql import functions as f
 from pyspark.sql.types import StructType
+from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
 from tensorkiln.spark.session import is_connect
@@ -31,6 +33,14 @@ def spark(request, tmp_path_factory):
 
 only_classic = pytest.mark.parametrize("spark", ["classic"], indirect=True)
 only_connect = pytest.mark.parametrize("spark", ["connect"], indirect=True)
+
+
+def quick_on(kind):
+    """For a test that trains: the other kind of Spark is left to the full suite."""
+    kinds = [
+        pytest.param(each, marks=[] if each == kind else pytest.mark.slow) for each in ("classic", "connect")
+    ]
+    return pytest.mark.parametrize("spark", kinds, indirect=True)
 
 
 def shards(data, workers=2, **options):
@@ -71,6 +81,7 @@ def test_every_type_arrives(spark):
     ]
 
 
+@quick_on("classic")
 def test_every_type_trains_and_scores(spark):
     def transform(columns):
         import tensorflow as tf
@@ -179,6 +190,8 @@ def test_failures_leave_the_session_usable(spark, caplog):
     broken = spark.range(9).select(f.udf(lambda id: 1 // 0, "long")("id").alias("id"))
     with pytest.raises(tk.TensorkilnError, match="ZeroDivisionError"):
         shards(broken, max_restarts=2)
+    with pytest.raises(tk.TensorkilnError, match="ZeroDivisionError"):
+        tk.fit(lambda: None, broken, shuffle=False)
     with pytest.raises(tk.TensorkilnError, match=r"(?s)Worker 1 failed.*KeyError"):
         tk.run(lambda ctx: {}[0] if ctx.rank else threading.Event().wait(), workers=2, spark=spark)
     assert not [message for message in caplog.messages if message.startswith("Restart")]
@@ -224,6 +237,47 @@ def test_executors_that_cannot_reach_the_client_report_errors(spark, monkeypatch
         shards(spark.range(10).where("id < 0"))
 
 
+@only_connect
+@pytest.mark.slow
+def test_a_long_job_out_of_the_clients_sight_is_not_taken_for_a_queued_one(spark, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DRIVER_HOST", "none")
+    monkeypatch.setenv("TENSORKILN_START_TIMEOUT", "25")
+    assert tk.run(lambda ctx: time.sleep(30) or ctx.rank, workers=2, data=spark.range(9)) == [0, 1]
+
+
+@only_connect
+@pytest.mark.slow
+def test_executors_that_cannot_reach_the_client_resume_from_s3(spark, s3_uri, tmp_path, monkeypatch, capfd):  # noqa: F811
+    import keras
+
+    def build():
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dropout(0.3), keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        return model
+
+    class KillTheTaskOnce(keras.callbacks.Callback):
+        def on_epoch_begin(self, epoch, logs=None):
+            if epoch == 2 and os.environ["TENSORKILN_RANK"] == "0" and not (tmp_path / "once").exists():
+                (tmp_path / "once").touch()
+                os.kill(os.getppid(), signal.SIGKILL)
+
+    monkeypatch.setenv("TENSORKILN_DRIVER_HOST", "none")
+    data = spark.range(100).selectExpr("id / 100 as x", "id / 50 as y")
+    options = {
+        "label": "y",
+        "workers": 2,
+        "epochs": 3,
+        "checkpoint_steps": 3,
+        "callbacks": [KillTheTaskOnce()],
+    }
+    disturbed = tk.fit(build, data, model_dir=s3_uri, **options)
+    assert "Resuming from step 6" in capfd.readouterr().err
+    calm = tk.fit(build, data, **options)
+    assert disturbed.history == calm.history
+    np.testing.assert_equal(disturbed.model.get_weights(), calm.model.get_weights())
+
+
+@quick_on("connect")
 def test_unshuffled_rows_train_as_in_plain_keras(spark, tmp_path, monkeypatch):
     """Through Connect the executors cannot reach the client, and the run is resumed."""
     import keras

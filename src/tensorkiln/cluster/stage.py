@@ -11,7 +11,7 @@ from tensorkiln.cluster.job import TICK_SECONDS, Job, Loader, Ticket
 from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.errors import ClusterError, DataError
 from tensorkiln.spark.jobs import BackgroundJob, summary_of
-from tensorkiln.spark.session import driver_python, fixed_slots, is_dynamic, setting, slots_now
+from tensorkiln.spark.session import driver_python, fixed_slots, is_connect, is_dynamic, setting, slots_now
 
 MakeLoader = Callable[[Iterable[Any]], Loader]
 """Makes an agent's loader from its partition's Arrow batches."""
@@ -102,7 +102,7 @@ class Stage:
 
     def _is_worth_waiting(self) -> bool:
         # A cluster that is too small is reported without waiting for the end of a long shuffle.
-        slots = slots_now(self._spark) if self._barrier else None
+        slots = slots_now(self._spark) if self._barrier and not is_connect(self._spark) else None
         return (slots is None or slots >= self._job.nodes) and self.running.is_working()
 
     def too_few_slots(self, arrived: int) -> ClusterError:

@@ -31,8 +31,9 @@ def test_fit_resume_predict_and_warm_start(s3_uri, warm, capsys):  # noqa: F811
     assert SECRET not in capsys.readouterr().err + repr(result)
 
 
+# SeaweedFS lets an administrator write to any well-formed name, so the wrong bucket has an impossible one.
 @pytest.mark.parametrize(
-    "mistake", [(f"@{BUCKET}/", "@absent/"), (f"//{KEY}:", f"//{READER_KEY}:"), (SECRET, "mistyped")]
+    "mistake", [(f"@{BUCKET}/", "@No_Such_Bucket/"), (f"//{KEY}:", f"//{READER_KEY}:"), (SECRET, "mistyped")]
 )
 def test_a_wrong_uri_or_permission_fails_before_training(s3_uri, monkeypatch, mistake):  # noqa: F811
     monkeypatch.setattr(launch, "run_locally", lambda *_: pytest.fail("workers were started"))

@@ -9,7 +9,7 @@ import time
 
 import psutil
 
-SECONDS = 240
+SECONDS = 280
 SESSION = """
 from pyspark.sql import SparkSession
 

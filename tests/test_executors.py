@@ -37,10 +37,13 @@ TRAIN = """
     def transform(columns):
         import tensorflow as tf
 
-        x = columns["_1"]
-        if tf.size(x) > 0:  # AutoGraph needs the source for this
-            x = x + 1
-        return {"_1": x}
+        @tf.function
+        def raised(x):
+            if tf.size(x) > 0:  # AutoGraph needs the source for this
+                x = x + 1
+            return x
+
+        return {"_1": raised(columns["_1"])}
 
     def build():
         dense = keras.layers.Dense(1, kernel_initializer="ones", use_bias=False)
@@ -199,6 +202,11 @@ def test_a_notebook_shows_progress_prints_and_the_failing_line(tmp_path, monkeyp
     text = "".join(each["text"] for each in shown)
     assert "[worker 0] building" in text and "\repoch" in text and "epoch 2/2" in text
     assert "return ctx.rank / 0" in replies[2]["evalue"]
+
+
+def test_a_script_that_has_imported_ipykernel_is_no_notebook(tmp_path):
+    script = "import ipykernel; from tensorkiln.api.display import Display; Display(True).say('a note')"
+    assert drivers.finished(drivers.write(tmp_path / "job.py", script)) == ("", "a note\n")
 
 
 def _own_home(folder):

@@ -8,6 +8,7 @@ import re
 import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import keras
 import linear
@@ -103,7 +104,8 @@ def test_without_a_terminal_progress_is_a_line_an_epoch(capsys):
 
 
 def test_in_a_notebook_a_warning_does_not_continue_the_bars_line(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "ipykernel", None)
+    shell = SimpleNamespace(kernel=object())
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
     display = Display(verbose=True)
     display.show(Status(0, 1, 4, 10.0, {"{odd}": 1.0}))
     assert "| 10 rows/s  {odd} 1" in capsys.readouterr().out

@@ -73,6 +73,9 @@ class Steps:
     def run(self, piece: Piece, first_number: int) -> None:
         arrays = {key: tf.convert_to_tensor(values) for key, values in piece.arrays.items()}
         changes = np.flatnonzero(np.diff(piece.shares > 0)) + 1
+        if len(piece.shares) > 1:
+            # TensorFlow's collectives pair up by the loop's iteration, so all workers must cut at the same steps.
+            changes = np.unique(np.concatenate(self._ring.gather(changes)))
         for first, stop in itertools.pairwise([0, *changes, len(piece.shares)]):
             bounds, shares = (
                 tf.constant(piece.bounds[first : stop + 1]),

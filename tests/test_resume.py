@@ -322,3 +322,17 @@ def frozen_run(model_dir, steps):
         callbacks=callbacks,
         summaries=False,
     )
+
+
+def test_sigterm_does_not_undo_a_callbacks_stop(tmp_path, survived_sigterm):
+    preempt = preemption()
+
+    class Stop(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 1:
+                self.model.stop_training = True
+                preempt()
+
+    with pytest.raises(tk.TensorkilnError, match="stopped by SIGTERM"):
+        linear.fit(tmp_path, callbacks=[Stop()], epochs=2)
+    assert linear.fit(tmp_path, epochs=2).step == 2

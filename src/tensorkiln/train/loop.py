@@ -195,7 +195,9 @@ class Loop:
             )
         is_due = time.monotonic() - self._checkpoints.saved_at >= self._settings.seconds_between_checkpoints
         verdicts = self._ring.gather(Verdict(steps, is_due, self._is_signalled or self._driver_stops))
-        return Verdict(verdicts[0].steps, verdicts[0].saves, any(verdict.terminates for verdict in verdicts))
+        # A run that a callback has stopped is about to end anyway, and a checkpoint before that would forget it.
+        terminates = any(verdict.terminates for verdict in verdicts) and not self._model.stop_training
+        return Verdict(verdicts[0].steps, verdicts[0].saves, terminates)
 
     def _terminate(self) -> None:
         self._checkpoints.save()

@@ -8,6 +8,7 @@ has one shuffled, prefetched `tf.data` pipeline and default settings. Tuned, it 
 a pipeline over each worker's own rows, and the pinning, thread counts and allocator settings of our workers.
 """
 
+import os
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -15,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import clock, pair
+from benchmarks import clock, network, pair
 
 BATCH = 128
 STEPS = 200
@@ -30,10 +31,10 @@ def data() -> dict[str, np.ndarray]:
 
 def model(keras: ModuleType, **settings: int) -> Any:
     layers = keras.layers
-    network = keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
+    mlp = keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    network.compile(optimizer="adam", loss=loss, metrics=["accuracy"], **settings)
-    return network
+    mlp.compile(optimizer="adam", loss=loss, metrics=["accuracy"], **settings)
+    return mlp
 
 
 def build() -> Any:
@@ -61,6 +62,13 @@ def ours(folder: Path) -> dict[str, float]:
     return _figures(folder)
 
 
+def ours_collectives(folder: Path) -> dict[str, float]:
+    """Ours, with TensorFlow's collectives in place of the ring."""
+    network.require_loopback_only()
+    os.environ["TENSORKILN_EXCHANGE"] = "tensorflow"
+    return ours(folder)
+
+
 def mirrored(folder: Path) -> dict[str, float]:
     pair.run_mirrored(partial(_mirrored_worker, tuned=False), folder, tuned=False)
     return _figures(folder)
@@ -81,14 +89,14 @@ def _mirrored_worker(folder: Path, rank: int, tuned: bool) -> None:
 
     strategy = tf.distribute.MultiWorkerMirroredStrategy()
     with strategy.scope():
-        network = model(tf_keras, steps_per_execution=50 if tuned else 1)
+        mlp = model(tf_keras, steps_per_execution=50 if tuned else 1)
     if tuned:
         own = slice(rank, None, clock.WORKERS)
         dataset = strategy.distribute_datasets_from_function(lambda _: pipeline(own, BATCH // clock.WORKERS))
     else:
         dataset = pipeline(slice(None), BATCH)
     timer = clock.epoch_clock(tf_keras, folder, SECONDS, rank)
-    network.fit(dataset, epochs=clock.UNTIL_STOPPED, steps_per_epoch=STEPS, callbacks=[timer], verbose=0)
+    mlp.fit(dataset, epochs=clock.UNTIL_STOPPED, steps_per_epoch=STEPS, callbacks=[timer], verbose=0)
     clock.meet(folder, "done", rank)
 
 

@@ -1,7 +1,7 @@
 """Rows per second scored on Spark (`local[2]`): 4 M rows from Parquet through a 16-32-1 MLP.
 
-Both sides call the same SavedModel, keep the input columns, and write to Spark's `noop` sink. The same job on
-an eighth of the rows comes first, so Spark's Python workers have imported TensorFlow. The figure runs from
+Both sides call the same SavedModel, keep the input columns, and write to Spark's `noop` sink. The same job
+comes first once, so the JVM is warm and Spark's Python workers have imported TensorFlow. The figure runs from
 building the scored DataFrame to the end of the write.
 
 The baseline is Spark's `predict_batch_udf` at its best: it calls the signature directly, not Keras's slower
@@ -59,13 +59,13 @@ def _saved_model(folder: Path) -> str:
 def _measure(folder: Path, score: Callable[[Any], Any]) -> dict[str, float]:
     spark = rows.start_spark()
 
-    def seconds(name: str) -> float:
-        frame = rows.read_parquet(spark, folder, name)
+    def seconds() -> float:
+        frame = rows.read_parquet(spark, folder, "full")
         start = time.monotonic()
         score(frame).write.format("noop").mode("overwrite").save()
         return time.monotonic() - start
 
-    seconds("warm-up")
-    rate = rows.SIZES["full"] / seconds("full")
+    seconds()
+    rate = rows.SIZES["full"] / seconds()
     spark.stop()
     return {"rows_per_s": rate}

@@ -64,6 +64,8 @@ ROWS = [
         MLP, Figure(Side("mlp.mirrored", "tf_keras"), "step_ms"), Goal("speedup", "at least", 8)),
     Row("mlp", "MLP step", "`tf_keras`, multi-worker, tuned", "ms",
         MLP, Figure(Side("mlp.mirrored_tuned", "tf_keras"), "step_ms"), Goal("speedup", "at least", 2.5)),
+    Row("exchange", "MLP step", "itself, on TensorFlow's collectives", "ms",
+        MLP, Figure(Side("mlp.ours_collectives"), "step_ms"), Goal("speedup", "at least", 1)),
     Row("checkpoint", "CNN, a checkpoint every 10 s", "itself, with none", "images/s",
         Figure(Side("cnn.ours_checkpointed"), "images_per_s"), CNN, Goal("ratio", "at least", 0.97)),
     Row("cnn", "CNN", "two processes that exchange nothing", "images/s",

@@ -17,6 +17,13 @@ _SCALARS = {
     *("byte", "short", "integer", "long", "float", "double", "decimal", "boolean", "string", "binary"),
     *("char", "varchar", "date", "timestamp", "timestamp_ntz", "daytimeinterval", "void"),
 }
+_UNLIKELY = {
+    "float": -1.7e-31,
+    "double": -1.7e-31,
+    "integer": -2147480001,
+    "long": -(2**63) + 7,
+    "string": "\0\1",
+}
 _ROW_BITS = 33  # monotonically_increasing_id() keeps the partition above these
 
 
@@ -84,7 +91,7 @@ def gang_frame(
             for name in source.columns:
                 kind = source.frame.schema[name].dataType
                 slots[name] = slot_names.setdefault((name, kind.json()), f"c{len(slot_names)}")
-                if kind.typeName() not in _SCALARS:
+                if kind.typeName() == "array" and kind.elementType.typeName() not in _UNLIKELY:
                     tie_breakers[slots[name]] = None
             layouts.append(slots)
             part = source.frame.select([f.col(_quoted(name)).alias(slot) for name, slot in slots.items()])
@@ -96,7 +103,7 @@ def gang_frame(
         parts.append(part.withColumn("set", f.lit(number)) if len(sets) > 1 else part)
     frame = functools.reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), parts)
     frame = frame.drop("key").repartition(nodes, "place") if only_hashed else frame.repartition(nodes, "key")
-    # The hash cannot tell [[1], [2]] from [[1, 2]]. One sort key alone is faster, so only lists break ties.
+    # The hash cannot tell [[1], [2]] from [[1, 2]]. One sort key alone is faster, so only such lists break ties.
     return frame.sortWithinPartitions("place", *tie_breakers).drop("key", "place"), Layout(layouts)
 
 
@@ -105,6 +112,12 @@ def _hashed(frame: Any) -> Any:
 
     # xxhash64 skips nulls, so (null, 1) would collide with (1, null).
     gaps = [f.when(f.isnull(name), position) for position, name in enumerate(frame.columns)]
+    for field in frame.schema.fields:
+        item = field.dataType.elementType if field.dataType.typeName() == "array" else None
+        if item and item.typeName() in _UNLIKELY:
+            # The cheap way to ask whether a list holds a null: searching it in vain then gives null.
+            has_gap = f.isnull(f.array_contains(field.name, f.lit(_UNLIKELY[item.typeName()]).cast(item)))
+            gaps += [f.size(field.name), f.when(has_gap, f.col(field.name).cast("string"))]
     return frame.withColumn("place", f.xxhash64(*frame.columns, *gaps)).withColumn("key", f.col("place"))
 
 

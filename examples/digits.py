@@ -6,6 +6,7 @@ The 1,797 images of 8 x 8 pixels come with scikit-learn. They are by E. Alpaydin
 Machine Learning Repository.
 """
 
+import warnings
 from typing import TYPE_CHECKING
 
 from pyspark.sql import SparkSession
@@ -35,6 +36,7 @@ def build() -> "keras.Model":
 
 
 def main() -> None:
+    warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas")
     quiet = {"spark.ui.enabled": False, "spark.ui.showConsoleProgress": False}
     spark = SparkSession.builder.master("local[2]").config(map=quiet).getOrCreate()
     spark.sparkContext.setLogLevel("ERROR")

@@ -242,6 +242,14 @@ def test_a_models_own_loss_need_not_be_a_mean(kind):
     assert_parity(lambda: compiled(kind()), data, data["x"], data["y"], label="y", features="x")
 
 
+class Counting(layers.Layer):
+    def build(self, shape):
+        self.rows = self.add_weight((), "zeros", trainable=False, aggregation="sum", name="rows")
+
+    def call(self, x):
+        return x
+
+
 class Summing(Subclassed):
     def train_step(self, data):
         return {"loss": keras.losses.MeanSquaredError("sum", name="total")(data[1], self(data[0]))}
@@ -256,12 +264,22 @@ class Summing(Subclassed):
             lambda: around(layers.BatchNormalization(synchronized=True, name="bn")),
             "'bn' has synchronized=True",
         ),
+        (lambda: around(Counting(name="seen")), "'.*seen/rows' has aggregation='sum'"),
         (lambda: keras.Sequential([layers.Dense(1)]), "not compiled. Call model.compile"),
         (lambda: None, "`build` returned None"),
         (lambda: compiled(around(), lambda y, p: ops.log(-(p**2) - 1)), "NaN or infinite.*learning rate"),
         (lambda: compiled(keras.Sequential([keras.Input((3,)), layers.Dense(2)]), "cce"), "cce"),
     ],
-    ids=["raw variables", "summed loss", "synchronized", "uncompiled", "no model", "nan", "unknown loss"],
+    ids=[
+        "raw variables",
+        "summed loss",
+        "synchronized",
+        "summed weight",
+        "uncompiled",
+        "no model",
+        "nan",
+        "unknown loss",
+    ],
 )
 def test_refusals(build, message):
     refusal(message, build, rows(), label="y", features="x", workers=2)

@@ -126,6 +126,23 @@ def test_shards_are_the_same_whatever_the_lineage(spark):
         assert shards(lineage, workers=3) == expected
 
 
+@only_classic
+def test_rows_that_a_plain_hash_confuses_keep_their_order(spark):
+    twins = [
+        *[(a, b, [1.0], [2.0], [[1]]) for a, b in [(None, 1), (1, None)]],
+        *[(0, 0, c, [2.0], [[1]]) for c in [[None, 1.0], [1.0, None]]],
+        *[(0, 0, c, d, [[1]]) for c, d in [([1.0, 2.0], [3.0]), ([1.0], [2.0, 3.0])]],
+    ]
+    deep = [(0, 0, [1.0], [2.0], e) for e in ([[1], [2]], [[1, 2]])]
+    schema = "a int, b int, c array<double>, d array<double>, e array<array<int>>"
+    for rows, dropped in [(twins, "e"), (deep, "d")]:
+        frames = [
+            spark.createDataFrame(each, schema).drop(dropped).coalesce(1) for each in (rows, rows[::-1])
+        ]
+        forwards, backwards = (shards(frame, workers=1, fill={"a": -1, "b": -1, "c": -1}) for frame in frames)
+        assert forwards == backwards and len(forwards[0]) == len(rows)
+
+
 def test_fewer_rows_than_workers_beside_a_ps(spark):
     def count(ctx):
         return ctx.role == "worker" and ctx.all_reduce(sum(len(batch["a.b`"]) for batch in ctx.batches(9)))

@@ -193,7 +193,8 @@ def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monke
     with ThreadPoolExecutor() as pool:
         try:
             jobs = [pool.submit(tk.run, hold, workers=2, spark=spark) for _ in range(2)]
-            drivers.wait_until(lambda: len(list(tmp_path.glob("*.up"))) == 4)
+            drivers.wait_until(lambda: len(list(tmp_path.glob("*.up"))) == 4 or any(j.done() for j in jobs))
+            assert not [job.result() for job in jobs if job.done()]
             monkeypatch.setenv("TENSORKILN_START_TIMEOUT", "2")
             for data in (spark.range(9), {"x": [1]}):
                 with pytest.raises(tk.TensorkilnError, match=r"needs 2 free task slots.*started 0"):

@@ -1,6 +1,6 @@
 """Ships the user's functions, with the modules beside their script, to processes that have neither."""
 
-import ast
+import dis
 import importlib.abc
 import importlib.machinery
 import importlib.util
@@ -196,14 +196,16 @@ def _find(name: str) -> Module | None:
 
 
 def _imports(source: bytes, package: str) -> Iterator[str]:
+    # From bytecode, because Python 3.11's ast.parse fails at random when two threads call it.
     try:
-        nodes = list(ast.walk(ast.parse(source)))
+        waiting = [compile(source, "<module>", "exec", dont_inherit=True)]
     except (SyntaxError, ValueError):  # reported by the worker, if it ever imports this module
         return
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
-            origin = ".".join(filter(None, (base, node.module)))
-            yield from (origin, *(f"{origin}.{alias.name}" for alias in node.names))
+    for code in waiting:
+        waiting.extend(constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, names, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                base = package.rsplit(".", level.argval - 1)[0] if level.argval else ""
+                origin = ".".join(filter(None, (base, step.argval)))
+                yield from (origin, *(f"{origin}.{name}" for name in names.argval or ()))

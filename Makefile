@@ -15,7 +15,7 @@ test: setup
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-full: test
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile -rP
 
 lint: setup
 	$(BIN)/ruff check .

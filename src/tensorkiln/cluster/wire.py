@@ -17,6 +17,7 @@ HANDSHAKE_SECONDS = 20.0
 _NONCE_BYTES = 32
 _COUNT = struct.Struct("!Q")
 _SMALL_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 22
 _LONGEST_PROBE_SECONDS = 32767  # the kernel refuses more
 
 
@@ -92,7 +93,7 @@ class Channel:
         try:
             (count,) = _COUNT.unpack(read_exactly(self._socket, _COUNT.size))
             sizes = struct.unpack(f"!{count}Q", read_exactly(self._socket, count * _COUNT.size))
-            head, *arrays = (read_exactly(self._socket, size) for size in sizes)
+            head, *arrays = (_read_part(self._socket, size) for size in sizes)
         except OSError as error:
             raise PeerLostError(f"the connection broke ({error})") from None
         return pickle.loads(head, buffers=arrays)
@@ -127,13 +128,27 @@ def keep_alive(connection: socket.socket, seconds: float) -> None:
 
 def read_exactly(connection: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
-    rest = memoryview(data)
+    _fill(connection, memoryview(data))
+    return data
+
+
+def _read_part(connection: socket.socket, size: int) -> Any:
+    if size < _LARGE_BYTES:
+        return read_exactly(connection, size)
+    import numpy as np  # not at the top: a node chooses its cores first
+
+    # Unlike a bytearray it is not zeroed, and it asks for huge pages, which fault in much faster.
+    data = np.empty(size, np.uint8).data
+    _fill(connection, data)
+    return data
+
+
+def _fill(connection: socket.socket, rest: memoryview) -> None:
     while rest:
         received = connection.recv_into(rest, len(rest), socket.MSG_WAITALL)
         if not received:
             raise ConnectionError("closed by the other end")
         rest = rest[received:]
-    return data
 
 
 def _handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_role: bytes) -> None:

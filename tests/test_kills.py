@@ -74,7 +74,7 @@ def planned_kills():
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_twenty_kills_end_in_the_undisturbed_run(tmp_path, capsys):
+def test_twenty_kills_end_in_the_undisturbed_run(tmp_path):
     def drivers_needed(name, kills):
         plan = tmp_path / f"{name}.json"
         plan.write_text(json.dumps(kills))
@@ -98,8 +98,7 @@ def test_twenty_kills_end_in_the_undisturbed_run(tmp_path, capsys):
     assert len(run["exports"]) == 1
     stateful.assert_same_run(tmp_path / "killed", tmp_path / "undisturbed")
     assert_no_step_twice(tmp_path / "killed")
-    with capsys.disabled():
-        print(f"\n20 kills in {run['step']} steps, and the same weights to the bit:")
-        for victim, count in sorted(Counter(kill["victim"] for kill in done).items()):
-            saving = sum(kill["saving"] for kill in done if kill["victim"] == victim)
-            print(f"  {victim}: {count}, of which {saving} during a save")
+    print(f"\n20 kills in {run['step']} steps, and the same weights to the bit:")
+    for victim, count in sorted(Counter(kill["victim"] for kill in done).items()):
+        saving = sum(kill["saving"] for kill in done if kill["victim"] == victim)
+        print(f"  {victim}: {count}, of which {saving} during a save")

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol, TypeAlias
 
+import pyarrow as pa
+
 Kind: TypeAlias = Literal["file", "folder"] | None
 
 
@@ -16,7 +18,12 @@ class Backend(Protocol):
     def sizes(self, path: str) -> dict[str, int]:
         """Every file below `path`, by relative name."""
 
+    def size(self, path: str) -> int | None:
+        """None unless `path` is a file."""
+
     def read(self, path: str) -> bytes: ...
+
+    def open(self, path: str) -> pa.NativeFile: ...
 
     def put(self, path: str, pieces: Sequence[memoryview]) -> None:
         """Writes a file durably, and makes its parents."""

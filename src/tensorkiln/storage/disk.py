@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import pyarrow as pa
+
 from tensorkiln.storage.backend import Kind
 
 
@@ -35,6 +37,12 @@ class Disk:
                 else:
                     found[name] = status.st_size
         return found
+
+    def size(self, path: str) -> int | None:
+        return os.path.getsize(path) if self.kind(path) == "file" else None
+
+    def open(self, path: str) -> pa.NativeFile:
+        return pa.OSFile(os.fsencode(path))
 
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()

@@ -63,10 +63,12 @@ def _cause(error: Exception) -> str:
 
 
 @contextmanager
-def explained(action: str, location: Location) -> Iterator[None]:
+def explained(
+    action: str, location: Location, kinds: tuple[type[Exception], ...] = (OSError, pa.ArrowException)
+) -> Iterator[None]:
     try:
         yield
-    except (OSError, pa.ArrowException) as error:
+    except kinds as error:
         kind = MissingError if isinstance(error, FileNotFoundError) else StorageError
         cause, remedy = location.scrub(_cause(error)), _remedy(error, location)
         message = f"Cannot {action} {location.shown}: {cause}. {remedy}"

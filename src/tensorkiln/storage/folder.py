@@ -4,6 +4,7 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -12,7 +13,7 @@ from tensorkiln.storage.backend import Backend
 from tensorkiln.storage.content import Content, Files, checked_name, is_temporary, pieces, temporary_name
 from tensorkiln.storage.disk import Disk
 from tensorkiln.storage.failures import explained
-from tensorkiln.storage.location import parse
+from tensorkiln.storage.location import Location, parse
 from tensorkiln.storage.remote import Remote
 
 
@@ -27,10 +28,13 @@ class Folder:
         self._store: Backend = Disk() if self.is_local else Remote(self._location)
 
     def __truediv__(self, name: str) -> "Folder":
-        child = object.__new__(Folder)
-        child._location = self._location.child(checked_name(name))
-        child._store = self._store  # One connection for the whole tree.
-        return child
+        return self._at(self._location.child(checked_name(name)))
+
+    def _at(self, location: Location) -> "Folder":
+        other = object.__new__(Folder)
+        other._location = location
+        other._store = self._store  # One connection for the whole tree.
+        return other
 
     def __str__(self) -> str:
         return self._location.uri
@@ -62,12 +66,33 @@ class Folder:
         return self._location.scheme in ("file", "hdfs")
 
     @property
-    def _path(self) -> str:
+    def path(self) -> str:
+        """Within the store: no scheme, bucket or options."""
         return self._location.path
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> "Folder":
+        return self._at(replace(self._location, path=posixpath.dirname(self.path)))
+
+    def size(self) -> int | None:
+        """If this path is a file, its size."""
+        with explained("look at", self._location):
+            return self._store.size(self.path)
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[pa.NativeFile]:
+        """A file to read and seek in. Errors of the store become StorageError; Arrow's own pass."""
+        file = self / name
+        with explained("read", file._location, kinds=(OSError,)), self._store.open(file.path) as opened:
+            yield opened
 
     def exists(self) -> bool:
         with explained("look at", self._location):
-            return self._store.kind(self._path) is not None
+            return self._store.kind(self.path) is not None
 
     def has(self, name: str) -> bool:
         return (self / name).exists()
@@ -75,19 +100,19 @@ class Folder:
     def names(self) -> list[str]:
         """The direct children, sorted, without our own temporary ones."""
         with explained("list", self._location):
-            return sorted({name for name in self._store.names(self._path) if not is_temporary(name)})
+            return sorted({name for name in self._store.names(self.path) if not is_temporary(name)})
 
     def sizes(self) -> dict[str, int]:
         """The size of every file below this folder, by relative name."""
         with explained("list", self._location):
-            found = sorted(self._store.sizes(self._path).items())
+            found = sorted(self._store.sizes(self.path).items())
         return {name: size for name, size in found if not any(map(is_temporary, name.split("/")))}
 
     def read(self, name: str) -> bytes:
         """Raises MissingError if there is no such file."""
         file = self / name
         with explained("read", file._location):
-            return self._store.read(file._path)
+            return self._store.read(file.path)
 
     def read_all(self) -> dict[str, bytes]:
         return {name: self.read(name) for name in self.sizes()}
@@ -97,17 +122,17 @@ class Folder:
         file = self / name
         with explained("write", file._location):
             if self.renames:
-                with self._staged(file._path) as temporary:
+                with self._staged(file.path) as temporary:
                     self._store.put(temporary, pieces(content))
             else:
                 # In one piece: pyarrow commits what it has so far when a write is interrupted.
-                self._store.put(file._path, [memoryview(b"".join(pieces(content)))])
+                self._store.put(file.path, [memoryview(b"".join(pieces(content)))])
 
     def append(self, name: str, content: Content) -> None:
         """For a single writer. On an object store it rewrites the file, so keep such files small."""
         file = self / name
         with explained("append to", file._location):
-            self._store.append(file._path, pieces(content))
+            self._store.append(file.path, pieces(content))
 
     def publish(self, files: Files, last: str) -> None:
         """Makes this folder appear with all of `files`, or not at all.
@@ -124,7 +149,7 @@ class Folder:
                     f"Cannot publish {self.shown}: it exists and is not empty. Remove it or use another path."
                 )
             if self.renames:
-                target = os.path.realpath(self._path) if self.is_local else self._path
+                target = os.path.realpath(self.path) if self.is_local else self.path
                 with self._staged(target) as temporary:
                     for name, content in contents.items():
                         self._store.put(f"{temporary}/{name}", content)
@@ -135,12 +160,12 @@ class Folder:
         """Removes a file, if it is there."""
         file = self / name
         with explained("remove", file._location):
-            self._store.remove(file._path)
+            self._store.remove(file.path)
 
     def delete(self) -> None:
         """Removes this folder. Where folders can be renamed, it disappears at one instant."""
         with explained("delete", self._location):
-            doomed = self._path
+            doomed = self.path
             if self.renames:
                 hidden = _hidden_sibling(doomed)
                 with suppress(OSError):  # A full disk may have no room for a new name.
@@ -151,12 +176,12 @@ class Folder:
     def sweep(self) -> None:
         """Removes the temporary children that killed writers left. Nobody may be writing here."""
         with explained("clean", self._location):
-            for name in filter(is_temporary, self._store.names(self._path)):
-                self._store.remove(posixpath.join(self._path, name))
+            for name in filter(is_temporary, self._store.names(self.path)):
+                self._store.remove(posixpath.join(self.path, name))
 
     def check_writable(self) -> None:
         """Writes and removes a small file, which creates the folder."""
-        probe = posixpath.join(self._path, temporary_name())
+        probe = posixpath.join(self.path, temporary_name())
         with explained("write to", self._location):
             try:
                 self._store.put(probe, [memoryview(b"probe")])
@@ -166,11 +191,11 @@ class Folder:
             self._store.remove(probe)
 
     def _is_taken(self) -> bool:
-        kind = self._store.kind(self._path)
+        kind = self._store.kind(self.path)
         if kind != "folder":
             return kind == "file"
         # The empty folders of an object store are only markers, which deleting leaves behind.
-        return bool(self._store.names(self._path) if self.renames else self._store.sizes(self._path))
+        return bool(self._store.names(self.path) if self.renames else self._store.sizes(self.path))
 
     @contextmanager
     def _staged(self, target: str) -> Iterator[str]:
@@ -186,7 +211,7 @@ class Folder:
         begun = []
         try:
             for name in sorted(contents, key=lambda name: name == last):
-                begun.append(posixpath.join(self._path, name))
+                begun.append(posixpath.join(self.path, name))
                 self._store.put(begun[-1], contents[name])
         except BaseException:
             # Backwards, and no further than a failure: `last` must never outlive the rest.

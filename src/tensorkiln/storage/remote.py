@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
 
+import pyarrow as pa
 from pyarrow import fs
 
 from tensorkiln.storage.backend import Kind
@@ -51,8 +52,15 @@ class Remote:
         start = len(self._key(path).rstrip("/")) + 1
         return {info.path[start:]: info.size for info in self._list(path, recursive=True) if info.is_file}
 
+    def size(self, path: str) -> int | None:
+        info = self._fs.get_file_info(self._key(path))
+        return info.size if info.is_file else None
+
+    def open(self, path: str) -> pa.NativeFile:
+        return self._fs.open_input_file(self._key(path))
+
     def read(self, path: str) -> bytes:
-        with self._fs.open_input_file(self._key(path)) as file:
+        with self.open(path) as file:
             return file.read()
 
     def put(self, path: str, pieces: Sequence[memoryview]) -> None:

@@ -1,0 +1,25 @@
+"""What every file format gives: a schema, and pieces that can be read apart, on any machine."""
+
+from collections.abc import Iterator, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+
+class Piece(Protocol):
+    """A run of whole rows. It is small and can be pickled."""
+
+    @property
+    def size(self) -> int:
+        """About how many bytes reading it costs."""
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """These columns, with the types of the data set's schema, in batches of a few megabytes."""
+
+
+class FileSet(Protocol):
+    @property
+    def schema(self) -> pa.Schema: ...
+
+    def pieces(self, count: int) -> Sequence[Piece]:
+        """Every row once and in order, in about `count` pieces or more, if there are that many rows."""

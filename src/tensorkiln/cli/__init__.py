@@ -1,4 +1,7 @@
-"""The command line. Each subcommand is a module with `add_parser(commands)`, which sets `run`."""
+"""The command line. Each subcommand is a module with `add_parser(commands)`, which sets `run`.
+
+That function may return an exit code.
+"""
 
 import argparse
 import os
@@ -6,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tensorkiln.cli import inspect
+from tensorkiln.cli import inspect, run
 from tensorkiln.errors import TensorkilnError
 
-_COMMANDS = (inspect,)
+_COMMANDS = (run, inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         command.add_parser(commands)
     arguments = parser.parse_args(argv)
     try:
-        arguments.run(arguments)
+        code = arguments.run(arguments)
         sys.stdout.flush()
     except TensorkilnError as error:
         print(f"tensorkiln: {error}", file=sys.stderr)
@@ -32,4 +35,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 141
     except KeyboardInterrupt:
         return 130
-    return 0
+    return code or 0

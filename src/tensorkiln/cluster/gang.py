@@ -12,6 +12,7 @@ from typing import Any
 
 from tensorkiln.cluster.attempt import Attempt
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Service, Ticket
+from tensorkiln.cluster.network import allowed_ports
 from tensorkiln.cluster.placement import Seat, place
 from tensorkiln.cluster.wire import Channel, Listener
 from tensorkiln.errors import PeerLostError
@@ -41,7 +42,7 @@ class Gang:
         self._changed = threading.Condition()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._closed = threading.Event()
-        self._listener = Listener(bind, secret, self._accept)
+        self._listener = Listener(bind, secret, self._accept, allowed_ports(job.network))
         self.ticket = Ticket((host, self._listener.port), secret, job.timeouts)
         threading.Thread(target=self._tick, daemon=True).start()
 
@@ -57,7 +58,7 @@ class Gang:
         self.attempt = Attempt(number, job, self._service, self._notes, self._changed)
         placements = place([self.seats[index] for index in range(job.nodes)], job.workers if job.gpus else 0)
         for index, placement in enumerate(placements):
-            self._order(index, "start", number, placement, job.environment)
+            self._order(index, "start", number, placement, {**job.network, **job.environment})
         return self.attempt
 
     def stop_nodes(self) -> None:

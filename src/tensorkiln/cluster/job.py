@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 
+from tensorkiln.cluster.network import network_settings
 from tensorkiln.cluster.wire import Address
 from tensorkiln.errors import ArgumentError
 from tensorkiln.spark.code import Parcel
@@ -47,13 +48,28 @@ class Job:
     exits_at_once: bool = False
     """Whether a node skips the interpreter's shutdown, which is slow once TensorFlow is loaded."""
     timeouts: Timeouts = field(default_factory=Timeouts)
+    has_evaluator: bool = False
+    """Whether there is one more node, the last, which is waited for like a worker."""
+    network: Mapping[str, str] = field(default_factory=network_settings)
+    """The driver's choice of addresses and ports, as variables for the nodes."""
 
     @property
     def nodes(self) -> int:
-        return self.workers + self.servers
+        return self.workers + self.servers + self.has_evaluator
+
+    @property
+    def awaited(self) -> set[int]:
+        """The nodes whose return ends the job."""
+        return {index for index in range(self.nodes) if self.task(index)[0] != "ps"}
+
+    def task(self, index: int) -> tuple[str, int]:
+        """A node's role, and its rank within that."""
+        if index < self.workers:
+            return "worker", index
+        return ("ps", index - self.workers) if index < self.workers + self.servers else ("evaluator", 0)
 
     def name(self, index: int) -> str:
-        return f"worker {index}" if index < self.workers else f"ps {index - self.workers}"
+        return "{} {}".format(*self.task(index))
 
 
 @dataclass(frozen=True)

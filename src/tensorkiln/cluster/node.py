@@ -1,6 +1,7 @@
 """A node: the fresh process in which a job's function runs. Its agent starts it with `python -m`."""
 
 import contextlib
+import functools
 import os
 import pickle
 import sys
@@ -11,9 +12,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Cargo, Job
-from tensorkiln.cluster.policy import Cause, Failure
+from tensorkiln.cluster.network import endpoint, node_host
+from tensorkiln.cluster.policy import Cause, Failure, FailureError
 from tensorkiln.cluster.process import Orders
-from tensorkiln.cluster.wire import Channel, dial, keep_alive
+from tensorkiln.cluster.wire import Channel, dial, keep_alive, listening_socket
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 
 _OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
@@ -31,9 +33,12 @@ class Node:
         keep_alive(connection, 4 * orders.ticket.timeouts.heartbeat)
         self._channel = Channel(connection)
         self._asking = threading.Lock()
-        self.host = self._channel.local_host
-        """This machine's address on the network that leads to the supervisor."""
         self.job: Job = self._request("node", orders.index, orders.attempt)
+
+    @functools.cached_property
+    def host(self) -> str:
+        """This machine's address: the user's choice, or else on the network that leads to the supervisor."""
+        return node_host(self._channel.local_host)
 
     def ask(self, request: str, *arguments: Any) -> Any:
         """Has the job's `Service` answer."""
@@ -42,6 +47,14 @@ class Node:
     def meet(self, value: Any) -> list[Any]:
         """Waits for every node to call this, and returns their values by index."""
         return self._request("meet", value)
+
+    def meet_at_free_ports(self) -> list[str]:
+        """A "host:port" for each node, which is free for it to bind."""
+        # Held until every node has one, so that no two nodes of a host get the same port.
+        with listening_socket(self.host) as reserved:
+            addresses = self.meet(endpoint(self.host, reserved.getsockname()[1]))
+        self.meet(None)  # or a quick node could dial the reservation of a slow one
+        return addresses
 
     def cargo(self) -> Cargo:
         """Waits until every agent has spilled its rows."""
@@ -79,6 +92,8 @@ def _pickled(value: Any) -> bytes:
 
 
 def _failure(name: str, error: BaseException) -> Failure:
+    if isinstance(error, FailureError):
+        return error.failure
     if isinstance(error, PeerLostError):
         return Failure(Cause.PEER_SILENT, f"{name} lost touch with a peer: {error}")
     if isinstance(error, TensorkilnError) and type(error).__module__ == TensorkilnError.__module__:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from tensorkiln.cluster.gang import Gang
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Service, Ticket
+from tensorkiln.cluster.network import DRIVER_HOST, driver_host
 from tensorkiln.cluster.stage import AgentTask, MakeLoader, Stage
 from tensorkiln.cluster.supervisor import Supervisor, supervise
 from tensorkiln.cluster.wire import Address, Listener, dial
@@ -30,11 +31,11 @@ _NOWHERE = "none"
 
 def run_on_spark(job: Job, service: Service, spark: Any, frame: Any, make_loader: MakeLoader) -> list[Any]:
     """`frame` has a partition for each node."""
-    chosen = os.environ.get("TENSORKILN_DRIVER_HOST")
+    chosen = os.environ.get(DRIVER_HOST)
     if chosen == _NOWHERE and not is_connect(spark):
         chosen = None  # classic executors always reach their driver
     if chosen or is_connect(spark) or is_on_this_machine(spark):
-        host = bind = chosen or "127.0.0.1"
+        host = bind = driver_host(chosen) if chosen else "127.0.0.1"
     else:
         host = setting(spark, "spark.driver.host")
         bind = setting(spark, "spark.driver.bindAddress", host)

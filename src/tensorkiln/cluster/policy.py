@@ -29,6 +29,21 @@ class Failure:
     cause: Cause
     message: str
     kind: type[TensorkilnError] = ClusterError
+    exit_code: int | None = None
+    """Of the process that failed: negative for a signal."""
+
+
+class FailureError(Exception):
+    """Raised by a node's program to report a failure in its own words."""
+
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure)
+        self.failure = failure
+
+
+class RestartsSpentError(ClusterError):
+    failure: Failure
+    """The one that found no restart left."""
 
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
@@ -40,10 +55,12 @@ def decide(failure: Failure, restarts: int, max_restarts: int) -> Action:
     if failure.cause is Cause.ERROR:
         raise failure.kind(failure.message)
     if restarts >= max_restarts:
-        raise ClusterError(
+        error = RestartsSpentError(
             f"{failure.message[0].upper()}{failure.message[1:]}, and max_restarts={max_restarts} allows no "
             "further restart. Remove the cause, or raise `max_restarts`."
         )
+        error.failure = failure
+        raise error
     return Action.RELAUNCH_AGENTS if failure.cause is Cause.AGENT_LOST else Action.RESTART_NODES
 
 

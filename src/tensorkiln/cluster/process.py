@@ -15,13 +15,13 @@ from typing import IO
 import psutil
 
 from tensorkiln.cluster.job import Ticket
+from tensorkiln.cluster.lines import LONGEST_LINE, lines_of
 from tensorkiln.cluster.placement import Placement
 from tensorkiln.noise import without_noise
 
 # Waits for its agent's pipe to close, however the agent ends. Unlike a thread of the node it works when
 # the node is frozen or holds the interpreter's lock, and it ends the node's children too.
 _WATCHDOG = 'trap "" HUP INT TERM; read -r line; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
-_LONGEST_LINE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,6 @@ def _environment(placement: Placement, variables: Mapping[str, str | None]) -> d
 
 def _relay_lines(pipe: IO[bytes], stream: str, relay: Callable[[str, str], None]) -> None:
     with pipe:
-        raw = iter(lambda: pipe.readline(_LONGEST_LINE), b"")
-        lines = (each.decode(errors="replace").rstrip("\r\n").rpartition("\r")[2] for each in raw)
+        lines = lines_of(iter(lambda: os.read(pipe.fileno(), LONGEST_LINE), b""))
         for line in without_noise(lines) if stream == "stderr" else lines:
             relay(stream, line)

@@ -1,5 +1,6 @@
 """Runs a job to its end: launches the agents, starts the nodes, and does what the policy says on a failure."""
 
+import dataclasses
 import logging
 import pickle
 import secrets
@@ -98,7 +99,7 @@ class _Watch:
         self._failed: set[int] = set()
 
     def until_the_end(self) -> list[bytes] | Failure:
-        workers, waited = set(range(self._job.workers)), 0.0
+        workers, waited = self._job.awaited, 0.0
         for event in self._gang.events():
             was_well = not self._failures
             self._note(event)
@@ -150,7 +151,7 @@ class _Watch:
             return Failure(Cause.ERROR, f"The process of {name} could not start:\n{lines}")
         if code == CUT_OFF:
             return Failure(Cause.PEER_SILENT, f"{name} lost its connection to the driver")
-        return Failure(Cause.NODE_LOST, f"{name} {describe_exit(code)}")
+        return Failure(Cause.NODE_LOST, f"{name} {describe_exit(code)}", exit_code=code)
 
     def _explained(self, failure: Failure) -> Failure:
         if failure.cause is Cause.PEER_SILENT and self._job.max_restarts == 0 and self._values:
@@ -164,7 +165,7 @@ class _Watch:
                 f" (the workers' address space is limited to {min(limits) >> 20} MiB, and TensorFlow reserves "
                 "several GiB: if memory ran out, unset spark.executor.pyspark.memory or `ulimit -v`)"
             )
-            return Failure(failure.cause, failure.message + hint, failure.kind)
+            return dataclasses.replace(failure, message=failure.message + hint)
         return failure
 
 

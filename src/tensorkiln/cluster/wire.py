@@ -10,7 +10,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.errors import ClusterError, PeerLostError
+from tensorkiln.cluster.ports import listening_socket
+from tensorkiln.errors import PeerLostError
 
 Address = tuple[str, int]
 HANDSHAKE_SECONDS = 20.0
@@ -36,9 +37,11 @@ def dial(address: Address, secret: bytes, seconds: float = HANDSHAKE_SECONDS) ->
 class Listener:
     """Hands each connection that proves itself to `accept`, in a thread of its own, and drops the rest."""
 
-    def __init__(self, host: str, secret: bytes, accept: Callable[[socket.socket], None]) -> None:
+    def __init__(
+        self, host: str, secret: bytes, accept: Callable[[socket.socket], None], ports: range | None = None
+    ) -> None:
         self._secret, self._accept = secret, accept
-        self._socket = listening_socket(host)
+        self._socket = listening_socket(host, ports)
         self.port: int = self._socket.getsockname()[1]
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -100,14 +103,6 @@ class Channel:
 
     def close(self) -> None:
         shut(self._socket)
-
-
-def listening_socket(host: str) -> socket.socket:
-    try:
-        family = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, 0), family=family, backlog=1024)
-    except OSError as error:
-        raise ClusterError(f"Cannot listen on {host} ({error}). Give an address of this machine.") from None
 
 
 def shut(connection: socket.socket) -> None:

@@ -170,7 +170,7 @@ def _user_modules(names: set[str]) -> dict[str, Module]:
         )
         if module.folders is not None:
             waiting.update(f"{name}.{child}" for child in names if "." not in child)
-        waiting.update(_imports(module.source, name if module.folders is not None else parent))
+        waiting.update(imports_in(module.source, name if module.folders is not None else parent))
     return modules
 
 
@@ -195,7 +195,7 @@ def _find(name: str) -> Module | None:
     return Module(spec.origin, b"", folders) if spec.origin and is_source else None
 
 
-def _imports(source: bytes, package: str) -> Iterator[str]:
+def imports_in(source: bytes, package: str) -> Iterator[str]:
     # From bytecode, because Python 3.11's ast.parse fails at random when two threads call it.
     try:
         waiting = [compile(source, "<module>", "exec", dont_inherit=True)]

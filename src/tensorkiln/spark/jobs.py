@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.errors import ClusterError
-from tensorkiln.spark.session import is_connect
+from tensorkiln.spark.session import is_connect, summary_of
 
 _CANCEL_SECONDS = 10
 _INHERITED_PROPERTIES = ("spark.scheduler.pool",)
@@ -87,9 +87,3 @@ def reading_data() -> Iterator[None]:
         yield
     except Exception as error:
         raise ClusterError(f"Spark failed while it read the data. {summary_of(error)}") from error
-
-
-def summary_of(error: BaseException) -> str:
-    """A failed job's message without its Java frames."""
-    lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
-    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]

@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import ArgumentError, ClusterError, DataError
+from tensorkiln.errors import ArgumentError, ClusterError, DataError, TensorkilnError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -60,6 +60,36 @@ def session_from(spark: Any) -> Any:
             "Pass that session, or stop it first."
         )
     return running or SparkSession.builder.master(spark).getOrCreate()
+
+
+@contextlib.contextmanager
+def command_session(master: str | None) -> Iterator[Any]:
+    """The session for a command's --spark, if any. One that is started here is stopped at the end."""
+    if master is None:
+        yield None
+        return
+    was_running = "pyspark.sql" in sys.modules and sys.modules["pyspark.sql"].SparkSession.getActiveSession()
+    try:
+        spark = session_from(master)
+    except TensorkilnError:
+        raise
+    except Exception as error:
+        raise ClusterError(
+            f"Spark could not start a session on {master!r}. Check that URL, that the master is up, and Java's "
+            f"messages above. {summary_of(error)}"
+        ) from error
+    try:
+        yield spark
+    finally:
+        if not was_running:
+            with contextlib.suppress(Exception):  # a JVM that is gone must not hide why the job ended
+                spark.stop()
+
+
+def summary_of(error: BaseException) -> str:
+    """A failed job's message without its Java frames."""
+    lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
+    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]
 
 
 def setting(spark: Any, key: str, default: str = "") -> str:

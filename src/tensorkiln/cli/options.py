@@ -1,0 +1,44 @@
+"""Options that several commands share."""
+
+import argparse
+import contextlib
+from collections.abc import Callable, Iterator
+
+from tensorkiln.errors import ClusterError
+
+_FLAGS = {"`workers`": "-n", "gpus=True": "--gpus", "`spark` to train": "--spark to run"}
+
+
+def at_least(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, but got {text!r}")
+        return int(text)
+
+    return count
+
+
+def add_spark(parser: argparse.ArgumentParser) -> None:
+    def master(text: str) -> str:
+        if not text.strip():
+            raise argparse.ArgumentTypeError("expected the URL of a master, but got nothing")
+        return text
+
+    parser.add_argument(
+        "--spark", type=master, metavar="MASTER", help="use the executors of this master or sc:// server"
+    )
+
+
+def with_flags(message: str) -> str:
+    """The gang's errors name Python's arguments, and a command's user knows flags."""
+    for argument, flag in _FLAGS.items():
+        message = message.replace(argument, flag)
+    return message
+
+
+@contextlib.contextmanager
+def in_flags() -> Iterator[None]:
+    try:
+        yield
+    except ClusterError as error:
+        raise ClusterError(with_flags(str(error))) from None

@@ -94,7 +94,7 @@ def gang_frame(
                 if kind.typeName() == "array" and kind.elementType.typeName() not in _UNLIKELY:
                     tie_breakers[slots[name]] = None
             layouts.append(slots)
-            part = source.frame.select([f.col(_quoted(name)).alias(slot) for name, slot in slots.items()])
+            part = source.frame.select([f.col(quoted(name)).alias(slot) for name, slot in slots.items()])
             part = _in_turn(part) if seed is None else _hashed(part)
             if not only_hashed:
                 part = part.withColumn(
@@ -160,7 +160,7 @@ def _longs(values: Iterable[int]) -> Any:
     return f.split(f.lit(",".join(map(str, values))), ",").cast("array<long>")
 
 
-def _quoted(name: str) -> str:
+def quoted(name: str) -> str:
     return "`" + name.replace("`", "``") + "`"
 
 

@@ -1,6 +1,7 @@
 """Paths and URIs, and the one protocol by which anything is published."""
 
 from tensorkiln.storage.content import Content, Files
+from tensorkiln.storage.draft import SUCCESS, Draft, Part, drafting
 from tensorkiln.storage.failures import MissingError
 from tensorkiln.storage.folder import Folder
 from tensorkiln.storage.inputs import InputFile, Paths, find_files, is_paths
@@ -8,12 +9,16 @@ from tensorkiln.storage.saved_models import find_saved_model, is_saved_model, ne
 from tensorkiln.storage.scratch import scratch_folder
 
 __all__ = [
+    "SUCCESS",
     "Content",
+    "Draft",
     "Files",
     "Folder",
     "InputFile",
     "MissingError",
+    "Part",
     "Paths",
+    "drafting",
     "find_files",
     "find_saved_model",
     "is_paths",

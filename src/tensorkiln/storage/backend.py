@@ -1,6 +1,6 @@
 """The few operations that `Folder` needs of a store. They raise OSError or pyarrow's errors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import pyarrow as pa
@@ -25,7 +25,7 @@ class Backend(Protocol):
 
     def open(self, path: str) -> pa.NativeFile: ...
 
-    def put(self, path: str, pieces: Sequence[memoryview]) -> None:
+    def put(self, path: str, pieces: Iterable[memoryview]) -> None:
         """Writes a file durably, and makes its parents."""
 
     def append(self, path: str, pieces: Sequence[memoryview]) -> None: ...

@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -47,7 +47,7 @@ class Disk:
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()
 
-    def put(self, path: str, pieces: Sequence[memoryview]) -> None:
+    def put(self, path: str, pieces: Iterable[memoryview]) -> None:
         _make_folder(os.path.dirname(path))
         with open(path, "xb") as file:
             file.writelines(pieces)

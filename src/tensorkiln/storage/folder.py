@@ -2,7 +2,7 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -127,6 +127,26 @@ class Folder:
             else:
                 # In one piece: pyarrow commits what it has so far when a write is interrupted.
                 self._store.put(file.path, [memoryview(b"".join(pieces(content)))])
+
+    def stream(self, name: str, blocks: Iterable[memoryview]) -> int:
+        """Writes a new file as its content is made, and returns its size. A failure leaves part of it."""
+        file, size = self / name, 0
+
+        def counted() -> Iterator[memoryview]:
+            nonlocal size
+            for block in blocks:
+                size += block.nbytes
+                yield block
+
+        with explained("write", file._location, kinds=(OSError,)):
+            self._store.put(file.path, counted())
+        return size
+
+    def move(self, name: str, new_name: str) -> None:
+        """Renames a file. An object store copies it."""
+        file = self / new_name
+        with explained("write", file._location):
+            self._store.rename((self / name).path, file.path)
 
     def append(self, name: str, content: Content) -> None:
         """For a single writer. On an object store it rewrites the file, so keep such files small."""

@@ -2,7 +2,7 @@
 
 import errno
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -63,7 +63,7 @@ class Remote:
         with self.open(path) as file:
             return file.read()
 
-    def put(self, path: str, pieces: Sequence[memoryview]) -> None:
+    def put(self, path: str, pieces: Iterable[memoryview]) -> None:
         if self._is_hdfs:
             self._fs.create_dir(posixpath.dirname(path))
         # By default pyarrow would compress a file whose name ends in .gz.

@@ -1,0 +1,76 @@
+"""`tk.write_tfrecords`: a table as a folder of Examples or SequenceExamples."""
+
+import os
+import warnings
+from typing import Any
+
+import pyarrow as pa
+
+from tensorkiln.data.nesting import listed
+from tensorkiln.data.rdds import rdd_frame
+from tensorkiln.data.tables import is_table, require_unique, table_source
+from tensorkiln.data.tfrecord.compression import CODECS, Codec
+from tensorkiln.data.tfrecord.kinds import column_type, leaf_of, unfit
+from tensorkiln.data.tfrecord.on_spark import write_frame
+from tensorkiln.data.tfrecord.spark_types import from_spark
+from tensorkiln.data.tfrecord.writer import publish, write_parts
+from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.spark.session import is_frame, is_rdd
+from tensorkiln.storage import Folder, drafting
+
+
+def write_tfrecords(
+    data: Any, path: str | os.PathLike[str], *, compression: str | None = None, overwrite: bool = False
+) -> None:
+    """Writes a record for each row into the folder `path`, with the schema beside them and `_SUCCESS` last.
+
+    Spark data is written by the executors. `compression` is "gzip" or "zlib". With `overwrite`, all that the
+    folder holds is replaced, once the new parts are complete.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"`path` is a {type(path).__name__}. Pass the data first, then a folder's path.")
+    if not isinstance(overwrite, bool):
+        raise ArgumentError(f"`overwrite` is {overwrite!r}. Pass True or False.")
+    codec, folder = _codec(compression), Folder(path)
+    data = rdd_frame(data) if is_rdd(data) else data
+    if is_frame(data):
+        fields = [(field.name, from_spark(field.name, field.dataType)) for field in data.schema]
+    else:
+        data = _table(data)
+        fields = [(field.name, column_type(field.name, field.type)) for field in data.schema]
+    if not fields:
+        raise DataError("The data has no columns, so there is nothing to write.")
+    require_unique([name for name, _ in fields])
+    schema = pa.schema(fields)
+    with drafting(folder, overwrite) as draft:
+        if doubles := [name for name, kind in fields if leaf_of(kind) == pa.float64()]:
+            warnings.warn(
+                f"TFRecords hold 32-bit floats, so the doubles in {listed(doubles)} are rounded to about 7 "
+                "digits. Cast them to float32 to say that this is meant.",
+                stacklevel=2,
+            )
+        if is_frame(data):
+            parts = write_frame(data, draft, schema, codec)
+        else:
+            parts = write_parts(draft, data.to_batches(), schema, codec)
+        publish(draft, parts, schema, codec)
+
+
+def _codec(compression: Any) -> Codec | None:
+    if compression is None or compression == "":  # TensorFlow's word for none.
+        return None
+    if not isinstance(compression, str) or compression.lower() not in CODECS:
+        raise ArgumentError(f"`compression` is {compression!r}. Pass 'gzip', 'zlib' or None.")
+    return CODECS[compression.lower()]
+
+
+def _table(data: Any) -> pa.Table:
+    if not is_table(data):
+        raise ArgumentError(
+            f"`data` is a {type(data).__name__}. Pass a Spark DataFrame or RDD, a pandas DataFrame, an Arrow "
+            "table or a dict of arrays."
+        )
+    source = table_source(data)
+    for name, kind in source.unusable.items():
+        raise unfit(name, kind)
+    return source.table

@@ -1,0 +1,67 @@
+"""Has protobuf rewrite unusual encodings in the usual one, which is all that `wire` reads."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data.tfrecord.framing import BadRecord, Records
+from tensorkiln.data.tfrecord.wire import Spans, contents
+
+# Each message's fields, numbered from 1. An Example is a SequenceExample with only a context. Maps are spelled
+# out as lists of entries, because protobuf's runtime drops a map entry that has an unknown field.
+_MESSAGES = {
+    "Record": ["Features", "FeatureLists"],
+    "Features": ["repeated FeatureEntry"],
+    "FeatureEntry": ["bytes", "Feature"],
+    "FeatureLists": ["repeated FeatureListEntry"],
+    "FeatureListEntry": ["bytes", "FeatureList"],
+    "FeatureList": ["repeated Feature"],
+    "Feature": ["BytesList", "FloatList", "Int64List"],
+    "BytesList": ["repeated bytes"],
+    "FloatList": ["repeated float"],
+    "Int64List": ["repeated int64"],
+}
+
+
+def regular(records: Records) -> Records:
+    from google.protobuf.message import DecodeError
+
+    record_class, rewritten = _record_class(), []
+    for row, (start, end) in enumerate(zip(*records.spans, strict=True)):
+        try:
+            record = record_class.FromString(records.data[start:end].tobytes())
+        except DecodeError:
+            raise BadRecord(
+                row, "is neither an Example nor a SequenceExample. Only those are read."
+            ) from None
+        record.DiscardUnknownFields()
+        rewritten.append(record.SerializeToString())
+    data, offsets = contents(
+        pa.array([*rewritten, b"\0"], pa.large_binary())
+    )  # NumPy can't take from nothing.
+    return Records(data, Spans(np.array(offsets[:-2]), np.array(offsets[1:-1])))
+
+
+@functools.cache
+def _record_class() -> Any:
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+    file = descriptor_pb2.FileDescriptorProto(name="record.proto", syntax="proto3")
+    for name, fields in _MESSAGES.items():
+        message = file.message_type.add(name=name)
+        for number, words in enumerate(map(str.split, fields), 1):
+            field = message.field.add(name=f"field{number}", number=number)
+            field.label = field.LABEL_REPEATED if words[0] == "repeated" else field.LABEL_OPTIONAL
+            if words[-1] in _MESSAGES:
+                field.type, field.type_name = field.TYPE_MESSAGE, f".{words[-1]}"
+            else:
+                field.type = getattr(field, f"TYPE_{words[-1].upper()}")
+            if name == "Feature":
+                field.oneof_index = 0
+        if name == "Feature":
+            message.oneof_decl.add(name="kind")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("Record"))

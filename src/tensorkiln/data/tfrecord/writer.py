@@ -1,0 +1,49 @@
+"""Writes batches of rows as part files, and publishes them with their schema."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+
+import pyarrow as pa
+
+from tensorkiln.data.tfrecord import sidecar
+from tensorkiln.data.tfrecord.compression import BLOCK_BYTES, Codec
+from tensorkiln.data.tfrecord.encode import encode
+from tensorkiln.storage import Draft, Part
+
+PART_BYTES = 1 << 30  # publishing on S3 copies each part, which works up to 5 GB
+_MOST_ROWS = 16384
+
+
+def write_parts(
+    draft: Draft, batches: Iterable[pa.RecordBatch], schema: pa.Schema, codec: Codec | None
+) -> list[Part]:
+    """No rows make no part."""
+    blocks = (encode(rows, schema) for batch in batches for rows in _slices(batch))
+    return [_add(draft, _one_part(itertools.chain([first], blocks)), codec) for first in blocks]
+
+
+def publish(draft: Draft, parts: Sequence[Part], schema: pa.Schema, codec: Codec | None) -> None:
+    suffix = codec.suffix if codec else ""
+    parts = parts or [_add(draft, [], codec)]  # So that a glob still finds the data set.
+    digits = max(5, len(str(len(parts) - 1)))
+    named = {f"part-r-{number:0{digits}}{suffix}": part for number, part in enumerate(parts)}
+    sizes = {name: part.size for name, part in named.items()}
+    draft.publish(named, sidecar.NAME, sidecar.describe(schema, sizes))
+
+
+def _add(draft: Draft, blocks: Iterable[memoryview], codec: Codec | None) -> Part:
+    return draft.add(codec.compress(blocks) if codec else blocks)
+
+
+def _slices(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    step = max(1, min(_MOST_ROWS, BLOCK_BYTES * len(batch) // max(batch.nbytes, 1)))
+    return (batch.slice(first, step) for first in range(0, len(batch), step))
+
+
+def _one_part(blocks: Iterator[memoryview]) -> Iterator[memoryview]:
+    size = 0
+    for block in blocks:
+        yield block
+        size += block.nbytes
+        if size >= PART_BYTES:
+            return

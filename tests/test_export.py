@@ -121,7 +121,7 @@ def test_predict_takes_a_saved_model_made_otherwise(tmp_path):
     scored = tk.predict(tmp_path, pa.table({"name": ["é", "b"], "items": [[1, 2], [3]]})).to_pydict()
     assert (scored["total"], scored["twice"], scored["greeting"]) == (
         [3, 3],
-        [[2, 4], [6, 0]],
+        [[2, 4], [6]],
         ["hi é", "hi b"],
     )
     with pytest.raises(tk.TensorkilnError, match=r"needs a model that tk\.fit made"):

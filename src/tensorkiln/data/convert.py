@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.nesting import STRING, Level, single, take_apart, value_dtype
+from tensorkiln.data.nesting import STRING, Level, is_list, single, take_apart, value_dtype
 from tensorkiln.errors import ArgumentError, DataError
 
 Scalar = bool | int | float | str | bytes
@@ -41,10 +41,14 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
     if value_dtype(array.type) is None:
         raise unusable_type(spec.column, str(array.type))
     levels, leaves = take_apart(array)
+    if _is_untyped(array.type) and len(levels) < len(spec.shape) and (spec.varies or not levels):
+        # Nothing but nulls and empty lists, whose type does not say how deep they would be nested.
+        while len(levels) < (len(spec.shape) if spec.varies else 1):
+            levels, leaves = (
+                [*levels, Level(np.zeros(len(leaves), np.int64), np.ones(len(leaves), bool))],
+                leaves[:0],
+            )
     null_lists = sum(level.null_count for level in levels)
-    if pa.types.is_null(array.type) and spec.shape:
-        levels, leaves = [Level(np.zeros(len(array), np.int64), np.ones(len(array), bool))], leaves[:0]
-        null_lists = len(array)
     if null_lists and spec.fill is None:
         raise missing_values(spec.column, null_lists, "nulls")
     values = _values(leaves, spec)
@@ -99,6 +103,10 @@ def check_integers(spec: ColumnSpec, low: int, high: int) -> None:
         "Give it an input of its own with dtype='int64', scale it in `transform`, leave it out with "
         "`features`, or cast the column to a float type if rounding is fine."
     )
+
+
+def _is_untyped(kind: pa.DataType) -> bool:
+    return _is_untyped(kind.value_type) if is_list(kind) else pa.types.is_null(kind)
 
 
 def _holds(target: np.dtype, low: float, high: float, whole: bool) -> bool:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.data.nesting import listed
-from tensorkiln.errors import ModelError
+from tensorkiln.errors import DataError, ModelError
 from tensorkiln.model.manifest import SIGNATURE, Output
 from tensorkiln.noise import import_tensorflow_quietly
 
@@ -31,7 +31,7 @@ class LoadedModel:
                 "Export it with one."
             )
         self._signature = signatures.get(SIGNATURE) or next(iter(signatures.values()))
-        self._constant = tf.convert_to_tensor
+        self._constant, self._refusal = tf.convert_to_tensor, tf.errors.InvalidArgumentError
         inputs, outputs = self._signature.structured_input_signature[1], self._signature.structured_outputs
         for name, tensor in (inputs | outputs).items():
             if not tensor.shape.rank or tensor.shape[0] is not None:
@@ -49,4 +49,11 @@ class LoadedModel:
 
     def __call__(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         tensors = {name: self._constant(values, self.inputs[name].dtype) for name, values in inputs.items()}
-        return {name: tensor.numpy() for name, tensor in self._signature(**tensors).items()}
+        try:
+            return {name: tensor.numpy() for name, tensor in self._signature(**tensors).items()}
+        except self._refusal as error:
+            shapes = {name: values.shape[1:] for name, values in inputs.items()}
+            raise DataError(
+                f"The model cannot score rows with the shapes {shapes}. Check their values and lengths. "
+                f"TensorFlow says: {error.message.strip()[-600:]}"
+            ) from error

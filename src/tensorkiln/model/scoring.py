@@ -19,6 +19,8 @@ from tensorkiln.data.tables import nested
 from tensorkiln.errors import DataError, ModelError
 from tensorkiln.model.loader import LoadedModel
 from tensorkiln.model.manifest import MANIFEST, Manifest, Output
+from tensorkiln.model.padding import Arrays, ListScoring, Part
+from tensorkiln.model.recipe import Picture
 from tensorkiln.storage import Folder, scratch_folder
 
 _VALUES_PER_CALL = 1 << 21
@@ -36,6 +38,8 @@ class Scorer:
     inputs: Mapping[str, ColumnSpec]
     outputs: Mapping[str, Output]
     batch_size: int | None
+    pictures: Mapping[str, Picture]
+    """The columns of encoded images."""
 
     @classmethod
     def of(cls, files: Mapping[str, bytes], where: str, batch_size: int | None) -> "Scorer":
@@ -46,8 +50,8 @@ class Scorer:
         unpack = functools.partial(_write, files)
         if MANIFEST in files:
             manifest = Manifest.from_bytes(files[MANIFEST], where)
-            inputs = {manifest.arguments[name]: spec for name, spec in manifest.recipe.features.items()}
-            outputs = manifest.outputs
+            inputs = {manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()}
+            outputs, pictures = manifest.outputs, manifest.recipe.pictures
         else:
             model = _load(digest.hexdigest(), where, unpack)
             specs = (
@@ -55,7 +59,8 @@ class Scorer:
                 for name, each in model.inputs.items()
             )
             inputs, outputs = {spec.column: with_fill_and_pad(spec, {}, {}) for spec in specs}, model.outputs
-        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size)
+            pictures = {}
+        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size, pictures)
 
     @property
     def columns(self) -> list[str]:
@@ -76,22 +81,34 @@ class Scorer:
         """The added columns for these rows."""
         if not rows.num_rows:
             return [pa.array([], field.type) for field in self.schema]
-        model = _load(self.digest, self.where, self.unpack)
+        model = functools.partial(_checked_call, _load(self.digest, self.where, self.unpack))
         step = self.batch_size or self._rows_per_call(rows)
+        if any(spec.varies for spec in self.inputs.values()):
+            used = rows.select(self.columns)
+            return self._in_order(list(ListScoring(model, self.inputs, self.outputs, used, step).parts()))
         pieces: dict[str, list[pa.Array]] = {name: [] for name in self.outputs}
         for first in range(0, rows.num_rows, step):
             batch = rows.slice(first, step)
             results = model({name: to_numpy(batch[spec.column], spec) for name, spec in self.inputs.items()})
             for name, output in self.outputs.items():
-                if len(results[name]) != batch.num_rows:
-                    raise ModelError(
-                        f"Output {name!r} has {len(results[name])} rows for {batch.num_rows} inputs."
-                    )
                 pieces[name].append(_to_column(results[name], output, name))
         return [pa.concat_arrays(arrays) for arrays in pieces.values()]
 
+    def _in_order(self, parts: list[Part]) -> list[pa.Array]:
+        places = np.argsort(np.concatenate([numbers for numbers, _ in parts]))
+        columns = []
+        for name, output in self.outputs.items():
+            values, levels = zip(*(trimmed[name] for _, trimmed in parts), strict=True)
+            column = _flat(np.concatenate(values), output, name)
+            for lengths in [] if output.shape == (1,) else reversed(list(zip(*levels, strict=True))):
+                offsets = np.concatenate([[0], *lengths]).cumsum()
+                column = pa.ListArray.from_arrays(pa.array(offsets, pa.int32()), column)
+            columns.append(column.take(places))
+        return columns
+
     def _rows_per_call(self, rows: pa.RecordBatch) -> int:
         values = sum(math.prod(size or 1 for size in output.shape) for output in self.outputs.values())
+        values += sum(map(math.prod, self.pictures.values()))
         for spec in self.inputs.values():
             if spec.varies or spec.dtype == STRING:
                 profile = ColumnProfile.of(rows[spec.column])
@@ -115,6 +132,14 @@ def _load(digest: str, where: str, unpack: Callable[[Path], None]) -> LoadedMode
         return _loaded[digest]
 
 
+def _checked_call(model: LoadedModel, inputs: Arrays) -> Arrays:
+    results, count = model(inputs), len(next(iter(inputs.values())))
+    for name, values in results.items():
+        if len(values) != count:
+            raise ModelError(f"Output {name!r} has {len(values)} rows for {count} inputs.")
+    return results
+
+
 def _write(files: Mapping[str, bytes], folder: Path) -> None:
     for name, content in files.items():
         Folder(folder).write(name, content)
@@ -127,13 +152,17 @@ def _value_type(dtype: str) -> pa.DataType:
     return pa.from_numpy_dtype(np.dtype(widened.get(dtype, "int64" if dtype.startswith("uint") else dtype)))
 
 
-def _to_column(values: np.ndarray, output: Output, name: str) -> pa.Array:
+def _flat(values: np.ndarray, output: Output, name: str) -> pa.Array:
     kind = _value_type(output.dtype)
     try:
-        flat = pa.array(values.reshape(-1).astype(kind.to_pandas_dtype(), copy=False)).cast(kind)
+        return pa.array(values.reshape(-1).astype(kind.to_pandas_dtype(), copy=False)).cast(kind)
     except pa.ArrowInvalid:
         raise DataError(
             f"Output {name!r} holds bytes that are not UTF-8. Encode them, e.g. as base64."
         ) from None
+
+
+def _to_column(values: np.ndarray, output: Output, name: str) -> pa.Array:
+    flat = _flat(values, output, name)
     column = flat if output.shape == (1,) else nested(flat, values.shape)
     return column.cast(variable_lists(column.type))

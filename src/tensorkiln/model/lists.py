@@ -1,0 +1,79 @@
+"""The lengths of some rows' lists, and outputs cut to them."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data.convert import ColumnSpec
+from tensorkiln.data.nesting import longest_lists, take_apart
+
+Axis = tuple[str, int]
+"""An input, and a level of its lists whose length is open."""
+Followed = Sequence[Sequence[Axis]]
+"""For each axis of an output's rows, the input axes whose length it takes. None do for most."""
+
+
+class Lists:
+    def __init__(self, rows: pa.RecordBatch, inputs: Mapping[str, ColumnSpec]) -> None:
+        self.rows = rows
+        self.longest: dict[Axis, np.ndarray] = {}
+        """Each row's longest list."""
+        self._inputs = inputs
+        count = rows.num_rows
+        for name, spec in inputs.items():
+            if spec.varies:
+                found = longest_lists(rows[spec.column], np.arange(count), count).T
+                for level, size in enumerate(spec.shape):
+                    if size is None:
+                        self.longest[name, level] = (
+                            found[level] if level < len(found) else np.zeros(count, int)
+                        )
+
+    def take(self, indices: np.ndarray) -> "Lists":
+        part = object.__new__(Lists)
+        part.rows, part._inputs = self.rows.take(indices), self._inputs
+        part.longest = {axis: lengths[indices] for axis, lengths in self.longest.items()}
+        return part
+
+    def by_shape(self) -> list[np.ndarray]:
+        """The rows, in groups within which none is padded for another's sake."""
+        shapes = np.maximum(np.stack(list(self.longest.values())), 1)
+        order = np.lexsort(shapes)
+        return np.split(order, np.flatnonzero(np.diff(shapes[:, order]).any(axis=0)) + 1)
+
+    def alike(self) -> list[list[Axis]]:
+        """The axes, in groups that have the same lengths in all of these rows."""
+        groups: dict[tuple[int, bytes, bytes], list[Axis]] = {}
+        for axis, longest in self.longest.items():
+            groups.setdefault((axis[1], longest.tobytes(), self._lengths(axis).tobytes()), []).append(axis)
+        return list(groups.values())
+
+    def trimmed(self, values: np.ndarray, followed: Followed) -> tuple[np.ndarray, list[np.ndarray]]:
+        """An output without its padding: the flat values, and the lengths of the lists at each level."""
+        owners, levels = np.arange(len(values)), []
+        for level, axes in enumerate(followed):
+            size = values.shape[1]
+            if axes:
+                lengths = np.minimum(np.max([self._kept(a, level, followed, owners) for a in axes], 0), size)
+                values = values[np.arange(size) < lengths[:, None]]
+            else:
+                lengths = np.full(len(values), size)
+                values = values.reshape(len(values) * size, *values.shape[2:])
+            levels.append(lengths)
+            if any(followed[level + 1 :]):
+                owners = np.repeat(owners, lengths)
+        return values, levels
+
+    def _kept(self, axis: Axis, level: int, followed: Followed, owners: np.ndarray) -> np.ndarray:
+        """Each inner list's own length, if the output nests as the input does. Otherwise its row's longest."""
+        name, depth = axis
+        if 0 < level == depth and all((name, outer) in followed[outer] for outer in range(level)):
+            lengths = self._lengths(axis)
+            if len(lengths) == len(owners):
+                return lengths
+        return self.longest[axis][owners]
+
+    def _lengths(self, axis: Axis) -> np.ndarray:
+        levels, _ = take_apart(self.rows[self._inputs[axis[0]].column], densify=False)
+        return levels[axis[1]].lengths if axis[1] < len(levels) else np.zeros(0, np.int64)

@@ -10,17 +10,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
 
 @pytest.fixture
 def run_example(tmp_path):
-    def run(name, figure, data_dir=None):
+    def run(name, figure, data_dir=None, *flags):
         cwd = tmp_path / "cwd"
         cwd.mkdir()
         arguments = ["--data-dir", data_dir] if data_dir else []
-        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
+        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments, *flags]
         done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
         assert done.returncode == 0, done.stdout + done.stderr
         assert list(cwd.iterdir()) == []
@@ -34,7 +35,7 @@ def run_example(tmp_path):
 @pytest.fixture
 def real_data():
     if not os.environ.get("TENSORKILN_DATA"):
-        pytest.skip("set TENSORKILN_DATA to a folder that holds mnist/ and movielens/")
+        pytest.skip("set TENSORKILN_DATA to a folder that holds mnist/, movielens/ and california-housing/")
     return Path(os.environ["TENSORKILN_DATA"]).resolve()
 
 
@@ -88,3 +89,18 @@ def test_mnist(run_example, real_data):
 @pytest.mark.slow
 def test_movielens(run_example, real_data):
     assert run_example("movielens", "Held-out RMSE", real_data / "movielens") <= 0.86
+
+
+@pytest.mark.slow
+def test_housing(run_example, real_data):
+    assert run_example("housing", "Held-out RMSE", real_data / "california-housing") < 62_000
+
+
+@pytest.mark.slow
+def test_cats_vs_dogs_on_synthetic_files(run_example, tmp_path):
+    (tmp_path / "train").mkdir()
+    for kind, colour in {"cat": "red", "dog": "blue"}.items():
+        for number in (1, 2, 3, 4, 801):
+            Image.new("RGB", (40, 30), colour).save(tmp_path / "train" / f"{kind}.{number}.jpg")
+    flags = "--num_epochs", "6", "--batch_size", "4"
+    assert run_example("cats_vs_dogs", "Held-out accuracy", tmp_path, *flags) == 1

@@ -9,11 +9,27 @@ if TYPE_CHECKING:
     from tensorkiln.api.context import Context
     from tensorkiln.api.evaluate import evaluate
     from tensorkiln.api.fit import fit
+    from tensorkiln.api.images import images
     from tensorkiln.api.predict import predict
+    from tensorkiln.api.read_tfrecords import read_tfrecords
     from tensorkiln.api.result import Result
     from tensorkiln.api.run import run
+    from tensorkiln.api.vocabulary import vocabulary
+    from tensorkiln.api.write_tfrecords import write_tfrecords
 
-__all__ = ["Context", "Result", "TensorkilnError", "evaluate", "fit", "predict", "run"]
+__all__ = [
+    "Context",
+    "Result",
+    "TensorkilnError",
+    "evaluate",
+    "fit",
+    "images",
+    "predict",
+    "read_tfrecords",
+    "run",
+    "vocabulary",
+    "write_tfrecords",
+]
 
 
 def __getattr__(name: str) -> Any:

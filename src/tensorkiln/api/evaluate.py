@@ -9,10 +9,15 @@ from typing import Any
 from tensorkiln.api.display import Display
 from tensorkiln.api.fit import require_build
 from tensorkiln.api.gang import keras_job
-from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order, launch, spark_for
+from tensorkiln.api.joined import Team, team_for
+from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order
+from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, require_ours, saved_model_of, trained_of
 from tensorkiln.cluster.job import Service
-from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.data.files import FileSource
+from tensorkiln.data.nesting import STRING
+from tensorkiln.data.reading import reading_of
+from tensorkiln.data.sources import FunctionSource, Source, source_of
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, Manifest
 from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored
 from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
@@ -36,23 +41,44 @@ def evaluate(
     The label and weight columns and the batch size are those of training, unless given. From a path, Keras
     rebuilds the model; `build` is needed only where it cannot, as for a lambda or an unknown class.
     """
-    count = check_gang(workers, gpus, 0)
+    check_gang(workers, gpus, 0)
     require_count("batch_size", batch_size, optional=True)
     require_flag("verbose", verbose)
     if build is not None:
         require_build(build)
+    label, source = selection_of("label", label), source_of(data)
+    team = team_for("evaluate", [source], spark, workers)
+    arguments = {"label": label, "weight": weight, "batch_size": batch_size and int(batch_size), "gpus": gpus}
+    arguments["model"] = f"a Result at step {model.step}" if isinstance(model, Result) else "a path"
+    with team.assembled(arguments), contextlib.closing(Display(verbose)) as display, with_remarks([source]):
+        stored, task, sets = _planned(team, model, data, source, label, weight, batch_size, build)
+        team.agree_on({"the data": sets[0][0] if sets else source})
+        job = keras_job(
+            task, {"build": task.build, "data": task.data.function}, team.workers, gpus, restarts=3
+        )
+        return team.launch(job, _Lender(stored, display), sets)[0]
+
+
+def _planned(
+    team: Team,
+    model: Result | Location,
+    data: Any,
+    source: Source,
+    label: Selection | None,
+    weight: str | None,
+    batch_size: int | None,
+    build: Callable[[], Any] | None,
+) -> tuple[Stored, Evaluation, list[Mixed]]:
+    """The model is the chief's, which alone may reach its path."""
     stored: Stored
     if isinstance(model, Result):
         trained = trained_of(model)
-        stored, recipe, transform, trained_size = (
-            trained.snapshot,
-            trained.recipe,
-            trained.transform,
-            trained.batch_size,
+        stored, recipe, trained_size = team.from_chief(
+            lambda: (trained.snapshot, trained.recipe, trained.batch_size)
         )
-        build, custom_objects = build or trained.build, {}
+        build, transform, custom_objects = build or trained.build, trained.transform, {}
     else:
-        stored, where = saved_model_of(model)
+        stored, where = team.from_chief(lambda: saved_model_of(model))
         require_ours(stored, where, "model")
         manifest = Manifest.from_bytes(stored[MANIFEST], where)
         recipe, transform, trained_size = manifest.recipe, None, manifest.batch_size
@@ -61,7 +87,6 @@ def evaluate(
         )
 
     # A label under another name is filled and padded as the remembered one was.
-    label = selection_of("label", label)
     old_labels = [spec for group in recipe.labels.values() for spec in group]
     renamed = list(zip(names_in(label), old_labels, strict=False))
     fill = {name: spec.fill for name, spec in renamed if spec.fill is not None}
@@ -71,20 +96,26 @@ def evaluate(
     specs += [recipe.weight] if recipe.weight and weight is None else []
     needed = list(dict.fromkeys([*(spec.column for spec in specs), *columns.targets]))
 
-    source = source_of(data)
+    if isinstance(source, FileSource):
+        source = source.with_text(spec.column for spec in specs if spec.dtype == STRING)
+    reading = reading_of(data, source)
+    reading.require_like(recipe.pictures)
     sets: list[Mixed] = []
     if not isinstance(source, FunctionSource):
         check_rows(
             source, "the data", needed, [*fill, *(spec.column for spec in specs if spec.fill is not None)]
         )
-        sets.append(in_any_order(source.select(needed)))
+        sets.append(in_any_order(source.select(reading.with_path(needed, source.columns))))
     function = source.function if isinstance(source, FunctionSource) else None
     task = Evaluation(
-        build, custom_objects, recipe, columns, DataSet("the data", "", function), batch_size or trained_size
+        build,
+        custom_objects,
+        recipe,
+        columns,
+        DataSet("the data", "", function, reading),
+        batch_size or trained_size,
     )
-    job = keras_job(task, {"build": build, "data": function}, count, gpus, restarts=3)
-    with contextlib.closing(Display(verbose)) as display:
-        return launch(job, _Lender(stored, display), sets, spark_for([source], spark, count))[0]
+    return stored, task, sets
 
 
 class _Lender(Service):

@@ -9,13 +9,17 @@ from typing import Any, Literal
 
 from tensorkiln.api.display import Display
 from tensorkiln.api.gang import keras_job
+from tensorkiln.api.joined import team_for
 from tensorkiln.api.keeper import Keeper
-from tensorkiln.api.launch import check_gang, in_any_order, launch, spark_for
+from tensorkiln.api.launch import check_gang, in_any_order
+from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, Trained, weights_of
 from tensorkiln.api.sets import gather_sets
 from tensorkiln.api.signals import deferring_sigterm
+from tensorkiln.cluster.job import Service
 from tensorkiln.data.sources import FunctionSource
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, ClusterError
+from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import RunFolder
 from tensorkiln.storage import scratch_folder
 from tensorkiln.train.messages import Outcome, Training
@@ -69,7 +73,8 @@ def fit(
 ) -> Result:
     """Trains the compiled Keras 3 model that `build()` returns, in step on `workers` processes.
 
-    With Spark data or `spark`, the workers run on Spark's executors; otherwise on this machine. `batch_size`
+    With Spark data or `spark`, the workers run on Spark's executors. In a cluster that a platform started,
+    every node's script makes this call and is one worker. Otherwise they run on this machine. `batch_size`
     is global and defaults to 32, and `shuffle` to True, unless `data` is a function whose dataset settles
     them. `epochs` and `max_steps` are totals, so calling again with the same `model_dir` resumes.
     docs/api.md describes every argument.
@@ -79,7 +84,7 @@ def fit(
     require(isinstance(model_dir, str | os.PathLike | None), "model_dir", model_dir, "a path or a URI")
     is_source = isinstance(warm_start, Result | str | os.PathLike | None)
     require(is_source, "warm_start", warm_start, "what tk.fit returned, or a path")
-    count = check_gang(workers, gpus, max_restarts)
+    check_gang(workers, gpus, max_restarts)
     is_function = callable(data)
     if is_function and shuffle:
         raise ArgumentError(
@@ -117,46 +122,68 @@ def fit(
         )
     training = Training(build, columns, settings, sets, _checked_callbacks(callbacks))
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
-    job = keras_job(training, parts | {"data": [each.function for each in sets]}, count, gpus, max_restarts)
-    session = spark_for(sources, spark, count)
+    team = team_for("fit", sources, spark, workers)
+    job = keras_job(
+        training, parts | {"data": [each.function for each in sets]}, team.workers, gpus, max_restarts
+    )
     mixed = [
         in_any_order(source) if number else (source, seed if settings.shuffle else None)
         for number, source in enumerate(sources)
         if not isinstance(source, FunctionSource)
     ]
 
-    folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
     display = Display(verbose, None if settings.totals[0] == float("inf") else int(settings.totals[0]))
     keeper: Keeper | None = None
 
     def request_stop() -> bool:
-        if keeper:
-            keeper.must_stop = True
-        return keeper is not None and keeper.is_training
+        if keeper is None:
+            return team.ask_chief_to_stop()
+        keeper.must_stop = True
+        return keeper.is_training
 
-    with deferring_sigterm(request_stop), folder.lease(), contextlib.closing(display):
-        keeper = Keeper(
-            folder,
-            settings,
-            display,
-            lambda: None if warm_start is None else weights_of(warm_start, "warm_start"),
-        )
-        if keeper.resumes and warm_start is not None:
-            display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
-        with contextlib.closing(keeper):
-            outcome: Outcome = launch(job, keeper, mixed, session)[0]
+    def keep_the_run() -> tuple[Outcome, Snapshot | None, str | None]:
+        nonlocal keeper
+        folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
+        with folder.lease():
+            keeper = Keeper(
+                folder,
+                settings,
+                display,
+                lambda: None if warm_start is None else weights_of(warm_start, "warm_start"),
+            )
+            if keeper.resumes and warm_start is not None:
+                display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
+            with contextlib.closing(keeper), with_remarks(sources):
+                outcome: Outcome = team.launch(job, keeper, mixed)[0]
         if outcome.was_terminated:
             display.say(
                 f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}."
             )
-    if keeper.resumes and outcome.progress.step == keeper.first_step:
-        display.say(
-            f"No step was trained: the run in {folder.folder.shown} had finished, at step {keeper.first_step}. "
-            "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
+        elif keeper.resumes and outcome.progress.step == keeper.first_step:
+            display.say(
+                f"No step was trained: the run in {folder.folder.shown} had finished, at step {keeper.first_step}. "
+                "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
+            )
+        return outcome, keeper.snapshot, keeper.export_dir
+
+    arguments = vars(settings) | vars(columns) | {"gpus": gpus, "max_restarts": int(max_restarts)}
+    arguments |= {"validation": prefixes, "callbacks": [type(each).__name__ for each in training.callbacks]}
+    with (
+        deferring_sigterm(request_stop),
+        team.assembled(arguments, request_stop),
+        contextlib.closing(display),
+    ):
+        team.agree_on({each.name: source for each, source in zip(sets, sources, strict=True)})
+        if not team.is_chief:
+            team.launch(job, Service(), mixed)
+        outcome, snapshot, export_dir = team.from_chief(keep_the_run)
+    if outcome.was_terminated or snapshot is None:
+        raise ClusterError(
+            f"Another node got SIGTERM, so training stopped, and step {outcome.progress.step} is saved. "
+            "Start every node again to resume."
         )
-    assert keeper.snapshot is not None
-    trained = Trained(build, transform, outcome.recipe, keeper.snapshot, settings.batch_size)
-    return Result(outcome.progress, keeper.export_dir, trained, prefixes)
+    trained = Trained(build, transform, outcome.recipe, snapshot, settings.batch_size)
+    return Result(outcome.progress, export_dir, trained, prefixes, team.is_chief)
 
 
 def require_build(build: Any) -> None:

@@ -43,15 +43,14 @@ class Loader:
 
 
 def in_any_order(source: RowSource) -> Mixed:
-    """The cheapest way to deal a set: a table as it is, and Spark data by its hash."""
-    return source, 0 if isinstance(source, FrameSource) else None
+    """The cheapest way to deal a set: a table as it is, Spark data by its hash, and files by the piece."""
+    return source, None if isinstance(source, TableSource) else 0
 
 
-def check_gang(workers: int | None, gpus: bool, max_restarts: int) -> int:
+def check_gang(workers: int | None, gpus: bool, max_restarts: int) -> None:
     require_count("workers", workers, optional=True)
     require_count("max_restarts", max_restarts, least=0)
     require_flag("gpus", gpus)
-    return int(workers or 1)
 
 
 def check_rows(source: RowSource, name: str, needed: Iterable[str], filled: Iterable[str] = ()) -> None:
@@ -86,16 +85,21 @@ def spark_for(sources: Iterable[Source], spark: Any, nodes: int) -> Any:
 
 
 def launch(job: Job, service: Service, sets: Sequence[Mixed], spark: Any) -> list[Any]:
-    unusable = [source.unusable for source, _ in sets]
     if spark is None:
-        return run_locally(job, service, lambda index: Loader(unusable, _dealt(sets, index, job.workers)))
+        return run_locally(job, service, dealer(sets, job.workers))
+    unusable = [source.unusable for source, _ in sets]
     frame, layout = gang_frame(spark, sets, job.workers, job.nodes)
     return run_on_spark(job, service, spark, frame, functools.partial(_task_loader, unusable, layout))
 
 
+def dealer(sets: Sequence[Mixed], workers: int) -> Callable[[int], Loader]:
+    """For each node, by index, the loader of its own share."""
+    return lambda index: Loader([source.unusable for source, _ in sets], _dealt(sets, index, workers))
+
+
 def _dealt(sets: Sequence[Mixed], index: int, workers: int) -> Iterator[tuple[int, pa.RecordBatch]]:
     for number, (source, seed) in enumerate(sets if index < workers else ()):
-        assert isinstance(source, TableSource)
+        assert not isinstance(source, FrameSource)
         yield from ((number, batch) for batch in source.deal(index, workers, seed))
 
 

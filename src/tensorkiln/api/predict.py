@@ -4,21 +4,27 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, saved_model_of
 from tensorkiln.data.convert import ColumnSpec, to_numpy
+from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.frames import FrameSource, frame_source
-from tensorkiln.data.nesting import is_list, listed, single
+from tensorkiln.data.image_files import IMAGE
+from tensorkiln.data.nesting import STRING, is_list, listed, single
 from tensorkiln.data.profile import ColumnProfile, require_column
 from tensorkiln.data.rdds import rdd_frame
-from tensorkiln.data.sources import RowSource
-from tensorkiln.data.tables import is_pandas, is_table, table_source
+from tensorkiln.data.reading import Reading, reading_of, rows_of
+from tensorkiln.data.sources import FunctionSource, RowSource, is_data, source_of
+from tensorkiln.data.tables import TableSource, is_pandas, table_source
 from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.model.image_scoring import score_images
 from tensorkiln.model.manifest import MANIFEST
 from tensorkiln.model.scoring import Scorer
 from tensorkiln.noise import import_tensorflow_quietly
@@ -30,26 +36,59 @@ from tensorkiln.train.settings import require_count
 def predict(model: Result | Location, data: Any, *, batch_size: int | None = None) -> Any:
     """Scores `data` with any SavedModel, as it is at this call.
 
-    Spark data gives a lazy DataFrame; pandas, an Arrow table or a dict of arrays gives the same kind back. One
-    output becomes the column `prediction`, and several take their names.
+    Spark data gives a lazy DataFrame; pandas, an Arrow table or a dict of arrays gives the same kind back; files
+    give an Arrow table. One output becomes the column `prediction`, and several take their names.
     """
     require_count("batch_size", batch_size, optional=True)
-    data = rdd_frame(data) if is_rdd(data) else data
-    if not is_frame(data) and not is_table(data):
+    rows = rows_of(data)
+    rows = rdd_frame(rows) if is_rdd(rows) else rows
+    if callable(rows) or not (is_data(rows) or isinstance(rows, FileSource)):
         raise ArgumentError(
             f"`data` is a {type(data).__name__}. Pass a Spark DataFrame or RDD, a pandas DataFrame, an Arrow "
-            "table or a dict of arrays."
+            "table, a dict of arrays or a path."
         )
     files, where = saved_model_of(model)
-    source: RowSource = frame_source(data) if is_frame(data) else table_source(data)
+    source = source_of(rows) if not is_frame(rows) else frame_source(rows)
+    assert not isinstance(source, FunctionSource)
     scorer = _fitted(Scorer.of(files, where, batch_size), source, is_ours=MANIFEST in files)
+    reading = reading_of(data, source)
+    reading.require_like(scorer.pictures)
     if isinstance(source, FrameSource):
-        return _on_spark(dataclasses.replace(scorer, unpack=ship(session_of(data), files)), data)
+        return _on_spark(dataclasses.replace(scorer, unpack=ship(session_of(rows), files)), rows, reading)
+    with with_remarks([source]):
+        if isinstance(source, FileSource):
+            source = source.with_text(spec.column for spec in scorer.inputs.values() if spec.dtype == STRING)
+            if image_set_of(source):
+                return _on_image_files(scorer, source, reading)
+            rows = pa.Table.from_batches(source.read(source.files.schema.names), source.files.schema)
+            source = table_source(rows)
+        return _on_table(scorer, source, rows, reading)
+
+
+def _on_table(scorer: Scorer, source: TableSource, data: Any, reading: Reading) -> Any:
+    if reading.skips_corrupt:
+        raise ArgumentError(
+            'corrupt="skip" in tk.predict is for image files and Spark. Drop those rows first.'
+        )
     for spec in scorer.inputs.values():
         if spec.fill is None and not spec.allow_nan:
             source.require_complete(spec.column)
-    rows = pa.record_batch([single(source.table[name]) for name in scorer.columns], scorer.columns)
-    return _joined(data, dict(zip(scorer.schema.names, scorer.score(rows), strict=True)))
+    names = reading.with_path(scorer.columns, source.columns)
+    rows = pa.record_batch([single(source.table[name]) for name in names], names)
+    return _joined(data, dict(zip(scorer.schema.names, score_images(scorer, rows, None)[1], strict=True)))
+
+
+def _on_image_files(scorer: Scorer, source: FileSource, reading: Reading) -> pa.Table:
+    """Without the images themselves, which may not fit in memory."""
+    skipped: list[str] = []
+    schema = pa.schema([*(field for field in source.files.schema if field.name != IMAGE), *scorer.schema])
+    batches = []
+    for batch in source.read(source.columns):
+        kept, added = score_images(scorer, batch, skipped if reading.skips_corrupt else None)
+        batches.append(pa.record_batch([*kept.drop_columns(IMAGE).columns, *added], schema=schema))
+    if skipped:
+        warnings.warn(f"Skipped {len(skipped):,} corrupt images: {listed(skipped, 3)}.", stacklevel=3)
+    return pa.Table.from_batches(batches, schema)
 
 
 def _fitted(scorer: Scorer, source: RowSource, is_ours: bool) -> Scorer:
@@ -69,17 +108,19 @@ def _fitted(scorer: Scorer, source: RowSource, is_ours: bool) -> Scorer:
     return scorer
 
 
-def _on_spark(scorer: Scorer, frame: Any) -> Any:
+def _on_spark(scorer: Scorer, frame: Any, reading: Reading) -> Any:
     from pyspark.sql.types import StructField, StructType
 
     added = [StructField(field.name, spark_type(field.type)) for field in scorer.schema]
     with driver_python(session_of(frame)):
         return frame.mapInArrow(
-            lambda batches: _score_task(scorer, batches), StructType([*frame.schema.fields, *added])
+            lambda batches: _score_task(scorer, reading, batches), StructType([*frame.schema.fields, *added])
         )
 
 
-def _score_task(scorer: Scorer, batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _score_task(
+    scorer: Scorer, reading: Reading, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
     context = TaskContext.get()
@@ -95,9 +136,8 @@ def _score_task(scorer: Scorer, batches: Iterable[pa.RecordBatch]) -> Iterator[p
         tf.config.threading.set_inter_op_parallelism_threads(1)
     fields = list(scorer.schema)
     for batch in batches:
-        yield pa.record_batch(
-            [*batch.columns, *scorer.score(batch)], schema=pa.schema([*batch.schema, *fields])
-        )
+        kept, added = score_images(scorer, batch, [] if reading.skips_corrupt else None)
+        yield pa.record_batch([*kept.columns, *added], schema=pa.schema([*batch.schema, *fields]))
 
 
 def _joined(data: Any, added: dict[str, pa.Array]) -> Any:

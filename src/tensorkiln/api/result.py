@@ -48,22 +48,34 @@ class Result:
     """Of the last epoch."""
     step: int
     export_dir: str | None
-    """The SavedModel. None after export=False."""
+    """The SavedModel, as the chief reaches it. None after export=False."""
+    is_chief: bool = True
+    """False on all nodes but one of a cluster that a platform started."""
 
     def __init__(
-        self, progress: Progress, export_dir: str | None, trained: Trained, prefixes: list[str]
+        self,
+        progress: Progress,
+        export_dir: str | None,
+        trained: Trained,
+        prefixes: list[str],
+        is_chief: bool = True,
     ) -> None:
         self.history, self.evaluations, self.metrics = (
             progress.history,
             progress.evaluations,
             progress.metrics,
         )
-        self.step, self.export_dir = progress.step, export_dir
+        self.step, self.export_dir, self.is_chief = progress.step, export_dir, is_chief
         self._trained, self._prefixes = trained, prefixes
 
     def __repr__(self) -> str:
         shown = self.export_dir and Folder(self.export_dir).shown
         return f"Result(step={self.step}, metrics={self.metrics}, export_dir={shown!r})"
+
+    @property
+    def classes(self) -> list[str]:
+        """After training on images with named classes: the name for each number of the label."""
+        return list(self._trained.recipe.classes)
 
     @functools.cached_property
     def model(self) -> Any:
@@ -96,7 +108,8 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
             f"`model` is a {type(model).__name__}. Pass what tk.fit returned, or the path of a SavedModel "
             "(Keras writes one with model.export(path))."
         )
-    location = model.export_dir if isinstance(model, Result) else model
+    # Only the chief is sure to reach the export.
+    location = (model.export_dir if model.is_chief else None) if isinstance(model, Result) else model
     if location is not None:
         folder = find_saved_model(location)
         names = [

@@ -5,16 +5,20 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkiln.api.launch import check_rows
+from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.frames import FrameSource
+from tensorkiln.data.image_files import LABEL
+from tensorkiln.data.nesting import STRING, value_dtype
 from tensorkiln.data.profile import require_column
+from tensorkiln.data.reading import reading_of
 from tensorkiln.data.sources import FunctionSource, RowSource, Source, is_data, source_of
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.train.messages import DataSet
 from tensorkiln.train.settings import Columns, names_in
 
 
 def gather_sets(data: Any, validation: Any, columns: Columns) -> tuple[Columns, list[DataSet], list[Source]]:
-    given = [("the training data", "", source_of(data))]
+    given = [("the training data", "", data, source_of(data))]
     if isinstance(validation, Mapping) and validation and all(map(is_data, validation.values())):
         for name, each in validation.items():
             if not isinstance(name, str) or not name:
@@ -22,12 +26,19 @@ def gather_sets(data: Any, validation: Any, columns: Columns) -> tuple[Columns, 
                     f"A validation set's name prefixes its metrics, so {name!r} must be a string."
                 )
             given.append(
-                (f"the validation set {name!r}", f"{name}_", source_of(each, f"validation[{name!r}]"))
+                (f"the validation set {name!r}", f"{name}_", each, source_of(each, f"validation[{name!r}]"))
             )
     elif validation is not None:
-        given.append(("the validation data", "val_", source_of(validation, "validation")))
+        given.append(("the validation data", "val_", validation, source_of(validation, "validation")))
 
-    training = given[0][2]
+    training = given[0][3]
+    if isinstance(training, FileSource):
+        texts = [field.name for field in training.files.schema if value_dtype(field.type) == STRING]
+        given = [(*rest, s.with_text(texts) if isinstance(s, FileSource) else s) for *rest, s in given]  # type: ignore[misc]
+    if (files := image_set_of(training)) and (columns.label is None or files.why_unlabelled):
+        if files.why_unlabelled:
+            raise DataError(f"{files.why_unlabelled} To train with no labels, pass labels=None to tk.images.")
+        columns = dataclasses.replace(columns, label=LABEL if files.labels else None)
     if (
         isinstance(training, FrameSource)
         and training.pairs
@@ -39,18 +50,23 @@ def gather_sets(data: Any, validation: Any, columns: Columns) -> tuple[Columns, 
         for name in (*columns.fill, *columns.pad):
             require_column(name, training.columns, training.unusable)
     sets = [
-        DataSet(name, prefix, s.function if isinstance(s, FunctionSource) else None)
-        for name, prefix, s in given
+        DataSet(name, prefix, s.function if isinstance(s, FunctionSource) else None, reading_of(each, s))
+        for name, prefix, each, s in given
     ]
-    sources = [s if isinstance(s, FunctionSource) else _narrowed(s, name, columns) for name, _, s in given]
+    sources = [
+        s if isinstance(s, FunctionSource) else _narrowed(s, each, columns)
+        for each, (*_, s) in zip(sets, given, strict=True)
+    ]
     return columns, sets, sources
 
 
-def _narrowed(source: RowSource, name: str, columns: Columns) -> RowSource:
+def _narrowed(source: RowSource, data: DataSet, columns: Columns) -> RowSource:
     """Only the model knows which columns it takes by name, so all travel unless `features` is a full list."""
     features = names_in(columns.features)
     needed = list(dict.fromkeys([*([] if columns.transform else features), *columns.targets]))
-    check_rows(source, name, needed, columns.fill)
+    check_rows(source, data.name, needed, columns.fill)
     if features and not isinstance(columns.features, Mapping) and set(features) <= set(source.columns):
-        return source.select(list(dict.fromkeys([*features, *columns.targets])))
+        return source.select(
+            data.reading.with_path(list(dict.fromkeys([*features, *columns.targets])), source.columns)
+        )
     return source

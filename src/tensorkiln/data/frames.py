@@ -2,17 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.data.files import FileSource
 from tensorkiln.data.tables import TableSource, pack, require_unique, unpack
 from tensorkiln.spark.jobs import reading_data
 from tensorkiln.spark.session import driver_python
 
+Unpack = Callable[[bytes], Iterable[pa.RecordBatch]]
 _SCALARS = {
     *("byte", "short", "integer", "long", "float", "double", "decimal", "boolean", "string", "binary"),
     *("char", "varchar", "date", "timestamp", "timestamp_ntz", "daytimeinterval", "void"),
@@ -48,22 +50,25 @@ def frame_source(frame: Any, pairs: bool = False) -> FrameSource:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where the shuffled frame keeps each data set's columns. None: the set travels as packed batches."""
+    """Where the shuffled frame keeps each data set's columns, or else what unpacks its cells into batches."""
 
-    slots: Sequence[Mapping[str, str] | None]
+    slots: Sequence[Mapping[str, str] | Unpack]
 
     def split(self, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
         for batch in batches:
             for number, slots in enumerate(self.slots):
                 rows = batch.filter(pc.equal(batch["set"], number)) if len(self.slots) > 1 else batch
-                if slots is None:
-                    yield from ((number, unpack(cell.as_py())) for cell in rows["packed"])
+                if callable(slots):
+                    yield from ((number, each) for cell in rows["packed"] for each in slots(cell.as_py()))
                 else:
                     yield number, pa.record_batch([rows[slot] for slot in slots.values()], list(slots))
 
 
 def gang_frame(
-    spark: Any, sets: Sequence[tuple[TableSource | FrameSource, int | None]], workers: int, nodes: int
+    spark: Any,
+    sets: Sequence[tuple[TableSource | FrameSource | FileSource, int | None]],
+    workers: int,
+    nodes: int,
 ) -> tuple[Any, Layout]:
     """A frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
 
@@ -79,13 +84,17 @@ def gang_frame(
         isinstance(s, FrameSource) and seed is not None for s, seed in sets
     )
     slot_names: dict[tuple[str, str], str] = {}
-    layouts: list[dict[str, str] | None] = []
+    layouts: list[dict[str, str] | Unpack] = []
     parts = []
     tie_breakers: dict[str, None] = {}
     for number, (source, seed) in enumerate(sets):
         if isinstance(source, TableSource):
-            layouts.append(None)
-            part = _packed(spark, source, seed, keys())
+            layouts.append(lambda cell: [unpack(cell)])
+            part = _packed(spark, keys(), [map(pack, source.deal(n, workers, seed)) for n in range(workers)])
+        elif isinstance(source, FileSource):
+            # Only the rank travels: the executor reads that worker's share itself.
+            layouts.append(functools.partial(_share, source, workers, seed))
+            part = _packed(spark, keys(), [[b"%d" % rank] for rank in range(workers)])
         else:
             slots = {}
             for name in source.columns:
@@ -136,11 +145,13 @@ def _in_turn(frame: Any) -> Any:
     return frame.withColumn("key", start + f.col("place").bitwiseAND(2**_ROW_BITS - 1))
 
 
-def _packed(spark: Any, source: TableSource, seed: int | None, keys: list[int]) -> Any:
+def _share(source: FileSource, workers: int, seed: int | None, rank: bytes) -> Iterator[pa.RecordBatch]:
+    return source.deal(int(rank), workers, seed)
+
+
+def _packed(spark: Any, keys: list[int], cells: Sequence[Iterable[bytes]]) -> Any:
     rows = [
-        (pack(batch), place, key)
-        for rank, key in enumerate(keys)
-        for place, batch in enumerate(source.deal(rank, len(keys), seed))
+        (cell, place, key) for key, own in zip(keys, cells, strict=True) for place, cell in enumerate(own)
     ]
     with driver_python(spark):
         return spark.createDataFrame(rows, "packed binary, place long, key long")

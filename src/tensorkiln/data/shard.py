@@ -50,6 +50,10 @@ class Shard:
             cache = functools.lru_cache(_CACHED_ARRAYS // max(len(profile.columns), 1))
             self._batch = cache(pa.ipc.open_file(mapped).get_batch)
 
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """As they were spilled."""
+        return (self._batch(index) for index in range(len(self._starts) - 1))
+
     def cursor(self, columns: Iterable[str], seed: tuple[int, ...] | None = None, start: int = 0) -> "Cursor":
         """Reads one epoch from its `start`-th row on, shuffled if there is a seed."""
         names = list(dict.fromkeys(columns))

@@ -4,11 +4,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.data.files import FileSource, file_source
 from tensorkiln.data.frames import FrameSource, frame_source
 from tensorkiln.data.rdds import rdd_frame
+from tensorkiln.data.reading import Images, rows_of
 from tensorkiln.data.tables import TableSource, is_table, table_source
 from tensorkiln.errors import ArgumentError
 from tensorkiln.spark.session import is_frame, is_rdd
+from tensorkiln.storage import is_paths
 
 
 @dataclass(frozen=True)
@@ -18,15 +21,21 @@ class FunctionSource:
     function: Callable[[Any], Any]
 
 
-RowSource = TableSource | FrameSource
+RowSource = TableSource | FrameSource | FileSource
 Source = RowSource | FunctionSource
 
 
 def is_data(data: Any) -> bool:
-    return is_frame(data) or is_rdd(data) or is_table(data) or callable(data)
+    is_files = is_paths(data) or isinstance(data, Images)
+    return is_frame(data) or is_rdd(data) or is_table(data) or is_files or callable(data)
 
 
 def source_of(data: Any, argument: str = "data") -> Source:
+    data = rows_of(data)
+    if isinstance(data, FileSource):
+        return data
+    if is_paths(data):
+        return file_source(data)
     if is_frame(data):
         if data.isStreaming:
             raise ArgumentError(f"`{argument}` is a stream, which has no epochs. Pass a bounded DataFrame.")
@@ -40,5 +49,5 @@ def source_of(data: Any, argument: str = "data") -> Source:
         return FunctionSource(data)
     raise ArgumentError(
         f"`{argument}` is a {type(data).__name__}. Pass a Spark DataFrame or RDD, a pandas DataFrame, an "
-        "Arrow table, a dict of arrays, or a function that returns a worker's tf.data.Dataset."
+        "Arrow table, a dict of arrays, a path, or a function that returns a worker's tf.data.Dataset."
     )

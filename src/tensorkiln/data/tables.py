@@ -80,11 +80,11 @@ def table_source(data: Any) -> TableSource:
     return TableSource(pa.table(arrays), unusable)
 
 
-def require_unique(names: list[str]) -> None:
+def require_unique(names: list[str], holder: str = "The data") -> None:
     if len(set(names)) < len(names):
         repeated = sorted({name for name in names if names.count(name) > 1})
         raise DataError(
-            f"The data has several columns named {listed(repeated)}. Rename or drop the extra ones."
+            f"{holder} has several columns named {listed(repeated)}. Rename or drop the extra ones."
         )
 
 
@@ -108,7 +108,7 @@ def to_arrow(values: Any) -> pa.Array:
         values = pa.array(values)
     if isinstance(values.type, pa.FixedShapeTensorType):
         return to_arrow(single(values).to_numpy_ndarray())
-    return single(values.cast(_roomy(values.type)))
+    return single(values.cast(roomy(values.type)))
 
 
 def nested(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
@@ -131,16 +131,16 @@ def _from_cells(cells: Any) -> pa.Array:
     return pa.array(cells, from_pandas=True)
 
 
-def _roomy(kind: pa.DataType) -> pa.DataType:
+def roomy(kind: pa.DataType) -> pa.DataType:
     """A type whose single array can outgrow 2 GiB, and whose rows Arrow can pick."""
     if pa.types.is_dictionary(kind):
-        return _roomy(kind.value_type)
+        return roomy(kind.value_type)
     if pa.types.is_string(kind) or pa.types.is_string_view(kind):
         return pa.large_string()
     if pa.types.is_binary(kind) or pa.types.is_binary_view(kind):
         return pa.large_binary()
     if is_list(kind) and not pa.types.is_fixed_size_list(kind):
-        return pa.large_list(_roomy(kind.value_type))
+        return pa.large_list(roomy(kind.value_type))
     return kind
 
 

@@ -16,6 +16,7 @@ from tensorkiln.model.graphs import all_nodes, tensor_spec
 from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
+from tensorkiln.model.pictures import decode_all
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import read, weight_names
@@ -46,6 +47,10 @@ def export_files(
         return assemble(columns)
 
     def serve(**given: Any) -> dict[str, Any]:
+        for name, picture in recipe.pictures.items():
+            given[arguments[name]] = tf.cast(
+                decode_all(given[arguments[name]], picture), recipe.features[name].dtype
+            )
         return _named(model, model(packed(model, recipe, prepare(given)), training=False))
 
     root = tf.Module()
@@ -56,7 +61,8 @@ def export_files(
         return proceed()
 
     with watching_adaptables(note):
-        signature = tf.function(serve, autograph=False).get_concrete_function(**specs)
+        taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
+        signature = tf.function(serve, autograph=False).get_concrete_function(**taken)
     if any("PyFunc" in node.op for node in all_nodes(signature)):
         raise ModelError(
             "The model or `transform` calls Python (tf.py_function or tf.numpy_function), which a SavedModel "
@@ -65,6 +71,8 @@ def export_files(
     root.keras_weights = [weight.value for weight in model.weights]
     root.used_variables = list(signature.variables)
     root.resources = _resources([model, *used], signature)
+    if recipe.classes:
+        root.class_names = tf.Variable(recipe.classes, trainable=False)
     if recipe.has_transform:
         root.prepare = tf.function(prepare, input_signature=[specs], autograph=False)
     with tempfile.TemporaryDirectory(dir=scratch) as folder:

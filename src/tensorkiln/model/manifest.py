@@ -11,7 +11,8 @@ from tensorkiln.errors import StorageError
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.storage import Folder
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds images and class names. An export without them is still written as version 1."""
 MANIFEST = "assets.extra/tensorkiln.json"
 KERAS_STATE = "assets.extra/keras.json"
 SIGNATURE = "serving_default"
@@ -36,7 +37,7 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         stored = {
-            "version": FORMAT_VERSION,
+            "version": FORMAT_VERSION if self.recipe.pictures or self.recipe.classes else 1,
             "arguments": self.arguments,
             "outputs": {name: {"dtype": o.dtype, "shape": o.shape} for name, o in self.outputs.items()},
             "recipe": self.recipe.to_json(),

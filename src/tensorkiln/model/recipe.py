@@ -3,11 +3,14 @@
 import base64
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from tensorkiln.data.convert import ColumnSpec, Shape
+from tensorkiln.data.nesting import STRING
 
+Picture = tuple[int, int, int]
+"""The height, width and channels to which an image is decoded."""
 Form = Literal["single", "list", "dict", "declared"]
 """How tensors are handed to Keras. "declared" is the structure of a functional model's own inputs."""
 
@@ -33,6 +36,15 @@ class Recipe:
     """By output. Several columns for one output are stacked."""
     label_form: Form
     weight: ColumnSpec | None
+    pictures: Mapping[str, Picture] = field(default_factory=dict)
+    """The features that arrive as encoded images. Their specs describe the pixels."""
+    classes: tuple[str, ...] = ()
+    """The name for each number of the label."""
+
+    @property
+    def given(self) -> dict[str, ColumnSpec]:
+        """The features as a caller of the export passes them."""
+        return {**self.features, **{name: ColumnSpec(name, STRING) for name in self.pictures}}
 
     @property
     def specs(self) -> dict[str, ColumnSpec]:
@@ -46,7 +58,9 @@ class Recipe:
         return list(dict.fromkeys(spec.column for spec in self.specs.values()))
 
     def to_json(self) -> dict[str, Any]:
-        return {
+        # Left out if unused, since the digest of this is how a run knows its checkpoints.
+        images = {"pictures": self.pictures, "classes": self.classes} if self.pictures or self.classes else {}
+        return images | {
             "features": [_spec_to_json(spec) for spec in self.features.values()],
             "inputs": [dataclasses.asdict(each) for each in self.inputs],
             "input_form": self.input_form,
@@ -72,6 +86,8 @@ class Recipe:
             {name: tuple(map(_spec_from_json, group)) for name, group in stored["labels"]},
             stored["label_form"],
             _spec_from_json(stored["weight"]) if stored["weight"] else None,
+            {name: tuple(shape) for name, shape in stored.get("pictures", {}).items()},
+            tuple(stored.get("classes", ())),
         )
 
 

@@ -48,7 +48,9 @@ def is_paths(data: Any) -> bool:
 def is_hidden(name: str) -> bool:
     """Markers, checksums and work in progress, by Hadoop's rule. `_day=3` is a partition and not hidden."""
     return any(
-        part.startswith(".") or (part.startswith("_") and "=" not in part) or part.endswith((".crc", "_$folder$"))
+        part.startswith(".")
+        or (part.startswith("_") and "=" not in part)
+        or part.endswith((".crc", "_$folder$"))
         for part in name.split("/")
     )
 
@@ -68,7 +70,9 @@ def _files_of(place: Folder) -> list[InputFile]:
     if place.exists():
         if files := list(_below(place)):
             return files
-        raise StorageError(f"{place.shown} holds no data files. Names that start with '.' or '_' are skipped.")
+        raise StorageError(
+            f"{place.shown} holds no data files. Names that start with '.' or '_' are skipped."
+        )
     root, pattern = place, []
     while _WILDCARD.search(root.path) and not root.exists():
         pattern.insert(0, root.name)
@@ -91,7 +95,9 @@ def _matching(root: Folder, prefix: str, pattern: list[str]) -> Iterator[InputFi
         if (size := here.size()) is not None:
             yield InputFile(root, prefix, size)
         else:
-            yield from (InputFile(root, f"{prefix}/{file.name}".lstrip("/"), file.size) for file in _below(here))
+            yield from (
+                InputFile(root, f"{prefix}/{file.name}".lstrip("/"), file.size) for file in _below(here)
+            )
         return
     if pattern[0] == "**":
         yield from _matching(root, prefix, pattern[1:])

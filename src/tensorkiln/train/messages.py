@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkiln.data.reading import Reading
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
@@ -21,6 +22,7 @@ class DataSet:
     prefix: str
     function: Callable[[Any], Any] | None
     """Gives the worker's dataset. Without one, the rows are in the next spill file."""
+    reading: Reading = field(default_factory=Reading)
 
 
 @dataclass(frozen=True)

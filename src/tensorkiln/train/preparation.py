@@ -1,6 +1,6 @@
 """Everything before the first step: builds the model, and adapts, warm-starts or restores it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
@@ -22,6 +22,7 @@ from tensorkiln.train.embeddings import lookup_uses, require_room
 from tensorkiln.train.feed import Feed
 from tensorkiln.train.identity import computation_digest, digest, model_identity
 from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.refining import Refinement, plan, refined
 from tensorkiln.train.state import Averages, State, start_alike
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import Summaries
@@ -53,8 +54,13 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     settings, ring, checkpoint = training.settings, worker.ring, start.checkpoint
     model = built_by(training.build, settings.seed)
     identity, has_own_code = model_identity(model)
-    feed, *validation = worker.feeds(training.sets, settings.batch_size)
-    trainee = _wired(worker, training, model, [feed, *validation])
+    feeds = worker.feeds(training.sets, settings.batch_size)
+    refinement = plan(model, feeds[0], training.sets[0].reading, training.columns)
+    feed, *validation = (
+        refined(worker, each, data.reading, refinement)
+        for each, data in zip(feeds, training.sets, strict=True)
+    )
+    trainee = _wired(worker, training, model, [feed, *validation], refinement)
     recipe = trainee.recipe
     data, arrangement = feed.identity()
     identity |= {
@@ -66,7 +72,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         "class_weight": sorted([int(k), float(v)] for k, v in (settings.class_weight or {}).items()) or None,
         **{name: getattr(settings, name) for name in ("batch_size", "seed", "shuffle", "ema_decay")},
     }
-    identity = ring.from_chief(identity)
+    identity = worker.agreed(identity)
 
     def changes() -> dict[str, str]:
         changed = resume.differences(checkpoint.state["identity"], identity) if checkpoint else {}
@@ -103,7 +109,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
 
     identity[resume.CODE] = None
     if (has_own_code or recipe.has_transform) and not model.run_eagerly:
-        identity[resume.CODE] = ring.from_chief(_code_of(trainee))
+        identity |= worker.agreed({resume.CODE: _code_of(trainee)})
     prepared.changed = changes()
     _rehearse_the_end(worker, training, prepared, has_own_code)
     return prepared
@@ -118,7 +124,9 @@ def _code_of(trainee: Trainee) -> str:
     return computation_digest(both, {key: tensor_spec(spec) for key, spec in trainee.recipe.specs.items()})
 
 
-def _wired(worker: Worker, training: Training, model: Any, feeds: list[Feed]) -> Trainee:
+def _wired(
+    worker: Worker, training: Training, model: Any, feeds: list[Feed], refinement: Refinement
+) -> Trainee:
     feed, settings = feeds[0], training.settings
     columns = feed.columns_from(training.columns) if isinstance(feed, DatasetFeed) else training.columns
     for number, each in enumerate(feeds):
@@ -128,7 +136,11 @@ def _wired(worker: Worker, training: Training, model: Any, feeds: list[Feed]) ->
             )
     for name in (*columns.fill, *columns.pad) if isinstance(feed, DatasetFeed) else ():
         feed.profile.column(name)
-    recipe = make_recipe(model, feed.profile, columns, training.build, worker.say)
+    recipe = make_recipe(
+        model, feed.profile, columns, training.build, worker.say, training.sets[0].reading.image
+    )
+    pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
+    recipe = replace(recipe, pictures=pictures, classes=refinement.classes)
     if settings.class_weight and not recipe.labels:
         raise ArgumentError("`class_weight` needs a `label`.")
     for each in feeds:

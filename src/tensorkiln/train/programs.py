@@ -15,12 +15,13 @@ from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train.callbacks import Callbacks, settle_directions
 from tensorkiln.train.checkpoints import Checkpoints
-from tensorkiln.train.identity import digest
+from tensorkiln.train.identity import digest, model_identity
 from tensorkiln.train.loop import Loop, Terminated
 from tensorkiln.train.messages import Evaluation, Outcome, Status, Training
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.preparation import Prepared, prepare
-from tensorkiln.train.settings import Settings
+from tensorkiln.train.refining import Refinement, refined
+from tensorkiln.train.settings import Settings, names_in
 from tensorkiln.train.trainee import Trainee, built_by
 from tensorkiln.train.wiring import targets
 from tensorkiln.train.worker import Worker
@@ -31,7 +32,7 @@ _PASS_BUILD = "Pass build=, the function that made the model."
 
 def train(worker: Worker, training: Training) -> Outcome:
     settings = training.settings
-    start = worker.node.ask("start")
+    start = worker.start()
     prepared = prepare(worker, training, start)
     model = prepared.trainee.model
     params = {"verbose": 0, "epochs": settings.most_epochs(prepared.feed.steps), "steps": prepared.feed.steps}
@@ -88,8 +89,13 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     if not isinstance(stored, Snapshot):
         snapshot, assemble, architecture = read_export(stored, worker.node.scratch)
     model = built_by(evaluation.build or (lambda: _deserialised(architecture, evaluation.custom_objects)), 0)
+    if worker.is_joined:
+        worker.agreed(model_identity(model)[0])
     revive(model, recipe, snapshot, _PASS_BUILD)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
+    names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]
+    refinement = Refinement(recipe.pictures, next(iter(names), None), recipe.classes)
+    feed = refined(worker, feed, evaluation.data.reading, refinement)
     labels, form, weight = targets(model, feed.profile, columns)
     if columns.label:
         recipe = dataclasses.replace(recipe, labels=labels, label_form=form)

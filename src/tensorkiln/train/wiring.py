@@ -22,7 +22,12 @@ _ONLY = "input"
 
 
 def make_recipe(
-    model: Any, profile: Profile, columns: Columns, rebuild: Callable[[], Any], say: Callable[[str], None]
+    model: Any,
+    profile: Profile,
+    columns: Columns,
+    rebuild: Callable[[], Any],
+    say: Callable[[str], None],
+    image: str | None = None,
 ) -> Recipe:
     named = names_in(columns.features)
     offered = [name for name in profile.columns if name not in columns.targets or name in named]
@@ -41,6 +46,9 @@ def make_recipe(
     declared = declared_inputs(model)
     if declared is None and features is None and not isinstance(model, keras.Sequential):
         features = {name: name for name in keys_read(rebuild(), available, offered)} or None
+    is_open = declared is None or (len(declared) == 1 and not declared.keys() & available.keys())
+    if features is None and is_open and image in offered:
+        features = image
     sources = _match(declared, features, available, offered, profile, say)
     if declared is None:
         inputs = tuple(

@@ -1,0 +1,52 @@
+"""`tk.images`: image files, or a column of encoded images, as data."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from tensorkiln.data.files import FileSource
+from tensorkiln.data.image_files import IMAGE, image_set
+from tensorkiln.data.profile import require_column
+from tensorkiln.data.reading import Images, Reading
+from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.errors import ArgumentError
+from tensorkiln.storage import find_files, is_paths
+from tensorkiln.train.settings import require, require_count
+
+
+def images(
+    path: Any,
+    size: int | Sequence[int] | None = None,
+    *,
+    channels: Literal[1, 3] | None = None,
+    labels: Literal["auto", "folders", "prefix"] | None = "auto",
+    corrupt: Literal["raise", "skip"] = "raise",
+    column: str | None = None,
+) -> Images:
+    """Images that reach the model as float32 from 0 to 255, in the shape (height, width, channels).
+
+    `path` is a folder, a glob or a list of those. With `column`, it is a DataFrame or any other data that
+    holds encoded images. `size` and `channels` default to those of the model's input.
+    """
+    sides = [size, size] if not isinstance(size, Sequence) else list(size)
+    require(len(sides) == 2, "size", size, "a number of pixels, or (height, width)")
+    for side in () if size is None else sides:
+        require_count("size", side)
+    require(channels in (1, 3, None), "channels", channels, "1 or 3")
+    require(labels in ("auto", "folders", "prefix", None), "labels", labels, '"folders", "prefix" or None')
+    require(corrupt in ("raise", "skip"), "corrupt", corrupt, '"raise" or "skip"')
+    shape = None if size is None else (int(sides[0] or 0), int(sides[1] or 0))
+    reading = Reading(column or IMAGE, shape, channels, corrupt == "skip")
+    if column is None:
+        if not is_paths(path):
+            raise ArgumentError(
+                f"`path` is a {type(path).__name__}. Pass a folder, or say which column holds the encoded "
+                'images: column="content" for Spark\'s binaryFile.'
+            )
+        return Images(FileSource.of(image_set(find_files(path), labels, reading.skips_corrupt)), reading)
+    if labels != "auto":
+        raise ArgumentError("`labels` is for image files. With `column`, pass the label's column to tk.fit.")
+    source = source_of(path, "path")
+    if isinstance(source, FunctionSource):
+        raise ArgumentError("`path` is a function. Decode the images in its tf.data.Dataset.")
+    require_column(column, source.columns, source.unusable)
+    return Images(source if isinstance(source, FileSource) else path, reading)

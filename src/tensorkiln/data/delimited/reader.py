@@ -1,0 +1,170 @@
+"""Delimited files as one data set. Planning reads them whole, since a column's type may show in the last row."""
+
+import contextlib
+import dataclasses
+import functools
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from tensorkiln.data.delimited import kinds
+from tensorkiln.data.delimited.blocks import Block, QuoteError, Table
+from tensorkiln.data.delimited.layout import layout_of
+from tensorkiln.data.nesting import listed
+from tensorkiln.data.partitions import Partitions
+from tensorkiln.data.tables import require_unique
+from tensorkiln.data.text import TextFile
+from tensorkiln.errors import DataError
+from tensorkiln.storage import InputFile
+
+_SAMPLE_BYTES = 256 << 10
+
+
+@dataclass(frozen=True)
+class Column:
+    place: int
+    kind: str
+    digits: int | None
+    remark: str | None
+
+
+@dataclass(frozen=True)
+class Scan:
+    table: Table
+    blocks: Sequence[Block]
+    columns: Mapping[str, Column]
+
+
+@dataclass(frozen=True)
+class DelimitedPiece:
+    table: Table
+    blocks: Sequence[Block]
+    columns: Mapping[str, Column]
+    schema: pa.Schema
+    constants: Mapping[str, pa.Scalar]
+
+    @property
+    def size(self) -> int:
+        return sum(block.size for block in self.blocks)
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        text, start = self.table.text, self.blocks[0].start
+        with text.open(start if text.can_seek else 0) as stream:
+            stream.read(0 if text.can_seek else start)
+            for block in self.blocks:
+                content = stream.read(block.size)
+                try:
+                    if len(content) < block.size:
+                        raise pa.ArrowInvalid("it is shorter now")
+                    fields = self.table.parse(block, content)
+                    arrays = [self._column(name, fields) for name in columns]
+                except pa.ArrowInvalid as error:
+                    raise DataError(
+                        f"{self.table.shown} changed while it was read ({error}). Try again."
+                    ) from None
+                yield pa.record_batch(arrays, list(columns))
+
+    def _column(self, name: str, fields: list[pa.Array]) -> pa.Array:
+        if name not in self.columns:
+            return pa.repeat(self.constants[name], len(fields[0])).cast(self.schema.field(name).type)
+        column = self.columns[name]
+        return kinds.convert(fields[column.place], column.kind, self.schema.field(name).type)
+
+
+@dataclass(frozen=True)
+class DelimitedSet:
+    scans: Sequence[Scan]
+    partitions: Partitions
+    schema: pa.Schema
+
+    def pieces(self, count: int) -> list[DelimitedPiece]:
+        pieces = []
+        for scan in self.scans:
+            constants = self.partitions.of(scan.table.text.file)
+            runs = [[block] for block in scan.blocks] if scan.table.text.can_seek else [list(scan.blocks)]
+            pieces += [
+                DelimitedPiece(scan.table, run, scan.columns, self.schema, constants) for run in runs if run
+            ]
+        return pieces
+
+    def with_text(self, names: Iterable[str]) -> "DelimitedSet":
+        """These columns as they are written, whatever they look like."""
+        wanted = set(names)
+        fields = [f.with_type(kinds.TYPES[kinds.TEXT]) if f.name in wanted else f for f in self.schema]
+        return dataclasses.replace(self, schema=pa.schema(fields))
+
+    @property
+    def remarks(self) -> dict[str, str]:
+        """For the columns that are text against appearances, the reason."""
+        pairs = (pair for scan in reversed(self.scans) for pair in scan.columns.items())
+        return {name: column.remark for name, column in pairs if column.remark}
+
+    @property
+    def digits(self) -> dict[str, int]:
+        """The integer columns whose text can be had back, by padding them with zeros to this width."""
+        widths = {
+            name: {scan.columns[name].digits for scan in self.scans}
+            for name in self.scans[0].columns
+            if self.schema.field(name).type == kinds.TYPES[kinds.INTEGER]
+        }
+        only = {name: next(iter(found)) for name, found in widths.items() if len(found) == 1}
+        return {name: width for name, width in only.items() if width is not None}
+
+
+def delimited_set(files: Sequence[InputFile]) -> DelimitedSet:
+    scans = [scan for file in files if (scan := _scan_file(file))]
+    if not scans:
+        raise DataError(f"The data set is empty: {files[0].shown} has no header and no rows.")
+    first = scans[0]
+    for scan in scans:
+        if different := sorted(scan.columns.keys() ^ first.columns.keys()):
+            raise DataError(
+                f"{first.table.shown} and {scan.table.shown} have different columns: only one has "
+                f"{listed(different, 6)}. Name the files of one table, e.g. with a glob."
+            )
+    fields = [
+        pa.field(name, kinds.common_type(scan.columns[name].kind for scan in scans)) for name in first.columns
+    ]
+    partitions = Partitions(files)
+    return DelimitedSet(scans, partitions, partitions.added_to(pa.schema(fields)))
+
+
+def _scan_file(file: InputFile) -> Scan | None:
+    text = TextFile.of(file)
+    with text.open() as stream:
+        sample = stream.read(_SAMPLE_BYTES) + stream.readline(16 * _SAMPLE_BYTES)
+    head = sample.decode(errors="ignore")
+    try:
+        layout = layout_of(head, file.shown)
+        return layout and _scan(Table(text, layout, backslashes=False))
+    except DataError as error:
+        if not isinstance(error, QuoteError) and '\\"' not in head:
+            raise
+        with contextlib.suppress(DataError):
+            layout = layout_of(re.sub(r'\\["\\]', "__", head), file.shown)
+            return layout and _scan(Table(text, layout, backslashes=True))
+        raise DataError(str(error)) from None
+
+
+def _scan(table: Table) -> Scan:
+    names = table.layout.names
+    evidence = [kinds.Evidence() for _ in names]
+    blocks = []
+
+    def where(block: Block, content: bytes, place: int, value: str) -> str:
+        return f"line {table.line_of(block, content, place, value):,} of {table.shown} has {value[:40]!r}"
+
+    for block, content in table.blocks():
+        blocks.append(block)
+        for place, column in enumerate(table.parse(block, content)):
+            evidence[place].see(column, functools.partial(where, block, content, place))
+    settled = kinds.settle(evidence, table.layout.delimiter)
+    found = []
+    for place, (name, kind, seen) in enumerate(zip(names, settled, evidence, strict=True)):
+        # A first column with no name is the index that pandas and R write.
+        if name or (place and kind != kinds.EMPTY):
+            found.append((name or f"column_{place + 1}", Column(place, kind, seen.digits, seen.remark)))
+    require_unique([name for name, _ in found], table.shown)
+    return Scan(table, blocks, dict(found))

@@ -1,0 +1,117 @@
+"""Data that lives in files, of which each worker reads its own share."""
+
+import dataclasses
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data import parquet
+from tensorkiln.data.delimited import DelimitedSet, delimited_set
+from tensorkiln.data.image_files import ImageSet, image_set, is_image
+from tensorkiln.data.nesting import value_dtype
+from tensorkiln.data.pieces import FileSet, Piece
+from tensorkiln.data.tfrecord import is_tfrecord, tfrecord_set
+from tensorkiln.errors import DataError
+from tensorkiln.storage import InputFile, Paths, find_files
+
+_PIECES_PER_WORKER = 8
+_UNEVENNESS = 1.1
+_TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
+
+
+@dataclass(frozen=True)
+class FileSource:
+    files: FileSet
+    columns: list[str]
+    unusable: Mapping[str, str]
+
+    @classmethod
+    def of(cls, files: FileSet) -> "FileSource":
+        unusable = {field.name: str(field.type) for field in files.schema if value_dtype(field.type) is None}
+        return cls(files, [name for name in files.schema.names if name not in unusable], unusable)
+
+    def select(self, names: list[str]) -> "FileSource":
+        return dataclasses.replace(self, columns=names)
+
+    def with_text(self, names: Iterable[str]) -> "FileSource":
+        """A text file has no types, so where a model is known to take text, digits are text too."""
+        if isinstance(self.files, DelimitedSet):
+            return dataclasses.replace(self, files=self.files.with_text(names))
+        return self
+
+    @property
+    def remarks(self) -> Mapping[str, str]:
+        return self.files.remarks if isinstance(self.files, DelimitedSet) else {}
+
+    def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        """Every row, in order."""
+        for piece in self.files.pieces(1):
+            yield from piece.read(columns)
+
+    def deal(self, rank: int, workers: int, seed: int | None) -> Iterator[pa.RecordBatch]:
+        """One worker's rows. With no seed they are every `workers`-th, which means reading all of them."""
+        pieces = self.files.pieces(_PIECES_PER_WORKER * workers if workers > 1 and seed is not None else 1)
+        owners = [None] * len(pieces) if seed is None else owners_of(pieces, workers)
+        passed = 0
+        for piece, owner in zip(pieces, owners, strict=True):
+            for batch in piece.read(self.columns) if owner in (rank, None) else ():
+                if owner is None and workers > 1:
+                    first, passed = (rank - passed) % workers, passed + batch.num_rows
+                    batch = batch.take(np.arange(first, batch.num_rows, workers))
+                yield batch
+
+
+def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
+    """Each piece's worker. None: it is too large for one, so all read it and take rows in turn."""
+    sizes = [piece.size for piece in pieces]
+    largest_first = sorted(range(len(sizes)), key=lambda number: -sizes[number])
+    shared = 0
+    while True:
+        owners: list[int | None] = [None] * len(sizes)
+        loads = [(0, worker) for worker in range(workers)]
+        for number in sorted(largest_first[shared:]):
+            load, owners[number] = loads[0]
+            heapq.heapreplace(loads, (load + sizes[number], loads[0][1]))
+        excess = max(loads)[0] - sum(load for load, _ in loads) / workers
+        if excess <= (_UNEVENNESS - 1) * sum(sizes) / workers:
+            return owners
+        shared += 1
+
+
+def file_source(paths: Paths) -> FileSource:
+    """The format is told by content, since part files often have no extension."""
+    found = find_files(paths)
+    for folder in {file.folder for file in found if file.name.endswith(".parquet")}:
+        for log, product in _TABLE_LOGS.items():
+            if folder.has(log):
+                raise DataError(
+                    f"{folder.shown} is a {product} table, whose files include deleted rows. Read it with Spark."
+                )
+    files = [file for file in found if file.size]
+    if not files:
+        raise DataError(f"The data set is empty: {found[0].shown} has no bytes.")
+    with ThreadPoolExecutor(8) as pool:
+        formats = list(pool.map(_format_of, files))
+    if 2 * formats.count("an image") > len(files):
+        return FileSource.of(image_set(found))
+    examples = dict(zip(formats, files, strict=True))
+    if len(examples) > 1:
+        mix = " and ".join(f"{file.shown} is {name}" for name, file in examples.items())
+        raise DataError(f"The files have different formats: {mix}. Name those of one, e.g. with a glob.")
+    readers = {"Parquet": parquet.parquet_set, "TFRecord": tfrecord_set, "text": delimited_set}
+    return FileSource.of(readers[formats[0]](files))  # type: ignore[operator]
+
+
+def image_set_of(source: object) -> ImageSet | None:
+    return source.files if isinstance(source, FileSource) and isinstance(source.files, ImageSet) else None
+
+
+def _format_of(file: InputFile) -> str:
+    head = file.head(32)
+    if head.startswith(parquet.MAGIC) and not head.replace(b"\n", b"").decode("latin-1").isprintable():
+        return "Parquet"
+    return "an image" if is_image(head) else "TFRecord" if is_tfrecord(file) else "text"

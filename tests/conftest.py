@@ -13,6 +13,9 @@ os.environ.update(
     PYSPARK_PYTHON=sys.executable,
     TF_CPP_MIN_LOG_LEVEL="2",
 )
+# The suite may itself run in a Slurm step or a Kubeflow job.
+for name in [name for name in os.environ if name.startswith(("TF_CONFIG", "SLURM_", "GEMINI_"))]:
+    del os.environ[name]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 

@@ -64,7 +64,7 @@ def test_gemini_takes_its_rank_from_any_of_three_variables():
 
 
 def test_slurm_gives_each_task_of_a_host_its_own_port():
-    platform = detect(SLURM | {"TENSORKILN_SLURM_PORT": "7000"})
+    platform = detect(SLURM | {"TENSORKILN_PORTS": "7000-7001"})
     assert platform.cluster_spec == {
         "worker": ["gpu09:7000", "gpu09:7001", "gpu10:7000", "gpu10:7001", "big:7000"]
     }
@@ -134,6 +134,7 @@ def test_a_process_on_its_own_joins_nothing(variables):
         (without(GEMINI, "GEMINI_CURRENT_TASK_ROLE_CURRENT_TASK_INDEX"), "Set one of TENSORKILN_RANK"),
         (GEMINI | {"TENSORKILN_RANK": "2"}, "TENSORKILN_RANK is '2'. Set it to a whole number from 0 to 1"),
         *[(without(SLURM, name), f"{name} is not set") for name in SLURM if name != "SLURM_JOB_ID"],
+        (SLURM | {"TENSORKILN_PORTS": "7000"}, "TENSORKILN_PORTS has only 1"),
         ({"SLURM_PROCID": "1"}, "SLURM_STEP_NUM_TASKS is not set"),
         (SLURM | {"SLURM_PROCID": "5"}, "SLURM_PROCID is '5'"),
         (SLURM | {"SLURM_STEP_TASKS_PER_NODE": "2x3"}, "SLURM_STEP_TASKS_PER_NODE is '2x3'"),

@@ -17,7 +17,7 @@ import pytest
 
 from tensorkiln.api import launch
 from tensorkiln.cluster.job import Cargo
-from tensorkiln.cluster.node import _failure
+from tensorkiln.cluster.node import Node, _failure
 from tensorkiln.cluster.policy import root_cause
 from tensorkiln.errors import TensorkilnError
 
@@ -26,6 +26,7 @@ SECONDS = 240
 
 class WarmNode:
     host = "127.0.0.1"
+    meet_at_free_ports = Node.meet_at_free_ports
 
     def __init__(self, pipe, job, index, secret, scratch, paths, notes):
         self.job, self.index, self.secret, self.scratch = job, index, secret, scratch

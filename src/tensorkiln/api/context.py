@@ -6,7 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.api.joined_codec import CODEC
+from tensorkiln.cluster.joined_node import JoinedNode
 from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.wire import Address
 from tensorkiln.collective.ring import Ring
 from tensorkiln.data import batches
 from tensorkiln.data.convert import ColumnSpec, to_numpy
@@ -136,8 +139,22 @@ def joined_ring(node: Node) -> Ring:
     if node.index >= job.workers:
         node.meet(None)
         return Ring()
+    if isinstance(node, JoinedNode):
+        return _granted_ring(node)
     ring = Ring(node.index, job.workers)
     ring.connect(node.host, node.secret, job.timeouts.heartbeat, node.meet)
+    return ring
+
+
+def _granted_ring(node: JoinedNode) -> Ring:
+    """On the platform's ports, which are free again afterwards."""
+
+    def meet(_: Address) -> list[Address]:
+        node.meet(None)
+        return node.addresses
+
+    ring = Ring(node.index, node.job.workers, CODEC)
+    ring.connect(node.host, node.secret, node.job.timeouts.heartbeat, meet, node.addresses[node.index][1])
     return ring
 
 

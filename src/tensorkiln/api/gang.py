@@ -7,10 +7,11 @@ from typing import Any
 from tensorkiln.api.context import Context, joined_ring
 from tensorkiln.cluster.job import Job
 from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.platforms import JOIN
 from tensorkiln.spark.code import Parcel
 from tensorkiln.train.messages import Evaluation, Training
 
-_KERAS_3 = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": None, "TF_CONFIG": None}
+_KERAS_3 = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": None, "TF_CONFIG": None, JOIN: "0"}
 
 
 def keras_job(

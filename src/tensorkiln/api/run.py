@@ -7,10 +7,11 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorkiln.api.context import Context, joined_ring
-from tensorkiln.api.launch import check_gang, check_rows, launch, spark_for
+from tensorkiln.api.joined import team_for
+from tensorkiln.api.launch import check_gang, check_rows
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
-from tensorkiln.cluster.wire import listening_socket
+from tensorkiln.cluster.platforms import JOIN
 from tensorkiln.data.profile import Profile, with_fill_and_pad
 from tensorkiln.data.shard import Shard
 from tensorkiln.data.sources import FunctionSource, source_of
@@ -36,11 +37,12 @@ def run(
 
     `data` is mixed and divided among the workers, who read it with `ctx.batches` or `ctx.dataset`.
     The `ps` parameter servers are ended when the workers have returned. A restart calls `fn` from its start.
+    In a cluster that a platform started, every node's script makes this call and gets all the values.
     """
     require(callable(fn), "fn", fn, "a function of the context")
     require_count("ps", ps, least=0)
     require_count("seed", seed, least=0)
-    count = check_gang(workers, gpus, max_restarts)
+    check_gang(workers, gpus, max_restarts)
     columns = Columns(fill={} if fill is None else fill, pad={} if pad is None else pad)
     source = None if data is None else source_of(data)
     if isinstance(source, FunctionSource):
@@ -52,9 +54,14 @@ def run(
             source, "the data", [*source.columns, *source.unusable, *columns.fill, *columns.pad], columns.fill
         )
     program = Parcel.of(functools.partial(_on_node, fn, columns, seed), {"fn": fn})
-    job = Job(program, count, ps, gpus, max_restarts)
     sources = [] if source is None else [source]
-    return launch(job, Service(), [(each, seed) for each in sources], spark_for(sources, spark, job.nodes))
+    team = team_for("run", sources, spark, workers, ps)
+    # The TF_CONFIG that `fn` finds is for its own use: a tk.fit within it trains on its own.
+    job = Job(program, team.workers, team.servers, gpus, max_restarts, environment={JOIN: "0"})
+    arguments = {"fill": columns.fill, "pad": columns.pad, "seed": int(seed), "gpus": gpus}
+    with team.assembled(arguments | {"max_restarts": int(max_restarts), "data": "rows" if sources else None}):
+        team.agree_on({} if source is None else {"the data": source})
+        return team.launch(job, Service(), [(each, seed) for each in sources])
 
 
 def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: Node) -> Any:
@@ -70,10 +77,7 @@ def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: No
         for spec in specs.values():
             profile.check(spec)
         rows = Shard(cargo.descriptors[0], *cargo.notes[node.index][0]), specs, seed
-    # Held until every node has one, so that no two nodes of a host get the same port.
-    with listening_socket(node.host) as reserved:
-        host = f"[{node.host}]" if ":" in node.host else node.host
-        addresses = node.meet(f"{host}:{reserved.getsockname()[1]}")
+    addresses = node.meet_at_free_ports()
     cluster = {"worker": addresses[:workers]} | ({"ps": addresses[workers:]} if node.job.servers else {})
     context = Context(node, ring, cluster, rows)
     os.environ["TF_CONFIG"] = json.dumps(

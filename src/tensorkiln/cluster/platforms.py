@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.cluster.network import PORTS, allowed_ports, endpoint
 from tensorkiln.cluster.wire import Address
 from tensorkiln.errors import ClusterError
 
@@ -18,7 +19,8 @@ _ROLES = (*_TRAINERS, "ps", "evaluator")
 _GEMINI_ADDRESS = re.compile(r"GEMINI_IP_taskrole1_(\d+)|GEMINI_taskrole1_(\d+)_http_PORT")
 _GEMINI_COUNT = "GEMINI_TASK_ROLE_TASK_COUNT_taskrole1"
 _GEMINI_RANKS = ("TENSORKILN_RANK", "GEMINI_CURRENT_TASK_ROLE_CURRENT_TASK_INDEX", "RANK")
-_SLURM_PORT = "TENSORKILN_SLURM_PORT"
+_SLURM_PORTS = range(20_000, 30_000)
+"""Below those that the kernel hands out."""
 _MOST_NODES = 100_000
 
 
@@ -37,8 +39,7 @@ class Task:
     @property
     def endpoint(self) -> str:
         assert self.address
-        host, port = self.address
-        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        return endpoint(*self.address)
 
 
 @dataclass(frozen=True)
@@ -104,9 +105,9 @@ def _tf_config(environment: Environment) -> Platform | None:
     if unknown := [role for role in cluster if role not in _ROLES]:
         raise _bad_config(f"has the role {unknown[0]!r}, which is none of {', '.join(_ROLES)}")
     tasks = tuple(
-        Task(role, index, _address(endpoint, f"{role} {index}"))
+        Task(role, index, _address(given, f"{role} {index}"))
         for role in _ROLES
-        for index, endpoint in enumerate(_endpoints(role, cluster.get(role, [])))
+        for index, given in enumerate(_endpoints(role, cluster.get(role, [])))
     )
     if tasks[0].role not in _TRAINERS:
         raise _bad_config("has no chief and no worker")
@@ -123,10 +124,10 @@ def _endpoints(role: str, nodes: Any) -> Sequence[Any]:
     return nodes
 
 
-def _address(endpoint: Any, name: str) -> Address:
-    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(endpoint))
+def _address(given: Any, name: str) -> Address:
+    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(given))
     if not parts or not 0 < int(parts[3]) < 65536:
-        raise _bad_config(f"gives {name} the address {repr(endpoint)[:200]}, which is not host:port")
+        raise _bad_config(f"gives {name} the address {repr(given)[:200]}, which is not host:port")
     return parts[1] or parts[2], int(parts[3])
 
 
@@ -209,15 +210,18 @@ def _slurm(environment: Environment) -> Platform | None:
     return Platform("Slurm", tasks, tasks[rank])
 
 
-def _first_slurm_port(environment: Environment, ports: int) -> int:
-    """Slurm grants no port. Steps that share a host get different ones, below those that the kernel hands out."""
-    if environment.get(_SLURM_PORT):
-        return _number(environment, _SLURM_PORT, 1, 65536 - ports)
+def _first_slurm_port(environment: Environment, needed: int) -> int:
+    """Slurm grants no port. The job and the step choose, so that those which share a host seldom meet."""
+    ports = allowed_ports(environment) or _SLURM_PORTS
+    if len(ports) < needed:
+        raise ClusterError(
+            f"Slurm puts {needed} tasks on one host, but {PORTS} has only {len(ports)}. Widen it."
+        )
     job, step = (
         _number(environment, name, 0, 2**64) if environment.get(name) else 0
         for name in ("SLURM_JOB_ID", "SLURM_STEP_ID")
     )
-    return 20_000 + (job * 1009 + step * 131) % 10_007
+    return ports[(job * 1009 + step * 131) % (len(ports) - needed + 1)]
 
 
 def expand_hosts(hostlist: str) -> list[str]:

@@ -3,6 +3,7 @@
 Every worker must make the same calls in the same order. Each gets the same bits back.
 """
 
+import functools
 import pickle
 import queue
 import select
@@ -15,6 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tensorkiln.cluster.wire import HANDSHAKE_SECONDS, Address, Listener, dial, keep_alive, read_exactly
+from tensorkiln.collective.codec import DataCodec
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 
 T = TypeVar("T")
@@ -25,8 +27,11 @@ _PIECE_BYTES = 1 << 20
 
 
 class Ring:
-    def __init__(self, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, codec: DataCodec | None = None) -> None:
+        """Without a codec, gathered values are pickled. That is only for workers whose secret is one."""
         self.rank, self.size = rank, size
+        self._dumps = codec.dumps if codec else functools.partial(pickle.dumps, protocol=5)
+        self._loads = codec.loads if codec else pickle.loads
         self.seconds = 0.0
         """Time spent exchanging, and waiting for the others to."""
         self.bytes_sent = 0
@@ -37,11 +42,16 @@ class Ring:
         self._piece = np.empty(_PIECE_BYTES, np.uint8)
 
     def connect(
-        self, host: str, secret: bytes, silence: float, meet: Callable[[Address], Sequence[Address]]
+        self,
+        host: str,
+        secret: bytes,
+        silence: float,
+        meet: Callable[[Address], Sequence[Address]],
+        port: int | None = None,
     ) -> None:
         """`meet` swaps the workers' addresses. A link that is silent for `silence` seconds counts as cut."""
         incoming: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
-        listener = Listener(host, secret, incoming.put)
+        listener = Listener(host, secret, incoming.put, range(port, port + 1) if port else None)
         try:
             following = meet((host, listener.port))[(self.rank + 1) % self.size]
             if self.size == 1:
@@ -84,8 +94,8 @@ class Ring:
         """Every worker's value, by rank."""
         if self.size == 1:
             return [value]
-        parts = self._circulate(_GATHER, memoryview(pickle.dumps(value, protocol=5)))
-        return [value if rank == self.rank else pickle.loads(part) for rank, part in enumerate(parts)]
+        parts = self._circulate(_GATHER, memoryview(self._dumps(value)))
+        return [value if rank == self.rank else self._loads(part) for rank, part in enumerate(parts)]
 
     def from_chief(self, value: T) -> T:
         parts: list[Any] = self.gather(value if self.rank == 0 else None)

@@ -3,14 +3,12 @@
 import itertools
 import json
 import os
-import socket
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.cluster.wire import listening_socket
 from tensorkiln.collective.ring import Ring
 from tensorkiln.errors import ModelError
 
@@ -65,11 +63,9 @@ class TensorFlowExchange(Exchange):
     It must be made before any other operation runs.
     """
 
-    def __init__(self, ring: Ring, host: str, gpus: bool) -> None:
+    def __init__(self, ring: Ring, workers: Sequence[str], gpus: bool) -> None:
+        """`workers` holds a free "host:port" for each."""
         super().__init__(ring)
-        with listening_socket(host) as reserved:
-            name = f"[{host}]" if reserved.family == socket.AF_INET6 else host
-            workers = ring.gather(f"{name}:{reserved.getsockname()[1]}")
         task = {"type": "worker", "index": ring.rank}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
         # Making it switches the collectives on. Its scope is never entered.

@@ -31,7 +31,7 @@ def fingerprint(shard: Shard, columns: Iterable[str]) -> Fingerprint:
         stop = min(first + step, shard.rows)
         rows = np.zeros(stop - first, np.uint64)
         for array in cursor.take(stop - first).values():
-            rows = _mix(rows + _hash(array))
+            rows = _mix(rows + row_hashes(array))
         content += int(rows.sum())
         arrangement += int(_mix(rows + _keys(np.arange(first, stop))).sum())
     return Fingerprint(content % 2**64, arrangement % 2**64)
@@ -47,10 +47,10 @@ def _keys(positions: np.ndarray) -> np.ndarray:
     return _mix(positions.astype(np.uint64) + _STEP) | np.uint64(1)
 
 
-def _hash(array: pa.Array) -> np.ndarray:
+def row_hashes(array: pa.Array) -> np.ndarray:
     if is_vector(array.type):
         _, size, indices, values = array.flatten()
-        return _mix(_mix(_hash(size) + _hash(indices)) + _hash(values))
+        return _mix(_mix(row_hashes(size) + row_hashes(indices)) + row_hashes(values))
     levels, leaves = take_apart(array)
     hashes = _bits(leaves)
     for level in reversed(levels):

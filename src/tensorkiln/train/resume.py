@@ -9,6 +9,7 @@ from tensorkiln.errors import ArgumentError
 
 DATA = "the training data"
 VOCABULARIES = "the vocabularies that `build` sets"
+FROZEN = "the frozen weights"
 OPTIMIZER = "the optimizer"
 VALIDATION = "the validation data"
 COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"

@@ -1,20 +1,22 @@
 """What training and evaluating have in common in a worker: the ring, TensorFlow's set-up and the feeds."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tensorkiln.cluster.joined_node import JoinedNode
 from tensorkiln.cluster.node import Node
 from tensorkiln.collective.ring import Ring
 from tensorkiln.collective.tensors import Exchange, TensorFlowExchange
 from tensorkiln.data.shard import Shard
-from tensorkiln.errors import ClusterError
+from tensorkiln.errors import ClusterError, ModelError
 from tensorkiln.train.dataset_feed import DatasetFeed
 from tensorkiln.train.feed import Feed, ShardFeed
-from tensorkiln.train.messages import DataSet
+from tensorkiln.train.messages import DataSet, Start
+from tensorkiln.train.resume import FROZEN
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 
 
@@ -22,7 +24,7 @@ class Worker:
     def __init__(self, node: Node, ring: Ring, context: Any) -> None:
         """Must be made before any TensorFlow operation runs. `context` is what a data function gets."""
         self.node, self.ring, self._context = node, ring, context
-        self.is_chief = ring.rank == 0
+        self.is_chief, self.is_joined = ring.rank == 0, isinstance(node, JoinedNode)
         gpus = node.job.gpus
         if gpus and not tf.config.list_physical_devices("GPU"):
             raise ClusterError(
@@ -30,13 +32,33 @@ class Worker:
                 "Install tensorflow[and-cuda] and the NVIDIA driver where the workers run."
             )
         uses_collectives = ring.size > 1 and (gpus or os.environ.get("TENSORKILN_EXCHANGE") == "tensorflow")
-        self.exchange = TensorFlowExchange(ring, node.host, gpus) if uses_collectives else Exchange(ring)
+        self.exchange = (
+            TensorFlowExchange(ring, node.meet_at_free_ports(), gpus) if uses_collectives else Exchange(ring)
+        )
         if not self.is_chief:
             keras.config.disable_interactive_logging()
 
     def say(self, text: str) -> None:
         if self.is_chief:
             self.node.ask("note", text)
+
+    def start(self) -> Start:
+        if self.is_joined:
+            return self.ring.from_chief(self.node.ask("start") if self.is_chief else None)
+        return self.node.ask("start")
+
+    def agreed(self, identity: Mapping[str, Any]) -> dict[str, Any]:
+        """The chief's. On a joined cluster each worker has a `build` of its own, so they are compared."""
+        everyone = self.ring.gather(identity)
+        for rank, theirs in enumerate(everyone if self.is_joined else ()):
+            for name in {**everyone[0], **theirs}:
+                # Every worker is given the chief's weights.
+                if name != FROZEN and repr(theirs.get(name)) != repr(everyone[0].get(name)):
+                    raise ModelError(
+                        f"The nodes differ in {name}: rank 0 has {everyone[0].get(name)}, and rank {rank} has "
+                        f"{theirs.get(name)}. Every node must run the same script, with the same settings."
+                    )
+        return dict(everyone[0])
 
     def feeds(self, sets: Sequence[DataSet], batch_size: int | None) -> list[Feed]:
         cargo = self.node.cargo()

@@ -1,0 +1,116 @@
+"""Who carries out a call: this process as the driver, or the scripts of a cluster that a platform started."""
+
+import contextlib
+import itertools
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from tensorkiln.api.joined_codec import CODEC
+from tensorkiln.api.joined_terms import argument_terms, data_terms, require_same_arguments, require_same_data
+from tensorkiln.api.launch import Mixed, dealer, launch, spark_for
+from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.joined import run_joined
+from tensorkiln.cluster.joined_assembly import Assembly
+from tensorkiln.cluster.platforms import JOIN, Platform, detect
+from tensorkiln.data.frames import FrameSource
+from tensorkiln.data.sources import Source
+from tensorkiln.errors import ArgumentError, ClusterError
+
+T = TypeVar("T")
+
+
+class Team:
+    """A driver on its own, whose nodes are local processes or run on Spark."""
+
+    is_chief = True
+
+    def __init__(self, workers: int, servers: int, session: Any = None) -> None:
+        self.workers, self.servers, self._session = workers, servers, session
+
+    @contextlib.contextmanager
+    def assembled(
+        self, arguments: Mapping[str, Any], request_stop: Callable[[], bool] = lambda: False
+    ) -> Iterator[None]:
+        """The other methods are for use within this. Every node must give the same `arguments`."""
+        yield
+
+    def agree_on(self, data: Mapping[str, Source]) -> None:
+        """Raises unless every worker has the same data sets, which are given by name."""
+
+    def from_chief(self, make: Callable[[], T]) -> T:
+        return make()
+
+    def launch(self, job: Job, service: Service, sets: Sequence[Mixed]) -> list[Any]:
+        return launch(job, service, sets, self._session)
+
+    def ask_chief_to_stop(self) -> bool:
+        """Returns whether there is another process to ask."""
+        return False
+
+
+class JoinedTeam(Team):
+    def __init__(self, call: str, platform: Platform, servers: int) -> None:
+        super().__init__(platform.workers, servers)
+        self.is_chief = platform.position == 0
+        self._call, self._platform = call, platform
+        self._names = [str(task) for task in platform.tasks]
+        self._topics = map(str, itertools.count())
+        self._assembly: Assembly | None = None
+
+    @contextlib.contextmanager
+    def assembled(
+        self, arguments: Mapping[str, Any], request_stop: Callable[[], bool] = lambda: False
+    ) -> Iterator[None]:
+        terms = {"the call": f"tk.{self._call}"} | argument_terms(arguments)
+        assembly = self._assembly = Assembly(self._platform, CODEC, request_stop)
+        try:
+            require_same_arguments(self._names, assembly.gather(next(self._topics), terms))
+            yield
+        except BaseException as error:
+            assembly.close(error)
+            raise
+        assembly.close()
+
+    def agree_on(self, data: Mapping[str, Source]) -> None:
+        assert self._assembly
+        terms: dict[str, str] = {}
+        for name, source in data.items() if self._platform.position < self.workers else ():
+            terms |= data_terms(name, source)
+        everyone = self._assembly.gather(next(self._topics), terms)
+        require_same_data(self._names[: self.workers], everyone[: self.workers])
+
+    def from_chief(self, make: Callable[[], T]) -> T:
+        assert self._assembly
+        return self._assembly.from_chief(next(self._topics), make)
+
+    def launch(self, job: Job, service: Service, sets: Sequence[Mixed]) -> list[Any]:
+        assert self._assembly
+        return run_joined(self._assembly, job, service, dealer(sets, job.workers))
+
+    def ask_chief_to_stop(self) -> bool:
+        if self._assembly is None or self.is_chief:
+            return False
+        self._assembly.ask_chief_to_stop()
+        return True
+
+
+def team_for(call: str, sources: Sequence[Source], spark: Any, workers: int | None, ps: int = 0) -> Team:
+    is_on_spark = spark is not None or any(isinstance(source, FrameSource) for source in sources)
+    platform = None if is_on_spark else detect(os.environ)
+    if platform and platform.own.address is None and call != "evaluate":
+        raise ClusterError(
+            f"This node is an evaluator that TF_CONFIG's cluster does not list, so it cannot join tk.{call}. "
+            "Remove the evaluator, since the workers validate, or have it call only tk.evaluate."
+        )
+    if platform is None or platform.own.address is None:
+        count = int(workers or 1)
+        return Team(count, ps, spark_for(sources, spark, count + ps))
+    for name, given, present in (("workers", workers, platform.workers), ("ps", ps, platform.servers)):
+        if given and given != present:
+            counted = ", counting the chief" if name == "workers" else ""
+            raise ArgumentError(
+                f"{name}={given}, but the cluster that {platform.source} describes has {present}{counted}. Leave "
+                f"`{name}` out, or set {JOIN}=0 to run on this machine alone."
+            )
+    return JoinedTeam(call, platform, platform.servers if call == "run" else 0)

@@ -1,0 +1,194 @@
+"""How the scripts of a joined cluster meet, and what they accept from each other. Each is a thread here."""
+
+import json
+import pickle
+import socket
+import struct
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
+from joined_nodes import tf_configs
+
+from tensorkiln.api.joined_codec import CODEC
+from tensorkiln.api.joined_terms import argument_terms, data_terms
+from tensorkiln.cluster import joined_lobby
+from tensorkiln.cluster.joined import own_gpu
+from tensorkiln.cluster.joined_assembly import Assembly
+from tensorkiln.cluster.platforms import detect
+from tensorkiln.collective.codec import DataCodec
+from tensorkiln.data.sources import source_of
+from tensorkiln.errors import ClusterError, DataError, PeerLostError, WorkerError
+
+ATOMS = st.integers() | st.text() | st.binary() | st.booleans() | st.none()
+VALUES = st.recursive(
+    ATOMS
+    | st.floats()
+    | st.complex_numbers()
+    | arrays.arrays(
+        arrays.scalar_dtypes() | arrays.unicode_string_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)
+    ),
+    lambda inner: (
+        st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS | st.tuples(ATOMS), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(VALUES)
+def test_data_comes_back_as_it_was_sent(value):
+    with np.printoptions(floatmode="unique"):
+        assert repr(CODEC.loads(CODEC.dumps(value))) == repr(value)
+
+
+def test_the_rarer_kinds_of_data():
+    values = [
+        np.array([[b"a"], [None]], object),
+        *(np.ones(2, ml_dtypes.bfloat16), np.arange(6).reshape(2, 3).T, np.float64(0.1), np.dtype("int8")),
+        *(Counter("aab"), {1}, frozenset({2})),
+    ]
+    assert repr(CODEC.loads(CODEC.dumps(values))) == repr(values)
+    lists = pa.array([["a"], None, ["b", None]])[1:]
+    assert CODEC.loads(CODEC.dumps(lists)) == lists
+
+
+@dataclass
+class Unlisted:
+    value: int
+
+
+def test_only_listed_classes_travel_and_a_pickle_is_not_read():
+    wider = DataCodec([Unlisted])
+    assert wider.loads(wider.dumps(Unlisted(3))) == Unlisted(3)
+    with pytest.raises(WorkerError, match="Unlisted cannot be sent"):
+        CODEC.dumps([Unlisted(3)])
+    head = json.dumps([{"array": ["O", [1], 0]}, [8]]).encode()
+    pointers = struct.pack("!Q", len(head)) + head + bytes(8)
+    for message in (wider.dumps(Unlisted(3)), pickle.dumps([1]), CODEC.dumps(b"cut")[:-1], pointers, b""):
+        with pytest.raises(PeerLostError, match="cannot be read"):
+            CODEC.loads(message)
+
+
+def cluster(**counts):
+    return [detect(variables) for variables in tf_configs(**counts)]
+
+
+def member(platform, work=lambda assembly: assembly.gather("names", str(assembly.platform.own))):
+    assembly = Assembly(platform, CODEC, lambda: False)
+    try:
+        value = work(assembly)
+    except Exception as error:
+        assembly.close(error)
+        raise
+    assembly.close()
+    return value
+
+
+def everywhere(platforms, *work):
+    with ThreadPoolExecutor(len(platforms)) as pool:
+        return [pool.submit(member, platform, *work) for platform in platforms]
+
+
+def test_the_nodes_meet_again_and_again_and_a_large_last_message_arrives():
+    platforms = cluster(worker=2, ps=1)
+    for order in (platforms, platforms[::-1]):
+        assert [each.result() for each in everywhere(order)] == [["worker 0", "worker 1", "ps 0"]] * 3
+    large = everywhere(platforms, lambda assembly: assembly.from_chief("model", lambda: np.arange(3_000_000)))
+    assert [each.result()[-1] for each in large] == [2_999_999] * 3
+
+
+def test_an_error_on_one_node_is_raised_on_all():
+    def work(assembly):
+        if assembly.platform.position == 2:
+            raise DataError("No such file.")
+        return assembly.gather("never", None)
+
+    errors = [each.exception() for each in everywhere(cluster(worker=3), work)]
+    assert [(type(error), str(error)) for error in errors[:2]] == [
+        (DataError, "No such file. [worker 2]")
+    ] * 2
+
+
+def test_a_peer_that_never_arrives_is_named_on_every_node(monkeypatch):
+    monkeypatch.setenv("TENSORKILN_START_TIMEOUT", "2")
+    headless, short = cluster(chief=1, worker=2), cluster(worker=3)
+    alone, *others = (str(each.exception()) for each in everywhere([headless[1], *short[:2]]))
+    assert f"but chief 0 at {headless[0].own.endpoint} did not arrive within 2 s" in alone
+    assert f"Nothing answers for worker 1 at {headless[2].own.endpoint} either" in alone
+    for message in others:
+        assert f"but worker 2 at {short[2].own.endpoint} did not arrive within 2 s" in message
+
+
+def test_strangers_are_turned_away_and_the_cluster_still_forms():
+    chief, worker = cluster(worker=2)
+    config = json.loads(tf_configs(worker=2)[1]["TF_CONFIG"])
+    config["cluster"]["worker"][0] = chief.own.endpoint
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(member, chief)
+        with pytest.raises(ClusterError, match="was given another cluster"):
+            member(detect({"TF_CONFIG": json.dumps(config)}))
+        with pytest.raises(
+            ClusterError, match=f"worker 0, the address {chief.own.endpoint}, but it cannot listen"
+        ):
+            member(chief)
+        with (
+            socket.create_connection(chief.own.address),
+            socket.create_connection(chief.own.address) as check,
+        ):
+            check.sendall(b"GET /healthz HTTP/1.1\r\nHost: localhost\r\n\r\n")
+            assert member(worker) == leading.result() == ["worker 0", "worker 1"]
+
+
+def test_a_silent_peer_is_lost(monkeypatch):
+    monkeypatch.setenv("TENSORKILN_HEARTBEAT_TIMEOUT", "2")
+    chief, worker = cluster(worker=2)
+    thawed = threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(member, chief)
+        link = joined_lobby.convene(worker, None, 60, 60)[0]
+        monkeypatch.setattr(link, "_next", lambda: thawed.wait() and None)
+        try:
+            assert f"Worker 1 at {worker.own.endpoint} was lost (silent for 2 s)" in str(
+                leading.exception(60)
+            )
+        finally:
+            thawed.set()
+            link.close()
+
+
+def test_a_node_listens_only_on_its_address_unless_that_is_a_name():
+    found = [joined_lobby._interface(host)[1] for host in ("127.0.0.2", "localhost", "LocalHost")]
+    assert found == ["127.0.0.2", "127.0.0.1", "0.0.0.0"]
+
+
+def test_workers_that_see_the_same_gpus_share_them_out():
+    offers = [("a", ["0", "1"]), ("b", ["0"]), ("a", ["0", "1"]), ("b", ["0"]), ("a", ["2", "3"])]
+    assert [own_gpu(offers, rank) for rank in range(5)] == ["0", "0", "1", "0", "2"]
+    with pytest.raises(ClusterError, match="3 workers on a share 2 GPUs"):
+        own_gpu([offers[0]] * 3, 0)
+
+
+def test_equal_data_has_equal_terms_however_it_is_held(tmp_path):
+    def terms(data):
+        return data_terms("the data", source_of(data))
+
+    table = pa.table({"n": np.arange(400_000), "words": [["a"], None, [], ["b", "c"]] * 100_000})
+    assert terms(table) == terms(pa.concat_tables([table[:7], table[7:]]))
+    assert terms(table) != terms(pa.concat_tables([table[:-2], table[-1:], table[-2:-1]]))
+    for name, rows in {"one": table[:50], "copy": table[:50], "other": table[4:54]}.items():
+        pq.write_table(rows, tmp_path / f"{name}.parquet")
+    assert (
+        terms(tmp_path / "one.parquet")
+        == terms(tmp_path / "copy.parquet")
+        != terms(tmp_path / "other.parquet")
+    )
+    assert argument_terms({"fill": {"a": 1, "b": 2}}) == argument_terms({"fill": {"b": 2, "a": 1}})

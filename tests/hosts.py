@@ -16,8 +16,11 @@ import psutil
 
 ADDRESSES = {"driver": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3", "three": "10.77.0.4"}
 WORKERS = ("one", "two", "three")
+SECOND_ADDRESSES = {host: ADDRESSES[host].replace(".77.", ".88.") for host in WORKERS}
+"""On eth1, a network that the driver is not on."""
 MASTER = f"spark://{ADDRESSES['driver']}:7077"
 DISK = "/tmp"
+QUICK_START = "-XX:TieredStopAtLevel=1 -XX:+UseSerialGC"
 _NAMESPACES = ["--net", "--mount", "--uts"]
 
 
@@ -70,6 +73,41 @@ def cut(host, *others):
     subprocess.run(on(host, "nft", "-f", "-"), input=rules, text=True, check=True)
 
 
+def firewall(host, interface, ports):
+    """Drops the connections that come in, but for Spark's and those to `ports` by way of `interface`."""
+    rules = f"""table ip wall {{ chain in {{
+        type filter hook input priority 0
+        iifname lo accept
+        tcp dport 7000-7199 accept
+        iifname {interface} tcp dport {ports} accept
+        tcp flags & (syn | ack) == syn drop
+    }}
+    }}\n"""
+    subprocess.run(on(host, "nft", "-f", "-"), input=rules, text=True, check=True)
+
+
+def report(name, **figures):
+    print("finding", json.dumps({name: figures}), flush=True)
+
+
+def findings(scenario, **variables):
+    """Runs a script of this folder on a new cluster, and returns what it reported."""
+    arguments, environment = command(Path(__file__).with_name(scenario)), {**variables, **os.environ}
+    ended = subprocess.run(arguments, stdout=subprocess.PIPE, text=True, env=environment, timeout=1400)
+    print(ended.stdout)
+    assert ended.returncode == 0
+    lines = [
+        line.removeprefix("finding ") for line in ended.stdout.splitlines() if line.startswith("finding ")
+    ]
+    return {name: figures for line in lines for name, figures in json.loads(line).items()}
+
+
+def leftovers():
+    search = ["find", DISK, "-name", "tensorkiln-node-*"]
+    files = [line for host in WORKERS for line in subprocess.check_output(on(host, *search)).split()]
+    return len(files) + sum(len(processes(host, "tensorkiln.cluster.node")) for host in WORKERS)
+
+
 def heal(host):
     subprocess.run(on(host, "nft", "flush", "ruleset"), check=True)
 
@@ -106,12 +144,16 @@ def main(scenario):
     os.environ.update(
         HOST_PIDS=json.dumps(pids), SPARK_HOME=str(Path(pyspark.__file__).parent), SPARK_SCALA_VERSION="2.13"
     )
-    os.environ["SPARK_DAEMON_JAVA_OPTS"] = "-Dspark.worker.timeout=30"
-    _ip("link add switch up type bridge")
-    for name, address in ADDRESSES.items():
-        _ip(f"link add to-{name} up master switch type veth peer name eth0 netns {pids[name]}")
-        for line in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
-            _ip(line, name)
+    os.environ["SPARK_DAEMON_JAVA_OPTS"] = f"-Dspark.worker.timeout=30 {QUICK_START}"
+    os.environ["SPARK_WORKER_PORT"] = "7078"
+    for card, addresses in (("eth0", ADDRESSES), ("eth1", SECOND_ADDRESSES)):
+        _ip(f"link add switch-{card} up type bridge")
+        for name, address in addresses.items():
+            _ip(
+                f"link add {name}-{card} up master switch-{card} type veth peer name {card} netns {pids[name]}"
+            )
+            for line in (f"address add {address}/24 dev {card}", f"link set {card} up", "link set lo up"):
+                _ip(line, name)
     _start_spark("driver", "master.Master")
     for name in WORKERS:
         _start_spark(

@@ -1,11 +1,9 @@
 """Runs on the driver's host of the cluster in hosts.py, and prints a line of JSON for each finding."""
 
 import hashlib
-import json
 import logging
 import os
 import socket
-import subprocess
 import sys
 import threading
 import time
@@ -13,6 +11,7 @@ from pathlib import Path
 
 import hosts
 import numpy as np
+from hosts import report
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as f
 
@@ -20,10 +19,6 @@ import tensorkiln as tk
 
 ROWS, BATCH_SIZE, EPOCHS = 4000, 40, 3
 FAULT_STEPS = {"executor killed": 70, "link between workers cut": 130, "host cut off": 250}
-
-
-def report(name, **figures):
-    print("finding", json.dumps({name: figures}), flush=True)
 
 
 def build():
@@ -94,17 +89,6 @@ def digest(result):
     return hashlib.sha256(b"".join(each.tobytes() for each in result.model.get_weights())).hexdigest()
 
 
-def leftovers():
-    files = [
-        line
-        for host in hosts.WORKERS
-        for line in subprocess.check_output(
-            hosts.on(host, "find", hosts.DISK, "-name", "tensorkiln-node-*")
-        ).split()
-    ]
-    return len(files) + sum(len(hosts.processes(host, "tensorkiln.cluster.node")) for host in hosts.WORKERS)
-
-
 def look_around(ctx):
     return socket.gethostname(), ctx.cluster_spec["worker"][ctx.rank], Path(hosts.DISK, "runs").exists()
 
@@ -157,7 +141,7 @@ def main():
         tk.run(look_around, workers=3, data=rows)
     except tk.TensorkilnError as error:
         report("too few slots", message=str(error), seconds=round(time.monotonic() - began, 1))
-    report("afterwards", rows=rows.count(), leftovers=leftovers())
+    report("afterwards", rows=rows.count(), leftovers=hosts.leftovers())
 
 
 if __name__ == "__main__":

@@ -1,10 +1,5 @@
 """Real executors on separate hosts, with no shared disk. `pytest -s` shows the figures."""
 
-import json
-import os
-import subprocess
-from pathlib import Path
-
 import hosts
 import pytest
 
@@ -15,15 +10,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1500)]
 def findings():
     if reason := hosts.why_not():
         pytest.skip(reason)
-    command = hosts.command(Path(__file__).with_name("hosts_scenario.py"))
-    environment = {"TENSORKILN_HEARTBEAT_TIMEOUT": "12", **os.environ}
-    ended = subprocess.run(command, stdout=subprocess.PIPE, text=True, env=environment, timeout=1400)
-    print(ended.stdout)
-    assert ended.returncode == 0
-    lines = [
-        line.removeprefix("finding ") for line in ended.stdout.splitlines() if line.startswith("finding ")
-    ]
-    return {name: figures for line in lines for name, figures in json.loads(line).items()}
+    return hosts.findings("hosts_scenario.py", TENSORKILN_HEARTBEAT_TIMEOUT="12")
 
 
 def test_the_workers_are_on_other_hosts_and_cannot_see_the_run(findings):

@@ -11,8 +11,8 @@ from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.stage import require_slots
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.spark.code import Parcel
+from tensorkiln.spark.command import command_session
 from tensorkiln.spark.scripts import files_of
-from tensorkiln.spark.session import command_session
 
 
 def run_script(

@@ -41,6 +41,8 @@ class Script:
         _, rank = node.job.task(node.index)
         command = [sys.executable, str(path), *(each.replace("{rank}", str(rank)) for each in self.arguments)]
         variables = cluster_variables(node.job, node.index, node.meet_at_free_ports(), self.platform)
+        if node.ask("is_stopping"):
+            return
         child = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, env=os.environ | variables)
         _follow(child, node)
 

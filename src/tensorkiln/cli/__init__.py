@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tensorkiln.cli import inspect, run
+from tensorkiln.cli import doctor, inspect, run
 from tensorkiln.errors import TensorkilnError
 
-_COMMANDS = (run, inspect)
+_COMMANDS = (run, doctor, inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

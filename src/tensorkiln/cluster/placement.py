@@ -66,13 +66,17 @@ def place(seats: Sequence[Seat], gpu_workers: int) -> list[Placement]:
     return placements
 
 
-def local_gpus(workers: int) -> list[str]:
+def visible_gpus() -> list[str]:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible is None and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=uuid", "--format=csv,noheader"]
         answer = subprocess.run(query, capture_output=True, text=True, timeout=60, check=False)
         visible = "" if answer.returncode else ",".join(answer.stdout.split())
-    gpus = [gpu.strip() for gpu in (visible or "").split(",") if gpu.strip() not in ("", "-1")]
+    return [gpu.strip() for gpu in (visible or "").split(",") if gpu.strip() not in ("", "-1")]
+
+
+def local_gpus(workers: int) -> list[str]:
+    gpus = visible_gpus()
     if len(gpus) < workers:
         raise ClusterError(
             f"gpus=True needs {workers} GPUs, one a worker, but this process can see {len(gpus)}. "

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.errors import ClusterError
-from tensorkiln.spark.session import is_connect, summary_of
+from tensorkiln.spark.session import is_connect
 
 _CANCEL_SECONDS = 10
 _INHERITED_PROPERTIES = ("spark.scheduler.pool",)
@@ -36,14 +36,14 @@ class BackgroundJob:
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
-    def is_working(self) -> bool:
-        """Whether any of its tasks is running. True if the server does not tell."""
+    def active_tasks(self) -> int | None:
+        """None if the server does not tell."""
         if is_connect(self._spark):
-            return self._tasks_in_flight != 0
+            return self._tasks_in_flight
         tracker = self._spark.sparkContext.statusTracker()
         jobs = filter(None, map(tracker.getJobInfo, tracker.getJobIdsForGroup(self._name)))
-        stages = filter(None, (tracker.getStageInfo(stage) for job in jobs for stage in job.stageIds))
-        return any(stage.numActiveTasks for stage in stages)
+        stages = filter(None, map(tracker.getStageInfo, {stage for job in jobs for stage in job.stageIds}))
+        return sum(stage.numActiveTasks for stage in stages)
 
     def cancel(self) -> None:
         # Asked again and again, because a query is a series of jobs and may be between two of them.
@@ -87,3 +87,9 @@ def reading_data() -> Iterator[None]:
         yield
     except Exception as error:
         raise ClusterError(f"Spark failed while it read the data. {summary_of(error)}") from error
+
+
+def summary_of(error: BaseException) -> str:
+    """A failed job's message without its Java frames."""
+    lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
+    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]

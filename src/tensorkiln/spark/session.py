@@ -9,7 +9,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import ArgumentError, ClusterError, DataError, TensorkilnError
+from tensorkiln.errors import ArgumentError, ClusterError, DataError
 
 if TYPE_CHECKING:
     import pyarrow as pa
@@ -62,36 +62,6 @@ def session_from(spark: Any) -> Any:
     return running or SparkSession.builder.master(spark).getOrCreate()
 
 
-@contextlib.contextmanager
-def command_session(master: str | None) -> Iterator[Any]:
-    """The session for a command's --spark, if any. One that is started here is stopped at the end."""
-    if master is None:
-        yield None
-        return
-    was_running = "pyspark.sql" in sys.modules and sys.modules["pyspark.sql"].SparkSession.getActiveSession()
-    try:
-        spark = session_from(master)
-    except TensorkilnError:
-        raise
-    except Exception as error:
-        raise ClusterError(
-            f"Spark could not start a session on {master!r}. Check that URL, that the master is up, and Java's "
-            f"messages above. {summary_of(error)}"
-        ) from error
-    try:
-        yield spark
-    finally:
-        if not was_running:
-            with contextlib.suppress(Exception):  # a JVM that is gone must not hide why the job ended
-                spark.stop()
-
-
-def summary_of(error: BaseException) -> str:
-    """A failed job's message without its Java frames."""
-    lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
-    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]
-
-
 def setting(spark: Any, key: str, default: str = "") -> str:
     from pyspark.errors import PySparkException
 
@@ -113,6 +83,17 @@ def slots_now(spark: Any) -> int | None:
     """The most tasks that the present executors can run at once, where Spark tells."""
     slots = fixed_slots(spark)
     return _registered_slots(spark) if slots is None else slots
+
+
+def most_slots(spark: Any) -> int | None:
+    """How many tasks could ever run at once, where the master's URL or dynamic allocation's limit settles it."""
+    slots = fixed_slots(spark)
+    executors, cores = (
+        setting(spark, f"spark.{key}") for key in ("dynamicAllocation.maxExecutors", "executor.cores")
+    )
+    if slots is None and is_dynamic(spark) and executors.isdecimal() and cores.isdecimal():
+        return int(executors) * int(int(cores) / _task_cpus(spark))
+    return slots
 
 
 def fixed_slots(spark: Any) -> int | None:
@@ -185,10 +166,17 @@ def _task_cpus(spark: Any) -> float:
     return float(setting(spark, "spark.task.cpus", "1"))
 
 
-def _require_java() -> None:
+def find_java() -> tuple[str | None, str]:
+    """The program that Spark would start, and what to say if there is none."""
     home = os.environ.get("JAVA_HOME")
-    if not shutil.which(os.path.join(home, "bin", "java") if home else "java"):
-        where = f"JAVA_HOME ({home}) has no bin/java" if home else "there is no `java` on PATH"
+    if home:
+        return shutil.which(os.path.join(home, "bin", "java")), f"JAVA_HOME ({home}) has no bin/java"
+    return shutil.which("java"), "there is no `java` on PATH"
+
+
+def _require_java() -> None:
+    program, where = find_java()
+    if not program:
         raise ClusterError(
             f"Spark needs Java 17 or later, but {where}. Install it and set JAVA_HOME, or leave out `spark` "
             "to train on local processes, which need no Java."

@@ -76,6 +76,7 @@ def test_windows_1252_is_read_with_a_warning(read):
         (CLEAN + "4,1,Paris, FR\n", "Line 5 .* has 4 fields"),
         (CLEAN + '4,1,"Paris\n5,2,Rome\n6,3,"Bern"\n', "Line 5 .* opens a quote"),
         ("1,2.5,a\n2,3.5,b\n3,1.5,c\n", "no header"),
+        (CLEAN + "Total,1236.75,\n", "a total: line 5"),
         ("a,b,a\n1,2,3\n", "several columns named 'a'"),
         ('{"a": 1, "b": 2}\n', "JSON"),
         (b"PK\x03\x04\x14\0\0\0\x08\0" + bytes(range(256)), "not text"),

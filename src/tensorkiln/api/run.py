@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,10 @@ from tensorkiln.api.launch import check_gang, check_rows
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN
+from tensorkiln.data.image_files import LABEL
+from tensorkiln.data.nesting import listed
 from tensorkiln.data.profile import Profile, with_fill_and_pad
+from tensorkiln.data.reading import Images, Reading, reading_of
 from tensorkiln.data.shard import Shard
 from tensorkiln.data.sources import FunctionSource, source_of
 from tensorkiln.errors import ArgumentError, DataError
@@ -53,7 +57,10 @@ def run(
         check_rows(
             source, "the data", [*source.columns, *source.unusable, *columns.fill, *columns.pad], columns.fill
         )
-    program = Parcel.of(functools.partial(_on_node, fn, columns, seed), {"fn": fn})
+    reading, classes = reading_of(data, source), Images(source, Reading()).classes
+    if not reading.size and (reading.channels or reading.skips_corrupt):
+        raise ArgumentError("tk.run has no model to take the images' shape from. Pass `size` to tk.images.")
+    program = Parcel.of(functools.partial(_on_node, fn, columns, seed, reading, classes), {"fn": fn})
     sources = [] if source is None else [source]
     team = team_for("run", sources, spark, workers, ps)
     # The TF_CONFIG that `fn` finds is for its own use: a tk.fit within it trains on its own.
@@ -64,11 +71,29 @@ def run(
         return team.launch(job, Service(), [(each, seed) for each in sources])
 
 
-def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: Node) -> Any:
+def _on_node(
+    fn: Callable[[Context], Any],
+    columns: Columns,
+    seed: int,
+    reading: Reading,
+    classes: list[str],
+    node: Node,
+) -> Any:
     ring, workers = joined_ring(node), node.job.workers
     cargo, rows = node.cargo(), None
     if cargo.descriptors and node.index < workers:
         profile = Profile.total(notes[0][0] for notes in cargo.notes)
+        shard = Shard(cargo.descriptors[0], *cargo.notes[node.index][0])
+        if reading.image and reading.size:
+            from tensorkiln.train.refining import Refinement, refine
+
+            wanted = Refinement(
+                {reading.image: (*reading.size, reading.channels or 3)}, LABEL, tuple(classes)
+            )
+            shard, skipped = refine(shard, profile, reading, wanted, node.scratch) or (shard, [])
+            profile = Profile.total(ring.gather(shard.profile))
+            if skipped:
+                print(f"Skipped {len(skipped):,} corrupt images: {listed(skipped, 3)}.", file=sys.stderr)
         if not profile.rows:
             raise DataError("The data set is empty: it has no rows.")
         specs = {
@@ -76,7 +101,7 @@ def _on_node(fn: Callable[[Context], Any], columns: Columns, seed: int, node: No
         }
         for spec in specs.values():
             profile.check(spec)
-        rows = Shard(cargo.descriptors[0], *cargo.notes[node.index][0]), specs, seed
+        rows = shard, specs, seed
     addresses = node.meet_at_free_ports()
     cluster = {"worker": addresses[:workers]} | ({"ps": addresses[workers:]} if node.job.servers else {})
     context = Context(node, ring, cluster, rows)

@@ -20,6 +20,7 @@ from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile
 
 _SAMPLE_BYTES = 256 << 10
+_TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|合计|总计):?", re.I)
 
 
 @dataclass(frozen=True)
@@ -158,8 +159,12 @@ def _scan(table: Table) -> Scan:
 
     for block, content in table.blocks():
         blocks.append(block)
-        for place, column in enumerate(table.parse(block, content)):
+        fields = table.parse(block, content)
+        for place, column in enumerate(fields):
             evidence[place].see(column, functools.partial(where, block, content, place))
+    *above, last = fields[0].to_pylist() or [""] if blocks else [""]
+    if above and _TOTAL.fullmatch(last) and last not in above:
+        raise DataError(f"The last row is a total: {where(block, content, 0, last)}. Remove that row.")
     settled = kinds.settle(evidence, table.layout.delimiter)
     found = []
     for place, (name, kind, seen) in enumerate(zip(names, settled, evidence, strict=True)):

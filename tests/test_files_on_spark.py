@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import sessions
+from test_images import COLOURS, classifier, encoded, write
+
+import tensorkiln as tk
+from tensorkiln.data.files import file_source
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def spark():
+    with sessions.classic("local[2]") as session:
+        yield session
+
+
+@pytest.mark.parametrize("kind", ["parquet", "csv"])
+def test_what_spark_wrote_is_read_as_spark_reads_it(spark, tmp_path, kind):
+    rows = spark.range(50).selectExpr(
+        "id", "id / 3 AS x", r"""concat('a "b", \\', id) AS text""", "id % 3 AS day"
+    )
+    rows.write.partitionBy("day").option("header", True).format(kind).save(str(tmp_path / "out"))
+    source = file_source(tmp_path / "out")
+    found = [row for batch in source.read(source.columns) for row in batch.to_pylist()]
+    assert sorted(found, key=lambda row: row["id"]) == [row.asDict() for row in rows.collect()]
+
+
+def test_a_binary_column_trains_and_executors_read_their_own_files(spark, tmp_path):
+    write(tmp_path, {f"{name}.{n}.png": encoded(c) for name, c in COLOURS.items() for n in range(4)})
+    write(tmp_path / "more", {"red.9.png": b"\x89PNG"})
+    files = spark.read.format("binaryFile").load([str(tmp_path), str(tmp_path / "more")])
+    files = files.selectExpr("*", r"regexp_extract(path, '([a-z]+)\\.\\d', 1) AS kind")
+    images = tk.images(files, column="content", corrupt="skip")
+    on_disk = tk.images(tmp_path / "*.png", labels=None)
+    with pytest.raises(tk.TensorkilnError, match="no column 'kind'"):
+        tk.fit(classifier, images, label="kind", validation=on_disk)
+    files = files.withColumnsRenamed({"content": "image", "kind": "label"})
+    images = tk.images(files, column="image", corrupt="skip")
+    result = tk.fit(classifier, images, label="label", validation=tmp_path / "*.png", workers=2, epochs=6)
+    assert result.metrics["val_accuracy"] == 1
+    scored = tk.predict(result, images).collect()
+    assert len(scored) == 12
+    assert all(result.classes[np.argmax(row.prediction)] == row.label for row in scored)
+
+
+def test_run_hands_over_decoded_images(spark, tmp_path):
+    write(tmp_path, {f"{name}/{n}.png": encoded(c) for name, c in COLOURS.items() for n in range(2)})
+
+    def look(ctx):
+        return [(int(b["label"][0]), b["image"].shape, b["image"][0, 0, 0].tolist()) for b in ctx.batches(1)]
+
+    shares = tk.run(look, data=tk.images(tmp_path, (2, 5)), workers=2, spark=spark)
+    expected = [(number, (1, 2, 5, 3), list(colour)) for number, colour in enumerate(COLOURS.values())]
+    assert shares == [expected, expected]

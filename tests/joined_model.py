@@ -15,7 +15,7 @@ def rows(count=50, seed=0):
     }
 
 
-def build(scale=1.0):
+def build():
     layers = keras.layers
     size, colour = keras.Input((1,), name="size"), keras.Input((1,), name="colour", dtype="string")
     items = keras.Input((None,), name="items", dtype="int32")
@@ -26,7 +26,7 @@ def build(scale=1.0):
         layers.GlobalAveragePooling1D()(layers.Embedding(9, 2, mask_zero=True)(items)),
     ]
     model = keras.Model([size, colour, items], layers.Dense(1)(layers.Concatenate()(parts)))
-    model.compile(keras.optimizers.Adam(0.05), lambda y, p: scale * (y - p) ** 2, metrics=["mae"])
+    model.compile(keras.optimizers.Adam(0.05), lambda y, p: (y - p) ** 2, metrics=["mae"])
     return model
 
 

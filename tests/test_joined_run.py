@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -75,6 +77,17 @@ def test_a_node_that_dies_is_restarted_while_its_script_lives(tmp_path):
         assert "Worker 1 exited with code 3, and max_restarts=0" in node.told["spent"]
         assert "worker 0 had already returned" in node.told["early"]
         assert "A range cannot be sent" in node.told["value"]
+
+
+@pytest.mark.slow
+def test_a_script_of_tensorkiln_run_joins(tmp_path):
+    script = (
+        "import tensorkiln as tk\nprint(tk.run(lambda ctx: ctx.all_reduce(ctx.rank + 1) * 10 + ctx.rank))"
+    )
+    (tmp_path / "script.py").write_text(script)
+    command = [sys.executable, "-m", "tensorkiln", "run", "-n", "2", "script.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=280)
+    assert sorted(done.stdout.splitlines()) == ["[worker 0] [30, 31]", "[worker 1] [30, 31]"], done.stderr
 
 
 def test_a_call_that_cannot_join_is_refused_at_once(monkeypatch):

@@ -132,6 +132,8 @@ def test_a_process_on_its_own_joins_nothing(variables):
         (GEMINI | {"GEMINI_TASK_ROLE_TASK_COUNT_taskrole1": "3"}, "GEMINI_IP_taskrole1_2 is not set"),
         (GEMINI | {"GEMINI_taskrole1_1_http_PORT": "http"}, "GEMINI_taskrole1_1_http_PORT is 'http'"),
         (without(GEMINI, "GEMINI_CURRENT_TASK_ROLE_CURRENT_TASK_INDEX"), "Set one of TENSORKILN_RANK"),
+        (GEMINI | {"GEMINI_IP_taskrole1_1": "10.0.0.2:80"}, "GEMINI_IP_taskrole1_1 is '10.0.0.2:80'"),
+        (config({"worker": ["a:1", "b..c:1"]}), "worker 1 the address 'b..c:1'"),
         (GEMINI | {"TENSORKILN_RANK": "2"}, "TENSORKILN_RANK is '2'. Set it to a whole number from 0 to 1"),
         *[(without(SLURM, name), f"{name} is not set") for name in SLURM if name != "SLURM_JOB_ID"],
         (SLURM | {"TENSORKILN_PORTS": "7000"}, "TENSORKILN_PORTS has only 1"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import logging
 import secrets
@@ -45,7 +46,9 @@ def run_joined(
                     job, Membership(job, platform, assembly.host, secret, placement.pinned), placement
                 )
                 stack.callback(_OwnNode(assembly, prefix, job.nodes, own_job, service, loader_for).end)
-            verdict = assembly.from_chief(prefix + "end", lambda: _judge(assembly, prefix + "end", job))  # noqa: B023
+            verdict = assembly.from_chief(
+                prefix + "end", functools.partial(_judge, assembly, prefix + "end", job)
+            )
         if isinstance(verdict, list):
             return [assembly.codec.loads(value) for value in verdict]
         failure = Failure(Cause(verdict[0]), verdict[1], kind_named(verdict[2]))

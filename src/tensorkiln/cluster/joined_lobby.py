@@ -86,6 +86,7 @@ class _Lobby:
         self._knocks: queue.SimpleQueue[tuple[Link, int, str]] = queue.SimpleQueue()
         self._links: dict[int, Link] = {}
         self._remark = ""
+        self._is_shut = False
 
     def fill(self, port: socket.socket, seconds: float) -> dict[int, Link]:
         clock = _Clock(seconds)
@@ -101,6 +102,9 @@ class _Lobby:
         except BaseException as error:
             _dismiss(self._links.values(), str(error) if isinstance(error, ClusterError) else "")
             raise
+        finally:
+            self._is_shut = True
+            self._drop_latecomers()
         for link in self._links.values():
             link.send(_WELCOME)
         return self._links
@@ -122,6 +126,12 @@ class _Lobby:
                 position, cluster = json.loads(link.receive(_LONGEST_GREETING))
                 self._knocks.put((link, int(position), cluster))
                 unless_ours.pop_all()
+        self._drop_latecomers()
+
+    def _drop_latecomers(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while self._is_shut:
+                self._knocks.get_nowait()[0].close()
 
     def _admit(self, link: Link, position: int, cluster: str) -> None:
         platform = self._platform

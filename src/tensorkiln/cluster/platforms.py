@@ -22,6 +22,8 @@ _GEMINI_RANKS = ("TENSORKILN_RANK", "GEMINI_CURRENT_TASK_ROLE_CURRENT_TASK_INDEX
 _SLURM_PORTS = range(20_000, 30_000)
 """Below those that the kernel hands out."""
 _MOST_NODES = 100_000
+_NAME = r"[\w-]{1,63}(?:\.[\w-]{1,63})*\.?"
+_IPV6 = r"[0-9a-fA-F]*:[0-9a-fA-F]*:[\w:.%]*"
 
 
 @dataclass(frozen=True)
@@ -125,7 +127,7 @@ def _endpoints(role: str, nodes: Any) -> Sequence[Any]:
 
 
 def _address(given: Any, name: str) -> Address:
-    parts = re.fullmatch(r"(?:\[([\w:.%]+)\]|([\w.-]+)):([0-9]{1,5})", str(given))
+    parts = re.fullmatch(rf"(?:\[({_IPV6})\]|({_NAME})):([0-9]{{1,5}})", str(given))
     if not parts or not 0 < int(parts[3]) < 65536:
         raise _bad_config(f"gives {name} the address {repr(given)[:200]}, which is not host:port")
     return parts[1] or parts[2], int(parts[3])
@@ -168,7 +170,7 @@ def _gemini(environment: Environment) -> Platform | None:
             "worker",
             index,
             (
-                _text(environment, f"GEMINI_IP_taskrole1_{index}"),
+                _host(environment, f"GEMINI_IP_taskrole1_{index}"),
                 _number(environment, f"GEMINI_taskrole1_{index}_http_PORT", 1, 65535),
             ),
         )
@@ -261,6 +263,15 @@ def _text(environment: Environment, variable: str) -> str:
     raise ClusterError(
         f"{variable} is not set, though other variables describe a cluster. Set it, or set {JOIN}=0 to run alone."
     )
+
+
+def _host(environment: Environment, variable: str) -> str:
+    text = _text(environment, variable)
+    if not re.fullmatch(f"{_NAME}|{_IPV6}", text):
+        raise ClusterError(
+            f"{variable} is {text[:200]!r}. Set it to an IP address or a host's name, with no port."
+        )
+    return text
 
 
 def _number(environment: Environment, variable: str, least: int, most: int) -> int:

@@ -29,7 +29,7 @@ def ours(folder: Path, count: int = ROWS) -> dict[str, float]:
     def sample() -> None:
         while not done.wait(0.02):
             for process in psutil.Process().children(recursive=True):
-                peaks[process.pid] = max(peaks[process.pid], _anonymous_bytes(process.pid))
+                peaks[process.pid] = max(peaks[process.pid], anonymous_bytes(process.pid))
 
     sampler = threading.Thread(target=sample, daemon=True)
     sampler.start()
@@ -57,7 +57,7 @@ def _build(folder: Path) -> Any:
     return rows.build()
 
 
-def _anonymous_bytes(pid: int) -> int:
+def anonymous_bytes(pid: int | str) -> int:
     try:
         found = re.search(r"RssAnon:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
     except OSError:  # it has just ended

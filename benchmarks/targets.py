@@ -57,6 +57,9 @@ CNN = Figure(Side("cnn.ours"), "images_per_s")
 FEED = Side("feed.ours", reads_parquet=True)
 OLD_FEED = Figure(Side("old_feed.tensorflowonspark", "tensorflowonspark", reads_parquet=True), "rows_per_s")
 RECOVERY = Side("recovery.ours")
+READ, TF_DATA = Side("tfrecords.ours_read"), Side("tfrecords.tf_data")
+WRITE, LOOP = Side("tfrecords.ours_write"), Side("tfrecords.example_loop")
+SCALING, TENFOLD = Side("tfrecords.ours_scaling"), Side("tfrecords.ours_scaling_tenfold")
 
 # fmt: off
 ROWS = [
@@ -89,5 +92,15 @@ ROWS = [
         Figure(Side("memory.ours", once=True), "peak_mb"), Goal("ratio", "at most", 1.25)),
     Row("recovery", "From a kill to the next step", "its own start-up", "s",
         Figure(RECOVERY, "recovery_s"), Figure(RECOVERY, "startup_s"), Goal("excess", "at most", 5)),
+    *(Row("tfrecords", f"Reading TFRecords, {table}", "`tf.data`, tuned", "rows/s",
+        Figure(READ, table), Figure(TF_DATA, table), Goal("ratio", "at least", 0.8))
+      for table in ("numeric", "mixed")),
+    *(Row("tfrecords", f"Writing TFRecords, {table}", "a `tf.train.Example` loop", "rows/s",
+        Figure(WRITE, table), Figure(LOOP, table), Goal("ratio", "at least", 3))
+      for table in ("numeric", "mixed")),
+    Row("tfrecords", "Time to write and read ten times the rows", "itself", "s",
+        Figure(TENFOLD, "seconds"), Figure(SCALING, "seconds"), Goal("ratio", "at most", 10)),
+    Row("tfrecords", "Memory to write and read ten times the rows", "itself", "MB",
+        Figure(TENFOLD, "peak_mb"), Figure(SCALING, "peak_mb"), Goal("ratio", "at most", 10)),
 ]
 # fmt: on

@@ -10,7 +10,7 @@ from tensorkiln.data.tfrecord.framing import HEADER, length_at
 from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile
 
-BLOCK_BYTES = 2 << 20
+BLOCK_BYTES = 4 << 20
 _EITHER = 32 + zlib.MAX_WBITS  # zlib then takes both kinds of header
 _HEAD_BYTES = 16 << 10
 _SAMPLE_BYTES = 256 << 10

@@ -24,12 +24,14 @@ def _column(parsed: Parsed, field: pa.Field) -> pa.Array:
     section, other = parsed.context, parsed.feature_lists
     if depth == 2:
         section, other = other, section
-    if field.name not in section:
-        if field.name in other:
+    entries = section.get(field.name)
+    if field.name in other:
+        astray = np.setdiff1d(other[field.name].rows, entries.rows if entries else [])
+        if len(astray):
             form = "a plain feature" if depth == 2 else "a feature list, which is a list of lists,"
-            raise _misfit(other[field.name].rows[0], field, form)
+            raise _misfit(astray[0], field, form)
+    if entries is None:
         return pa.nulls(parsed.count, field.type)
-    entries = section[field.name]
     if depth == 2:
         return _spread(_feature_lists(entries, field), entries.rows, parsed.count)
     lists = entries.lists()

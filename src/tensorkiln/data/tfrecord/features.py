@@ -57,7 +57,8 @@ class Entries:
         if not len(filled_tags):
             return Lists(rows, has_kind, counts, Kind(tags[0]) if len(tags) else None, pa.nulls(0))
         kind = Kind(filled_tags[0])
-        counts[filled], values = self._values(kind, lists, filled_tags, rows[filled])
+        which = slice(None) if len(filled_tags) == len(rows) else filled
+        counts[which], values = self._values(kind, lists, filled_tags, rows[which])
         return Lists(rows, has_kind, counts, kind, values)
 
     def _values(
@@ -114,6 +115,32 @@ def _parse(records: Records) -> Parsed:
 
 
 def _by_key(data: np.ndarray, maps: Spans) -> dict[str, Entries]:
+    leading, rest = _leading(data, maps)
+    others = _in_any_order(data, rest)
+    return _in_any_order(data, maps) if leading.keys() & others.keys() else leading | others
+
+
+def _leading(data: np.ndarray, maps: Spans) -> tuple[dict[str, Entries], Spans]:
+    """The entries at the front, for as long as all the records have the same key next. Most writers keep an order."""
+    found, rows, places = {}, np.arange(len(maps.starts)), maps.starts
+    while (places < maps.ends).all():
+        tags, entries = wire.field_at(data, places)
+        wire.require((tags == wire.FIRST) & (entries.ends <= maps.ends))
+        head = data[entries.starts[0] : entries.ends[0]][:130].tobytes()
+        if len(head) < 3 or head[0] != wire.FIRST or head[1] > 127:
+            break
+        key = head[: 2 + head[1]]
+        if not wire.all_start_with(data, entries.starts, key):
+            break
+        tags, values = wire.field_at(data, entries.starts + len(key))
+        if not ((tags == wire.SECOND) & (values.ends == entries.ends)).all():
+            break
+        name = _name(key[2:], 0)
+        found[name], places = Entries(name, data, rows, values), entries.ends
+    return found, Spans(places, maps.ends)
+
+
+def _in_any_order(data: np.ndarray, maps: Spans) -> dict[str, Entries]:
     counts, entries = wire.repeated(data, maps)
     if not len(entries.starts):
         return {}
@@ -126,13 +153,17 @@ def _by_key(data: np.ndarray, maps: Spans) -> dict[str, Entries]:
     found = {}
     for code, key in enumerate(encoded.dictionary.to_pylist()):
         which = order[bounds[code] : bounds[code + 1]]
-        owners = rows[which]
+        owners = rows.take(which)
         if (again := owners[:-1] == owners[1:]).any():  # Of a key that a record repeats, the last counts.
             which = which[np.append(~again, True)]
-            owners = rows[which]
-        try:
-            name = key.decode()
-        except UnicodeDecodeError:
-            raise BadRecord(owners[0], f"is no valid Example: its key {key[:50]!r} is not UTF-8.") from None
+            owners = rows.take(which)
+        name = _name(key, owners[0])
         found[name] = Entries(name, data, owners, values.pick(which))
     return found
+
+
+def _name(key: bytes, row: int) -> str:
+    try:
+        return key.decode()
+    except UnicodeDecodeError:
+        raise BadRecord(row, f"is no valid Example: its key {key[:50]!r} is not UTF-8.") from None

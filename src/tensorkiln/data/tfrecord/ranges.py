@@ -18,7 +18,8 @@ from tensorkiln.storage import InputFile
 
 T = TypeVar("T")
 
-_MOST_COMPRESSED_RANGES = 32  # each decompresses all that lies before it
+# Each decompresses all that lies before it, so more would cost more than they share out.
+_MOST_COMPRESSED_RANGES = 16
 _SEARCH_BYTES = 64 << 10
 _PROOF_BYTES = 1 << 20
 

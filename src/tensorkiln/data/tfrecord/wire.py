@@ -53,6 +53,14 @@ def gather(data: np.ndarray, spans: Spans) -> pa.Array:
     return pc.take(binary(data, bounds), np.arange(1, len(bounds), 2), boundscheck=False)
 
 
+def all_start_with(data: np.ndarray, places: np.ndarray, prefix: bytes) -> bool:
+    count = len(data) - len(prefix) + 1
+    if places.max() >= count:
+        return False
+    windows = np.ndarray((count,), f"V{len(prefix)}", data, strides=(1,))
+    return windows[places].tobytes() == prefix * len(places)
+
+
 def field_at(data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, Spans]:
     """The tag and the contents of the field at each place. The caller checks both."""
     starts = places + 1

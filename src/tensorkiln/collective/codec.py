@@ -71,7 +71,7 @@ class DataCodec:
             return {"counter" if isinstance(value, Counter) else "dict": [each(value), each(value.values())]}
         for tag, collection in _COLLECTIONS.items():
             if isinstance(value, collection):
-                return {tag: each(value)}  # type: ignore[arg-type]
+                return {tag: each(value)}
         if isinstance(value, bytes | bytearray | memoryview):
             return {"bytes": blob(bytes(value))}
         if isinstance(value, complex):

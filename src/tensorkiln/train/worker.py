@@ -43,9 +43,8 @@ class Worker:
             self.node.ask("note", text)
 
     def start(self) -> Start:
-        if self.is_joined:
-            return self.ring.from_chief(self.node.ask("start") if self.is_chief else None)
-        return self.node.ask("start")
+        own: Any = self.node.ask("start") if self.is_chief or not self.is_joined else None
+        return self.ring.from_chief(own) if self.is_joined else own
 
     def agreed(self, identity: Mapping[str, Any]) -> dict[str, Any]:
         """The chief's. On a joined cluster each worker has a `build` of its own, so they are compared."""

@@ -61,3 +61,9 @@ def test_the_doctor_finds_an_executor_without_tensorkiln(tmp_path):
     assert command.returncode == 1
     assert re.search(r"problem +Executors .*No module named.*\n.*PYSPARK_PYTHON", out), out
     assert re.search(r"ok +TensorFlow +imports", out)
+
+
+def test_a_script_that_calls_tk_run_joins_its_nodes(tmp_path):
+    body = "import tensorkiln as tk; print(tk.run(lambda ctx: (ctx.rank, ctx.all_reduce(ctx.rank + 1))))"
+    out, _ = drivers.finished(drivers.write(tmp_path / "job.py", body), [*COMMAND, "-n", "2"])
+    assert sorted(out.splitlines()) == [f"[worker {rank}] [(0, 3), (1, 3)]" for rank in (0, 1)]

@@ -160,12 +160,11 @@ def test_workers_get_a_gpu_each_and_other_nodes_none(write, capsys, monkeypatch)
         (["--spark", "local[2]", "SCRIPT"], "needs Java 17.*leave out --spark"),
     ],
 )
-def test_what_cannot_run_is_refused(write, words, message):
-    script = Path(write(""))
-    command = [sys.executable, "-m", "tensorkiln", "run", *(script if w == "SCRIPT" else w for w in words)]
-    environment = drivers.environment(CUDA_VISIBLE_DEVICES="0", JAVA_HOME=script.parent)
-    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert ended.returncode == 1 and re.fullmatch(f"tensorkiln: .*{message}.*\n", ended.stderr)
+def test_what_cannot_run_is_refused(write, words, message, capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.setenv("JAVA_HOME", str(tmp_path))
+    assert main(["run", *(write("") if word == "SCRIPT" else word for word in words)]) == 1
+    assert re.fullmatch(f"tensorkiln: .*{message}.*\n", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("words", [["-n", "0"], ["--ps", "-1"], ["--max-restarts", "x"], ["--spark", ""]])

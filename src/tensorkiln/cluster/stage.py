@@ -116,7 +116,8 @@ class Stage:
 
     def too_few_slots(self, arrived: int) -> ClusterError:
         slots = slots_now(self._spark)
-        has = "" if slots is None else f" It has at most {slots} slots, and other jobs may hold some."
+        yet = "" if self._barrier else " so far"
+        has = "" if slots is None else f" It has at most {slots} slots{yet}, and other jobs may hold some."
         return ClusterError(
             f"The job needs {self._job.nodes} free task slots at once, but Spark started {arrived} of its tasks "
             f"in {self._patience:.0f} s.{has} {_more_slots(self._spark)} To wait longer for a busy or growing "

@@ -15,7 +15,11 @@ from oracle import QUICK
 import tensorkiln as tk
 from tensorkiln.api import launch
 
-pytestmark = pytest.mark.usefixtures("warm")
+# Keras says so of every masked LSTM that returns only its last state.
+pytestmark = [
+    pytest.mark.usefixtures("warm"),
+    pytest.mark.filterwarnings("ignore:Layer 'lstm.* does not support"),
+]
 GIVEN = {"label": "y", "pad": {"y": -1}, "batch_size": 4, "shuffle": False, "workers": 2}
 
 
@@ -87,6 +91,7 @@ def taken(path):
     return lines
 
 
+@pytest.mark.slow
 def test_each_batch_is_padded_to_its_own_longest_lists_and_no_length_is_traced(tmp_path):
     data, expected, traces = lists(22), [], []
     for first in range(0, 22, 4):

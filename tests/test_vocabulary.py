@@ -119,6 +119,7 @@ WORDS = "the\ncafé\n1995\nnew york\n"
         WORDS.replace("\n", "\r\n").encode("utf-16"),
         WORDS.replace("\n", "\r").encode(),
         WORDS.replace("\n", "\n\n").encode(),
+        WORDS.replace("\n", "\n  \t\n").encode(),
         gzip.compress(WORDS.encode()),
         f"\n[UNK]\n{WORDS}".encode(),
         WORDS.replace("\n", "\t12\n").encode(),
@@ -138,12 +139,19 @@ def test_a_files_order_and_spaces_are_kept(tmp_path):
     (tmp_path / "a.txt").write_text("a\nb \n")
     with pytest.warns(UserWarning, match="Line 2 of .*'b '"):
         assert tk.vocabulary(tmp_path / "a.txt") == ["a", "b "]
+    for gap in ",; ":
+        (tmp_path / "a.txt").write_text(f"a{gap}5\nb{gap}2\n")
+        with pytest.warns(UserWarning, match="If the numbers are counts"):
+            assert tk.vocabulary(tmp_path / "a.txt") == [f"a{gap}5", f"b{gap}2"]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "options", "message"),
     [
         ("v.txt", b"a\nb\n\na\n", {}, "Line 4 of .* repeats the token 'a' of Line 1"),
+        ("v.txt", b"word\tcount\na\t1\n", {}, "Line 1 of .* Remove any title, header"),
+        ("v.txt", b"My words\na\t1\n", {}, "Line 2 of .* after 'My words' in line 1"),
+        ("v.txt", b"a\t1\nb\n", {}, "Line 2 of .* a tab and a whole count"),
         ("v.txt", b"\n\n", {}, "holds no token"),
         ("v.txt", b"a\n", {"min_count": 2}, "`min_count` needs counts"),
         ("v.txt", b"1\n1.5\n", {"dtype": "int64"}, "Line 2 of .*'1.5', which is no int64"),
@@ -170,8 +178,12 @@ def test_what_is_saved_is_read_back_and_read_by_keras(tmp_path, column):
     assert lookup.get_vocabulary(include_special_tokens=False) == tokens
     with pytest.raises(tk.TensorkilnError, match="exists, and is not this vocabulary"):
         tk.vocabulary({"c": column}, "c", max_size=1).save(path)
-    with pytest.raises(tk.TensorkilnError, match="line break"):
-        tk.vocabulary({"c": ["a\nb"]}, "c").save(tmp_path / "other.txt")
+
+
+@pytest.mark.parametrize("token", ["a\nb", "a\r", "a\t1", "  "])
+def test_what_would_not_be_read_back_is_not_saved(tmp_path, token):
+    with pytest.raises(tk.TensorkilnError, match="would not be read back"):
+        tk.vocabulary({"c": [token]}, "c").save(tmp_path / "other.txt")
 
 
 def test_keras_takes_it_although_the_data_holds_its_own_tokens():

@@ -1,13 +1,17 @@
 """What `tk.vocabulary` returns."""
 
 import os
+import re
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.data.embeddings import matrix_for
+from tensorkiln.data.vocabulary_lines import is_blank
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, Paths, find_files
+
+_SEPARATOR = re.compile(r"[\n\r\t\0]")
 
 
 class Vocabulary(list[Any]):
@@ -17,10 +21,10 @@ class Vocabulary(list[Any]):
         """Writes UTF-8 text with one token a line. It never replaces a file that holds something else."""
         lines = [str(token) for token in self]
         for line in lines:
-            if "\n" in line or "\r" in line:
+            if is_blank(line) or _SEPARATOR.search(line):
                 raise DataError(
-                    f"The token {line[:60]!r} has a line break, so a file of lines cannot hold it. "
-                    "Replace the line breaks in the column."
+                    f"The token {line[:60]!r} is blank, or has a line break, a tab or a NUL, so it would not be "
+                    "read back. Replace those in the column."
                 )
         file, content = Folder(path), "".join(f"{line}\n" for line in lines).encode()
         if not file.exists():

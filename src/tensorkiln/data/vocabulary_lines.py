@@ -25,8 +25,13 @@ class Line(NamedTuple):
         return f"Line {self.number:,} of {self.file.shown}"
 
 
+def is_blank(text: str) -> bool:
+    """One space is a token, in a vocabulary of characters."""
+    return text != " " and not text.strip(" \t")
+
+
 def lines_of(files: Iterable[InputFile]) -> Iterator[Line]:
-    """Without line endings and empty lines. Only LF, CRLF and CR end a line: U+2028 may be a token."""
+    """Without line endings and blank lines. Only LF, CRLF and CR end a line: U+2028 may be a token."""
     for file in files:
         with open_text(file) as stream:
             decoded = io.TextIOWrapper(stream, "utf-8")
@@ -39,7 +44,7 @@ def lines_of(files: Iterable[InputFile]) -> Iterator[Line]:
                         raise DataError(
                             f"{line.place} is binary, or over {_LONGEST_LINE:,} long. {_NOT_TEXT}"
                         )
-                    if line.text:
+                    if not is_blank(line.text):
                         yield line
             except UnicodeDecodeError:
                 raise DataError(f"{file.shown} has bytes that are not UTF-8. {_NOT_TEXT}") from None

@@ -82,6 +82,7 @@ def judge_executors(driver: Installation, visits: Sequence[Visit]) -> Iterator[F
         names = [
             name for name in ("tensorkiln", *_LEAST) if there.versions.get(name) != driver.versions.get(name)
         ]
+        pairs: dict[str, tuple[str | None, str | None]]
         pairs = {"Python": (there.python, driver.python)} if there.python != driver.python else {}
         pairs |= {name: (there.versions.get(name), driver.versions.get(name)) for name in names}
         if not pairs:

@@ -35,7 +35,7 @@ class Installation:
 
     @classmethod
     def here(cls) -> "Installation":
-        versions = {}
+        versions: dict[str, str] = {}
         for name in PACKAGES:
             for distribution in (name, f"{name}-cpu"):
                 with contextlib.suppress(metadata.PackageNotFoundError):

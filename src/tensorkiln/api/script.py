@@ -39,6 +39,7 @@ def run_script(
     path = Path(script).resolve()
     program = Script(path, arguments, Path.cwd(), files_of(path) if spark else {}, platform, legacy_keras)
     switches = {"PYTHONUNBUFFERED": True, "TF_USE_LEGACY_KERAS": legacy_keras, "TENSORKILN_SYNC": sync}
+    switches["TENSORKILN_EVALUATOR"] = evaluator
     job = Job(
         Parcel.of(program, {}),
         workers,

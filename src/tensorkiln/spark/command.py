@@ -25,7 +25,8 @@ def command_session(master: str | None) -> Iterator[Any]:
     was_running = "pyspark.sql" in sys.modules and sys.modules["pyspark.sql"].SparkSession.getActiveSession()
     _require_listening(master)
     try:
-        spark = session_from(master)
+        # Spark's bar would stand in front of the nodes' lines for as long as they run.
+        spark = session_from(master, {"spark.ui.showConsoleProgress": "false"})
     except TensorkilnError:
         raise
     except Exception as error:

@@ -10,7 +10,7 @@ def files_of(script: Path) -> dict[str, bytes]:
     """By path from its folder: the script, the modules beside it, and the packages there that it leads to."""
     folder = script.parent
     files = {script.name: script.read_bytes()}
-    waiting, seen = list(files), set()
+    waiting, seen = list(files), {""}  # a relative import stays in a package that is sent whole
 
     def add(paths: list[Path]) -> list[str]:
         names = []
@@ -23,7 +23,7 @@ def files_of(script: Path) -> dict[str, bytes]:
 
     for name in waiting:
         imported = {module.partition(".")[0] for module in imports_in(files[name], "")}
-        for top in sorted(imported - seen - {""}):
+        for top in sorted(imported - seen):
             seen.add(top)
             waiting += add([folder / f"{top}.py", *(folder / top).rglob("*.py")])
     add([path for path in folder.glob("*.py") if path.is_file()])

@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ArgumentError, ClusterError, DataError
@@ -37,8 +37,11 @@ def session_of(data: Any) -> Any:
     return SparkSession.builder.getOrCreate()
 
 
-def session_from(spark: Any) -> Any:
-    """The session for a `spark=` argument: a session, a SparkContext, or the URL of a master or a server."""
+def session_from(spark: Any, settings: Mapping[str, str] | None = None) -> Any:
+    """The session for a `spark=` argument: a session, a SparkContext, or the URL of a master or a server.
+
+    `settings` are for a classic session that has to be started.
+    """
     if _is_pyspark(spark, "SparkSession"):
         return spark
     if not isinstance(spark, str) and not _is_pyspark(spark, "SparkContext"):
@@ -59,7 +62,7 @@ def session_from(spark: Any) -> Any:
             f"spark={spark!r}, but this process already has a session on {setting(running, 'spark.master')!r}. "
             "Pass that session, or stop it first."
         )
-    return running or SparkSession.builder.master(spark).getOrCreate()
+    return running or SparkSession.builder.master(spark).config(map=settings or {}).getOrCreate()
 
 
 def setting(spark: Any, key: str, default: str = "") -> str:

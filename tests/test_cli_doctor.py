@@ -55,7 +55,7 @@ def test_a_machine_without_spark_or_java_is_well_until_spark_is_asked_for(tmp_pa
         assert re.search(rf"{level} +PySpark .*not installed\n.*tensorkiln\[spark\]", text)
         assert re.search(rf"{level} +Java +JAVA_HOME .* has no bin/java\n.*Java 17", text)
     assert re.search(r"ok +GPUs +3 on", alone)
-    assert re.search(r"ok +Network +2 nodes reach the driver and each other, at 127.0.0.1\n", alone)
+    assert re.search(r"ok +Network +2 nodes reach each other, at 127.0.0.1\n", alone)
 
 
 @pytest.mark.parametrize("scheme", ["spark", "sc"])

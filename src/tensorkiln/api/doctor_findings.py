@@ -117,7 +117,7 @@ def judge_links(visits: Sequence[Visit]) -> Finding:
         return Finding(
             "note", "Network", f"only one node ran, at {hosts}", "To try the links, give Spark two slots."
         )
-    return Finding("ok", "Network", f"{len(visits)} nodes reach the driver and each other, at {hosts}")
+    return Finding("ok", "Network", f"{len(visits)} nodes reach each other, at {hosts}")
 
 
 def judge_error(topic: str, message: str) -> Finding:

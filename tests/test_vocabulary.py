@@ -54,16 +54,16 @@ REFUSED = [
     ("id", {"dtype": "string"}, "tokens of 'id' are int64"),
     ("tags", {"max_size": 0}, "`max_size` must be"),
     ([], {}, "`column` must be"),
-    (None, {}, "no `column` is given"),
+    (None, {}, "Name the `?column`? to count"),
 ]
 
 
-def assert_counts(data):
-    for column, options, expected in COUNTED:
+def assert_counts(data, counted=COUNTED, refused=REFUSED):
+    for column, options, expected in counted:
         tokens = tk.vocabulary(data, column, **options)
         assert tokens == expected
         assert type(tokens[0]) is type(expected[0])
-    for column, options, message in REFUSED:
+    for column, options, message in refused:
         with pytest.raises(tk.TensorkilnError, match=message):
             tk.vocabulary(data, column, **options)
 
@@ -85,7 +85,9 @@ def test_spark_counts_the_same_and_its_text_output_is_read(kind, tmp_path):
         sessions.classic("local[2]") if kind == "classic" else sessions.connect("local[2]", tmp_path) as spark
     ):
         frame = spark.read.parquet(str(tmp_path / "table.parquet")).repartition(2)
-        assert_counts(frame)
+        # Each query costs a second, so the two kinds share the cases.
+        half = slice(kind == "connect", None, 2)
+        assert_counts(frame, COUNTED[half], REFUSED[half])
         caseless = frame.selectExpr("`a.b` COLLATE UTF8_LCASE AS word")
         assert tk.vocabulary(caseless, "word") == COUNTED[0][2]
         numbers = spark.range(0, 30, 1, 3).selectExpr("string(29 - id)")

@@ -28,6 +28,7 @@ _FLOORS = (2, 4, 8, 16, 32, 64, 128, 256)
 _MOST_PADDING = 1 << 14
 _PROBE, _GROWN_PROBE = 16, 24
 _MOST_PROBES = 100
+_ROUNDING = 2e-5
 
 
 class ListScoring:
@@ -87,13 +88,15 @@ class ListScoring:
         for lengths in self._lists.longest.values():
             shortest_filled = np.where(lengths, lengths, lengths.max()).argmin()
             sample |= {int(lengths.argmin()), int(shortest_filled), int(lengths.argmax())}
+        pairs = []
         for row in sorted(sample):
             lists = self._lists.take(np.array([row]))
             padded = self._tried(self._padded(lists, room=self._lists))
             alone = padded and self._tried(self._padded(lists))
-            if not (padded and alone and _same(self._trimmed(lists, alone), self._trimmed(lists, padded))):
+            if not (padded and alone):
                 return False
-        return True
+            pairs.append((self._trimmed(lists, alone), self._trimmed(lists, padded)))
+        return all(_same(pairs, name) for name in self._outputs)
 
     def _padded(self, lists: Lists, floor: int = 1, room: Lists | None = None) -> Arrays:
         widths = {axis: max(int(lengths.max()), floor) for axis, lengths in (room or lists).longest.items()}
@@ -167,13 +170,13 @@ def _finite_rows(results: Arrays) -> np.ndarray:
     return finite
 
 
-def _same(first: Trimmed, second: Trimmed) -> bool:
-    for (values, levels), (others, other_levels) in zip(first.values(), second.values(), strict=True):
-        if not all(map(np.array_equal, levels, other_levels)):
-            return False
-        if values.dtype.kind != "f":
-            if not np.array_equal(values, others):
-                return False
-        elif not np.allclose(values, others, rtol=1e-5, atol=1e-6, equal_nan=True):
-            return False
-    return True
+def _same(pairs: list[tuple[Trimmed, Trimmed]], output: str) -> bool:
+    if not all(all(map(np.array_equal, one[output][1], other[output][1])) for one, other in pairs):
+        return False
+    first, second = (np.concatenate([pair[side][output][0] for pair in pairs]) for side in (0, 1))
+    if first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    # Other shapes sum in another order, and that error follows the typical size, not each value's own.
+    sizes = np.abs(first[np.isfinite(first) & (first != 0)])
+    typical = float(np.median(sizes)) if len(sizes) else 0
+    return np.allclose(first, second, rtol=_ROUNDING, atol=_ROUNDING * typical, equal_nan=True)

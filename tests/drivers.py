@@ -8,6 +8,7 @@ import textwrap
 import time
 
 import psutil
+import pytest
 
 SECONDS = 280
 SESSION = """
@@ -49,6 +50,14 @@ def finished(script, launcher=(sys.executable,), **changes):
         out, err = driver.communicate(timeout=SECONDS)
     assert driver.returncode == 0, out + err
     return out, err
+
+
+def loopback_only():
+    """A command's prefix. TensorFlow's server listens on every interface, so it gets a network with only one."""
+    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+    if sys.platform != "linux" or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs a network namespace")
+    return prefix
 
 
 def wait_until(condition, seconds=60):

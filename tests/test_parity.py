@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import drivers
 import keras
 import numpy as np
 import pytest
@@ -352,10 +353,7 @@ oracle.assert_parity(test_parity.classifier, data, data["x"], data["c"], label="
 
 @pytest.mark.slow
 def test_tensorflows_collectives_as_on_gpus():
-    # TensorFlow's server listens on every interface, so it gets a network with only loopback.
-    isolated = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    if sys.platform != "linux" or subprocess.run([*isolated, "true"], capture_output=True).returncode:
-        pytest.skip("needs a network namespace")
+    isolated = drivers.loopback_only()
     environment = os.environ | {"TENSORKILN_EXCHANGE": "tensorflow", "PYTHONPATH": os.path.dirname(__file__)}
     done = subprocess.run(
         [*isolated, sys.executable, "-c", ON_COLLECTIVES], env=environment, capture_output=True, text=True

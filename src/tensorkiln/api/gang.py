@@ -12,6 +12,7 @@ from tensorkiln.spark.code import Parcel
 from tensorkiln.train.messages import Evaluation, Training
 
 _KERAS_3 = {"KERAS_BACKEND": "tensorflow", "TF_USE_LEGACY_KERAS": None, "TF_CONFIG": None, JOIN: "0"}
+_KERAS_3["TENSORKILN_KERAS_3"] = "1"  # for compat.tf1, should the user's module import it
 
 
 def keras_job(

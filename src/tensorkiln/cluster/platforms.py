@@ -73,7 +73,7 @@ class Platform:
         return {role: [task.endpoint for task in tasks] for role, tasks in groups}
 
 
-def detect(environment: Environment) -> Platform | None:
+def detect(environment: Environment, even_alone: bool = False) -> Platform | None:
     """None if this process is on its own. The first platform that describes a cluster decides."""
     switch = environment.get(JOIN) or "1"
     if switch not in ("0", "1"):
@@ -81,7 +81,7 @@ def detect(environment: Environment) -> Platform | None:
     if switch == "0":
         return None
     found = _tf_config(environment) or _gemini(environment) or _slurm(environment)
-    if found is None or found.tasks == (found.own,):
+    if found is None or (found.tasks == (found.own,) and not even_alone):
         return None
     first: dict[Address | None, Task] = {}
     for task in found.tasks:

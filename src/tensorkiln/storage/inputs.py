@@ -73,7 +73,8 @@ def _files_of(place: Folder) -> list[InputFile]:
         raise StorageError(
             f"{place.shown} holds no data files. Names that start with '.' or '_' are skipped."
         )
-    root, pattern = place, []
+    root = place
+    pattern: list[str] = []
     while _WILDCARD.search(root.path) and not root.exists():
         pattern.insert(0, root.name)
         root = root.parent

@@ -1,0 +1,53 @@
+"""`tf.estimator`, on tensorkiln's session runtime."""
+
+from typing import Any
+
+import tensorflow.compat.v1 as _tf
+
+from tensorkiln.compat.estimator import export, inputs
+from tensorkiln.compat.estimator.config import RunConfig, TaskType
+from tensorkiln.compat.estimator.core import Estimator, WarmStartSettings, add_metrics
+from tensorkiln.compat.estimator.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
+from tensorkiln.compat.estimator.listeners import EvalListener, LoadEMAHook
+from tensorkiln.compat.estimator.spec import EstimatorSpec, ModeKeys
+from tensorkiln.compat.estimator.training import EvalSpec, TrainSpec, train_and_evaluate
+from tensorkiln.compat.refusals import not_offered
+
+__all__ = [
+    "BestExporter",
+    "Estimator",
+    "EstimatorSpec",
+    "EvalListener",
+    "EvalSpec",
+    "Exporter",
+    "FinalExporter",
+    "LatestExporter",
+    "LoadEMAHook",
+    "ModeKeys",
+    "RunConfig",
+    "TaskType",
+    "TrainSpec",
+    "WarmStartSettings",
+    "add_metrics",
+    "export",
+    "inputs",
+    "train_and_evaluate",
+]
+_FROM_TRAIN = (
+    *("CheckpointSaverHook", "CheckpointSaverListener", "FeedFnHook", "FinalOpsHook", "GlobalStepWaiterHook"),
+    *(
+        "LoggingTensorHook",
+        "NanLossDuringTrainingError",
+        "NanTensorHook",
+        "ProfilerHook",
+        "SecondOrStepTimer",
+    ),
+    *("SessionRunArgs", "SessionRunContext", "SessionRunHook", "SessionRunValues", "StepCounterHook"),
+    *("StopAtStepHook", "SummarySaverHook", "VocabInfo"),
+)
+
+
+def __getattr__(name: str) -> Any:
+    if name in _FROM_TRAIN:
+        return getattr(_tf.train, name)
+    raise not_offered(f"tf.estimator.{name}")

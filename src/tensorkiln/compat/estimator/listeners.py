@@ -1,0 +1,54 @@
+"""Evaluation at each checkpoint, with moving averages if there are any."""
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.mirror import local_checkpoint
+
+_AVERAGE = "/ExponentialMovingAverage"
+
+
+class EvalListener(tf.train.CheckpointSaverListener):
+    """`results` holds each evaluation's metrics."""
+
+    def __init__(
+        self, estimator: Any, input_fn: Callable[..., Any], name: str | None = None, hook: Any = None
+    ) -> None:
+        self._estimator, self._input_fn, self._name, self._hooks = estimator, input_fn, name, hook
+        self.results: list[dict[str, Any]] = []
+
+    def after_save(self, session: Any, global_step_value: int) -> None:
+        self.results.append(self._estimator.evaluate(self._input_fn, hooks=self._hooks, name=self._name))
+
+
+class LoadEMAHook(tf.train.SessionRunHook):
+    """Puts the newest checkpoint's moving averages in place of the variables, for evaluation or prediction.
+
+    The averages were made in training, so `decay` changes nothing here. Old programs pass it.
+    """
+
+    def __init__(self, model_dir: Any, decay: float) -> None:
+        self._model_dir, self.decay = model_dir, decay
+
+    def begin(self) -> None:
+        self._prefix = local_checkpoint(self._model_dir)
+        stored = dict(tf.train.list_variables(self._prefix))
+        names = {name for name in stored if name.endswith(_AVERAGE)}
+        averaged = {}
+        for variable in tf.global_variables():
+            # Made inside a variable scope, an average has that scope's name in front as well.
+            own = variable.op.name + _AVERAGE
+            if found := [own] if own in names else [name for name in names if name.endswith(f"/{own}")]:
+                averaged[min(found, key=len)] = variable
+        if not averaged:
+            raise ModelError(
+                "LoadEMAHook finds no moving averages in the checkpoint. In training, run "
+                "tf.train.ExponentialMovingAverage(decay).apply(variables) after the optimizer."
+            )
+        self._saver = tf.train.Saver(averaged)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self._saver.restore(session, self._prefix)

@@ -1,0 +1,81 @@
+"""`tf.data`'s file readers, for URIs. A file is copied to local disk on first use, and kept for later epochs."""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tensorkiln.compat.tf1.files import is_uri, matching
+from tensorkiln.graph.mirror import download, text_of
+from tensorkiln.storage import Folder, scratch_folder
+
+
+@functools.cache
+def _copies() -> Path:
+    return scratch_folder()
+
+
+def _fetched(uri: Any) -> bytes:
+    place = Folder(text_of(uri if isinstance(uri, bytes) else uri.item()))
+    copy = _copies() / hashlib.sha256(f"{place.size()} {place}".encode()).hexdigest()
+    if not copy.exists():
+        download(place.parent, place.name, copy)
+    return os.fsencode(copy)
+
+
+@tf.autograph.experimental.do_not_convert
+def _readable(name: Any) -> Any:
+    is_remote = tf.strings.regex_full_match(name, "(?is)(s3a?|gs|abfss?|hdfs):/.*")
+    return tf.cond(
+        is_remote, lambda: tf.reshape(tf.numpy_function(_fetched, [name], tf.string), []), lambda: name
+    )
+
+
+def _local(filenames: Any) -> Any:
+    if isinstance(filenames, tf.compat.v2.data.Dataset):
+        return filenames.map(_readable)
+    if not any(is_uri(each) or tf.is_tensor(each) for each in tf.nest.flatten(filenames)):
+        return filenames
+    return tf.data.Dataset.from_tensor_slices(tf.reshape(filenames, [-1])).map(_readable)
+
+
+def _for_uris(reader: type) -> type:
+    class Reader(reader):
+        def __init__(self, filenames: Any, *arguments: Any, **options: Any) -> None:
+            super().__init__(_local(filenames), *arguments, **options)
+
+    Reader.__name__ = Reader.__qualname__ = reader.__name__
+    return Reader
+
+
+class _LikeTheOriginal(type(tf.data.Dataset)):  # type: ignore[misc]
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return (
+            isinstance(instance, tf.data.Dataset) if cls is Dataset else super().__instancecheck__(instance)
+        )
+
+
+class Dataset(tf.data.Dataset, metaclass=_LikeTheOriginal):
+    @staticmethod
+    def list_files(
+        file_pattern: Any, shuffle: bool | None = None, seed: int | None = None, name: Any = None
+    ) -> Any:
+        patterns = tf.nest.flatten(file_pattern)
+        if not any(map(is_uri, patterns)):
+            return tf.data.Dataset.list_files(file_pattern, shuffle, seed, name)
+        if not (paths := [path for pattern in patterns for path in matching(pattern)]):
+            raise tf.errors.InvalidArgumentError(
+                None, None, f"No file matches {Folder(text_of(patterns[0])).shown}."
+            )
+        found = tf.data.Dataset.from_tensor_slices(paths, name)
+        return found if shuffle is False else found.shuffle(len(paths), seed)
+
+
+NAMES = {
+    "Dataset": Dataset,
+    "TFRecordDataset": _for_uris(tf.data.TFRecordDataset),
+    "TextLineDataset": _for_uris(tf.data.TextLineDataset),
+}

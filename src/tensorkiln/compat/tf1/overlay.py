@@ -1,0 +1,40 @@
+"""Modules that show another module's names, with some replaced, and leave that module alone."""
+
+import contextlib
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+from tensorkiln.compat.refusals import not_offered
+
+_ROOT = "tensorkiln.compat.tf1"
+
+
+def overlay(
+    path: str, below: Any, missing: Callable[[str], Exception] = not_offered, **names: Any
+) -> ModuleType:
+    """It can be imported as `tensorkiln.compat.tf1.PATH`. With nothing `below`, any other name raises `missing`."""
+    module = sys.modules[f"{_ROOT}.{path}"] = ModuleType(f"{_ROOT}.{path}")
+
+    def other(name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if below is None:
+            raise missing(f"tf.{path}.{name}")
+        return getattr(below, name)
+
+    vars(module).update(names, __getattr__=other, __dir__=lambda: [*dir(below or ()), *names], __path__=[])
+    return module
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """TensorFlow calls deprecated what the program did not ask for."""
+    logger = logging.getLogger("tensorflow")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

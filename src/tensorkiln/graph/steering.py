@@ -1,0 +1,96 @@
+"""Optimizers that learn from their graph how it is being trained, so that a model_fn needs no change for it."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tensorkiln.errors import ModelError
+
+_KEY = ("tensorkiln steering",)  # A key that is no string stays out of checkpoints and exports.
+
+
+@dataclass
+class Steering:
+    sync_workers: int | None = None
+    """If set, a plain optimizer waits for this many workers' gradients."""
+    replicas: int = 1
+    loss_is_sum: bool = False
+    """By the reduction of the last `tf.losses` call. Otherwise the loss is taken for a mean."""
+    applied: int = 0
+    synchronisers: list[Any] = field(default_factory=list)
+    their_hooks: list[Any] = field(default_factory=list)
+    is_synchronising: bool = False
+
+    @classmethod
+    def current(cls) -> "Steering":
+        found = tf.get_collection_ref(_KEY)
+        if not found:
+            found.append(cls())
+        return found[0]
+
+
+class SyncReplicasOptimizer(tf.train.SyncReplicasOptimizer):
+    """The runtime drives it itself, since its own hook can hang when the session closes."""
+
+    def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
+        steering = Steering.current()
+        steering.synchronisers.append(self)
+        steering.is_synchronising = True
+        try:
+            return super().apply_gradients(grads_and_vars, global_step, name)
+        finally:
+            steering.is_synchronising = False
+
+    def make_session_run_hook(self, is_chief: bool, num_tokens: int = -1) -> Any:
+        hook = super().make_session_run_hook(is_chief, num_tokens)
+        Steering.current().their_hooks.append(hook)
+        return hook
+
+
+@functools.cache
+def steered(optimizer: type) -> type:
+    """The same optimizer, which averages over mirrored replicas and, under --sync, over the workers."""
+
+    class Steered(optimizer):
+        def compute_gradients(self, loss: Any, *arguments: Any, **options: Any) -> Any:
+            steering = Steering.current()
+            if steering.replicas > 1 and not steering.loss_is_sum:
+                # In a graph, MirroredStrategy adds the replicas' gradients up.
+                loss = loss / steering.replicas
+            return super().compute_gradients(loss, *arguments, **options)
+
+        def apply_gradients(
+            self, grads_and_vars: Any, global_step: Any = None, name: str | None = None, **options: Any
+        ) -> Any:
+            steering = Steering.current()
+            steering.applied += 1
+            if steering.sync_workers is None or steering.is_synchronising:
+                return super().apply_gradients(grads_and_vars, global_step, name, **options)
+            if global_step is None or steering.synchronisers:
+                raise ModelError(
+                    "--sync needs one optimizer, which is given the global step: "
+                    "optimizer.minimize(loss, global_step=tf.train.get_global_step())."
+                )
+            together = SyncReplicasOptimizer(self, steering.sync_workers, steering.sync_workers)
+            return together.apply_gradients(list(grads_and_vars), global_step, name)
+
+    Steered.__name__ = Steered.__qualname__ = optimizer.__name__
+    Steered.__doc__ = optimizer.__doc__
+    return Steered
+
+
+def noting_reduction(loss: Callable[..., Any]) -> Callable[..., Any]:
+    signature = inspect.signature(loss)
+
+    @functools.wraps(loss)
+    def noted(*arguments: Any, **options: Any) -> Any:
+        bound = signature.bind(*arguments, **options)
+        bound.apply_defaults()
+        Steering.current().loss_is_sum = bound.arguments["reduction"] in (tf.losses.Reduction.SUM, "sum")
+        return loss(*arguments, **options)
+
+    return noted

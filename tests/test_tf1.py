@@ -1,0 +1,98 @@
+"""`compat.tf1` changes its whole process, so each test is a script."""
+
+import drivers
+import pytest
+from s3_server import s3_uri  # noqa: F401
+
+START = """
+import os
+import numpy as np
+import pytest
+import tensorflow
+
+before = dict(vars(tensorflow.compat.v1.train))
+import tensorkiln as tk
+from tensorkiln.compat import tf1 as tf
+"""
+FILES = """
+root = os.environ["ROOT"]
+tf.gfile.MakeDirs(f"{root}/a")
+with tf.gfile.GFile(f"{root}/a/1.txt", "w") as file:
+    file.write("é\\nb\\n")
+with tf.io.gfile.GFile(name=f"{root}/a/1.txt", mode="ab") as file:
+    file.write(b"c\\n")
+tf.gfile.Copy(f"{root}/a/1.txt", f"{root}/a/2.txt")
+with pytest.raises(tf.errors.AlreadyExistsError):
+    tf.gfile.Copy(f"{root}/a/1.txt", f"{root}/a/2.txt")
+tf.gfile.Rename(f"{root}/a/2.txt", f"{root}/a/3.txt")
+assert list(tf.gfile.Open(f"{root}/a/3.txt")) == ["é\\n", "b\\n", "c\\n"]
+assert sorted(tf.gfile.Glob(f"{root}/*/?.txt")) == [f"{root}/a/1.txt", f"{root}/a/3.txt"]
+assert [(folders, sorted(files)) for _, folders, files in tf.gfile.Walk(root)] == [(["a"], []), ([], ["1.txt", "3.txt"])]
+assert tf.gfile.IsDirectory(f"{root}/a") and tf.gfile.Stat(f"{root}/a/1.txt").length == 7
+tk.write_tfrecords({"n": [4, 5]}, f"{root}/records")
+
+def everything(dataset):
+    with tf.Session() as session:
+        return session.run(dataset.batch(99).make_one_shot_iterator().get_next()).tolist()
+
+assert len(everything(tf.data.Dataset.list_files(f"{root}/a/*").flat_map(tf.data.TextLineDataset))) == 6
+records = tf.data.TFRecordDataset(tf.gfile.Glob(f"{root}/records/part-r-*"))
+assert isinstance(records, tf.data.Dataset)
+assert everything(records.map(lambda r: tf.parse_single_example(r, {"n": tf.FixedLenFeature([], tf.int64)})["n"])) == [4, 5]
+with tf.summary.FileWriter(f"{root}/log") as writer:
+    writer.add_summary(tf.Summary(), 1)
+assert len(tf.gfile.ListDirectory(f"{root}/log")) == 1
+tf.gfile.DeleteRecursively(f"{root}/a")
+with pytest.raises(tf.errors.NotFoundError):
+    tf.gfile.GFile(f"{root}/a/1.txt").read()
+"""
+
+
+def test_old_names_work_and_the_real_module_is_untouched(tmp_path):
+    program = """
+    from tensorkiln.compat.tf1.contrib.framework import get_or_create_global_step
+
+    assert not tf.executing_eagerly()
+    assert before == dict(vars(tensorflow.compat.v1.train)) and not hasattr(tensorflow, "contrib")
+    assert tf.app.flags is tf.flags and tf.estimator.ModeKeys.TRAIN == "train"
+    for name in ("slim", "framework.arg_scope"):
+        with pytest.raises(tk.TensorkilnError, match=f"tf.contrib.{name} was removed"):
+            eval(f"tf.contrib.{name}")
+    x = tf.feature_column.input_layer({"x": tf.ones([2, 3])}, [tf.feature_column.numeric_column("x", 3)])
+    outputs, _ = tf.nn.dynamic_rnn(tf.nn.rnn_cell.LSTMCell(4), tf.layers.dense(x, 5)[..., None], dtype=tf.float32)
+    train = tf.train.AdamOptimizer().minimize(tf.reduce_sum(outputs), get_or_create_global_step())
+    with tf.train.MonitoredSession() as session:
+        assert session.run([outputs, train])[0].shape == (2, 5, 4)
+    """
+    drivers.finished(drivers.write(tmp_path / "job.py", START, program, FILES), ROOT=tmp_path / "files")
+
+
+@pytest.mark.slow
+def test_files_on_s3_behave_as_local_ones_do(tmp_path, s3_uri):  # noqa: F811
+    root, _, options = s3_uri.partition("?")
+    endpoint = dict(option.split("=") for option in options.split("&"))["endpoint_override"]
+    variables = {"ROOT": root, "AWS_ENDPOINT_URL": f"http://{endpoint}", "AWS_REGION": "us-east-1"}
+    drivers.finished(drivers.write(tmp_path / "job.py", START, FILES), **variables)
+
+
+@pytest.mark.slow
+def test_the_workers_of_fit_keep_tensorflow_2(tmp_path):
+    model = """
+    import keras
+    from tensorkiln.compat import tf1
+
+    def build():
+        assert tf1.executing_eagerly()
+        model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        return model
+    """
+    program = """
+    from model import build
+
+    result = tk.fit(build, {"x": [1.0, 2.0], "y": [1.0, 4.0]}, label="y")
+    assert result.metrics["loss"] == 2
+    assert tk.predict(result, {"x": [3.0]})["prediction"].tolist() == [3]
+    """
+    drivers.write(tmp_path / "model.py", model)
+    drivers.finished(drivers.write(tmp_path / "job.py", START, program))

@@ -40,7 +40,7 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("name", ["fit", "evaluate", "predict", "run"])
+@pytest.mark.parametrize("name", [name for name in tk.__all__ if name.islower()])
 def test_the_reference_names_every_argument(name):
     section = (ROOT / "docs" / "api.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
     arguments = inspect.signature(getattr(tk, name)).parameters

@@ -1,6 +1,7 @@
 import io
 import struct
 import zlib
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -180,3 +181,9 @@ def test_a_binary_column_is_decoded_for_an_input_with_an_image_shape():
 
     again = tk.fit(classifier, tk.images(table, column="photo"), label="kind", transform=mirrored, **OPTIONS)
     assert tk.evaluate(again.export_dir, table) == pytest.approx(tk.evaluate(result, table))
+
+
+def test_an_export_of_format_2_still_scores(tmp_path):
+    write(tmp_path, {f"{name}.1.png": encoded(colour) for name, colour in COLOURS.items()})
+    scored = tk.predict(Path(__file__).parent / "fixtures/export-v2", tmp_path)
+    assert np.argmax(scored["prediction"].to_pylist(), 1).tolist() == [0, 1, 2]

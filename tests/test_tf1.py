@@ -27,7 +27,8 @@ with pytest.raises(tf.errors.AlreadyExistsError):
 tf.gfile.Rename(f"{root}/a/2.txt", f"{root}/a/3.txt")
 assert list(tf.gfile.Open(f"{root}/a/3.txt")) == ["é\\n", "b\\n", "c\\n"]
 assert sorted(tf.gfile.Glob(f"{root}/*/?.txt")) == [f"{root}/a/1.txt", f"{root}/a/3.txt"]
-assert [(folders, sorted(files)) for _, folders, files in tf.gfile.Walk(root)] == [(["a"], []), ([], ["1.txt", "3.txt"])]
+walked = [(folders, sorted(files)) for _, folders, files in tf.gfile.Walk(root)]
+assert walked == [(["a"], []), ([], ["1.txt", "3.txt"])]
 assert tf.gfile.IsDirectory(f"{root}/a") and tf.gfile.Stat(f"{root}/a/1.txt").length == 7
 tk.write_tfrecords({"n": [4, 5]}, f"{root}/records")
 
@@ -38,7 +39,8 @@ def everything(dataset):
 assert len(everything(tf.data.Dataset.list_files(f"{root}/a/*").flat_map(tf.data.TextLineDataset))) == 6
 records = tf.data.TFRecordDataset(tf.gfile.Glob(f"{root}/records/part-r-*"))
 assert isinstance(records, tf.data.Dataset)
-assert everything(records.map(lambda r: tf.parse_single_example(r, {"n": tf.FixedLenFeature([], tf.int64)})["n"])) == [4, 5]
+spec = {"n": tf.FixedLenFeature([], tf.int64)}
+assert everything(records.map(lambda record: tf.parse_single_example(record, spec)["n"])) == [4, 5]
 with tf.summary.FileWriter(f"{root}/log") as writer:
     writer.add_summary(tf.Summary(), 1)
 assert len(tf.gfile.ListDirectory(f"{root}/log")) == 1

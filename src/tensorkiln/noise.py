@@ -1,6 +1,8 @@
 """Keeps TensorFlow's start-up messages from the user, and nothing else."""
 
+import contextlib
 import importlib
+import logging
 import os
 import re
 import sys
@@ -22,6 +24,17 @@ def without_noise(lines: Iterable[str]) -> Iterator[str]:
         follows_noise = _NOISE.match(line) is not None or (follows_noise and not line.strip())
         if not follows_noise:
             yield line
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """TensorFlow calls deprecated what the program did not ask for."""
+    logger = logging.getLogger("tensorflow")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled
 
 
 def import_tensorflow_quietly() -> None:

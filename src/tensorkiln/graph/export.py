@@ -9,11 +9,21 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.errors import StorageError
+from tensorkiln.noise import quietly
 from tensorkiln.storage import Folder, is_saved_model, versions
 
-_PARTS = {"saved_model.pb", "saved_model.pbtxt", "fingerprint.pb", "variables", "assets", "assets.extra"}
+_PARTS = {
+    "saved_model.pb",
+    "saved_model.pbtxt",
+    "fingerprint.pb",
+    "keras_metadata.pb",
+    "variables",
+    "assets",
+    "assets.extra",
+}
 
 
+@quietly()
 def signature_of(inputs: Mapping[str, Any], outputs: Mapping[str, Any], method: str = "predict") -> Any:
     def described(tensors: Mapping[str, Any]) -> dict[str, Any]:
         return {
@@ -21,9 +31,8 @@ def signature_of(inputs: Mapping[str, Any], outputs: Mapping[str, Any], method: 
             for name, tensor in tensors.items()
         }
 
-    return tf.saved_model.build_signature_def(
-        described(inputs), described(outputs), f"tensorflow/serving/{method}"
-    )
+    name = f"tensorflow/serving/{method}"
+    return tf.saved_model.build_signature_def(described(inputs), described(outputs), name)
 
 
 def saved_model_files(
@@ -33,6 +42,7 @@ def saved_model_files(
     main_op: Any,
     assets: Sequence[Any] | None = None,
     *,
+    tags: Sequence[str] = ("serve",),
     as_text: bool = False,
     strip_default_attrs: bool = True,
 ) -> dict[str, bytes]:
@@ -40,7 +50,7 @@ def saved_model_files(
         builder = tf.saved_model.Builder(folder)
         builder.add_meta_graph_and_variables(
             session,
-            [tf.saved_model.SERVING],
+            list(tags),
             dict(signatures),
             assets_collection=tf.get_collection(tf.GraphKeys.ASSET_FILEPATHS) if assets is None else assets,
             clear_devices=True,
@@ -50,6 +60,20 @@ def saved_model_files(
         )
         builder.save(as_text)
         return Folder(folder).read_all()
+
+
+def files_from_a_copy(session: Any, signatures: Mapping[str, Any], tags: Sequence[str]) -> dict[str, bytes]:
+    """For a graph that may be finalised, and whose variables may be on other nodes."""
+    variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
+    values = dict(zip((each.name for each in variables), session.run(variables), strict=True))
+    stored = tf.train.export_meta_graph(graph=session.graph, clear_devices=True)
+    with tf.Graph().as_default(), tf.Session() as copy:
+        tf.train.import_meta_graph(stored)
+        tables = tf.tables_initializer()
+        for variable in tf.global_variables():
+            copy.run(variable.initializer, {variable.initializer.inputs[1]: values[variable.name]})
+        saver = tf.train.Saver(tf.global_variables(), allow_empty=True)
+        return saved_model_files(copy, signatures, saver, tables, tags=tags)
 
 
 def publish_version(files: Mapping[str, bytes], base: Folder) -> Folder:

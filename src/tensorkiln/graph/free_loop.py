@@ -35,6 +35,13 @@ def needs_of(roots: Sequence[Any], fed: Sequence[Any] = ()) -> Needs:
     )
 
 
+def after(elements: Sequence[Any], device: str = "") -> Any:
+    """An operation that waits for these. `tf.group` would change them, which a running session complains of."""
+    graph = elements[0].graph
+    node = tf.NodeDef(name=graph.unique_name("after"), op="NoOp", device=device)
+    return tf.Operation.from_node_def(node, graph, control_inputs=[getattr(e, "op", e) for e in elements])
+
+
 class SteppingSession(tf.Session):
     """A run that changes variables also fetches the global step and, when they are due, the summaries.
 
@@ -92,7 +99,7 @@ class SteppingSession(tf.Session):
         needs = needs_of(elements)
         if not needs.writes or self.graph.finalized:
             return None
-        with self.graph.as_default(), tf.control_dependencies(elements):
+        with self.graph.as_default(), tf.control_dependencies([after(elements, self._global_step.device)]):
             return self._global_step.read_value(), needs
 
 

@@ -8,6 +8,7 @@ import os
 from typing import Any
 
 from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.noise import quietly as _quietly
 
 _HAS_LEGACY_KERAS = importlib.util.find_spec("tf_keras") is not None
 # A worker of tk.fit may import the user's module, and with it this one, only to unpickle a function.
@@ -19,7 +20,6 @@ import_tensorflow_quietly()
 import tensorflow.compat.v1 as _tf  # noqa: E402
 
 from tensorkiln.compat.tf1.names import namespaces as _namespaces  # noqa: E402
-from tensorkiln.compat.tf1.overlay import quietly as _quietly  # noqa: E402
 
 if _SWITCHES:
     with _quietly():

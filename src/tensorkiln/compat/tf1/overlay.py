@@ -1,9 +1,7 @@
 """Modules that show another module's names, with some replaced, and leave that module alone."""
 
-import contextlib
-import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -27,14 +25,3 @@ def overlay(
 
     vars(module).update(names, __getattr__=other, __dir__=lambda: [*dir(below or ()), *names], __path__=[])
     return module
-
-
-@contextlib.contextmanager
-def quietly() -> Iterator[None]:
-    """TensorFlow calls deprecated what the program did not ask for."""
-    logger = logging.getLogger("tensorflow")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        yield
-    finally:
-        logger.disabled = was_disabled

@@ -58,7 +58,8 @@ def saved_model_files(
             strip_default_attrs=strip_default_attrs,
             saver=saver,
         )
-        builder.save(as_text)
+        with quietly():  # it would name the temporary folder
+            builder.save(as_text)
         return Folder(folder).read_all()
 
 
@@ -116,3 +117,4 @@ def publish_in_place(files: Mapping[str, bytes], target: Folder) -> None:
 
 def _publish(files: Mapping[str, bytes], target: Folder) -> None:
     target.publish(files, last=max(files, key=lambda name: name.startswith("saved_model.")))
+    tf.logging.info("SavedModel written to: %s", target.shown)

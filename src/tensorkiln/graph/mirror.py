@@ -66,7 +66,7 @@ class Mirror:
 
     def checkpoint_names(self) -> list[str]:
         """Oldest first. Only the names count, so a folder that was moved or copied stands on its own."""
-        state = tf.train.generate_checkpoint_state_proto("/", "/")
+        state = tf.train.generate_checkpoint_state_proto("/", "/", ["/"])
         state.Clear()
         try:
             text_format.Merge(self.folder.read(STATE), state)

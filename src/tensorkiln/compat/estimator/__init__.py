@@ -5,16 +5,20 @@ from typing import Any
 import tensorflow.compat.v1 as _tf
 
 from tensorkiln.compat.estimator import export, inputs
+from tensorkiln.compat.estimator.canned import DNNClassifier, DNNRegressor, LinearClassifier, LinearRegressor
 from tensorkiln.compat.estimator.config import RunConfig, TaskType
 from tensorkiln.compat.estimator.core import Estimator, WarmStartSettings, add_metrics
 from tensorkiln.compat.estimator.exporters import BestExporter, Exporter, FinalExporter, LatestExporter
 from tensorkiln.compat.estimator.listeners import EvalListener, LoadEMAHook
+from tensorkiln.compat.estimator.parsing import classifier_parse_example_spec, regressor_parse_example_spec
 from tensorkiln.compat.estimator.spec import EstimatorSpec, ModeKeys
 from tensorkiln.compat.estimator.training import EvalSpec, TrainSpec, train_and_evaluate
 from tensorkiln.compat.refusals import not_offered
 
 __all__ = [
     "BestExporter",
+    "DNNClassifier",
+    "DNNRegressor",
     "Estimator",
     "EstimatorSpec",
     "EvalListener",
@@ -22,6 +26,8 @@ __all__ = [
     "Exporter",
     "FinalExporter",
     "LatestExporter",
+    "LinearClassifier",
+    "LinearRegressor",
     "LoadEMAHook",
     "ModeKeys",
     "RunConfig",
@@ -29,8 +35,10 @@ __all__ = [
     "TrainSpec",
     "WarmStartSettings",
     "add_metrics",
+    "classifier_parse_example_spec",
     "export",
     "inputs",
+    "regressor_parse_example_spec",
     "train_and_evaluate",
 ]
 _FROM_TRAIN = (

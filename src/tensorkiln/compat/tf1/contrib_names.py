@@ -7,6 +7,8 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat import estimator
+from tensorkiln.compat.tf1 import contrib_learn
+from tensorkiln.compat.tf1.contrib_layers import optimize_loss, real_valued_column, regression_head
 from tensorkiln.compat.tf1.overlay import overlay
 from tensorkiln.errors import ArgumentError
 from tensorkiln.graph.mirror import local_checkpoint
@@ -58,10 +60,17 @@ def contrib() -> ModuleType:
     from_train = ("get_or_create_global_step", "get_global_step", "create_global_step")
     framework = {name: getattr(tf.train, name) for name in from_train}
     framework |= {each.__name__: each for each in (assign_from_checkpoint_fn, get_variables_to_restore)}
+    learn = {name: getattr(contrib_learn, name) for name in ("DNNRegressor", "ModeKeys", "RunConfig")}
     return overlay(
         "contrib",
         None,
         distribute=overlay("contrib.distribute", None, MirroredStrategy=MirroredStrategy),
-        estimator=overlay("contrib.estimator", None, add_metrics=estimator.add_metrics),
+        estimator=overlay(
+            "contrib.estimator", None, add_metrics=estimator.add_metrics, regression_head=regression_head
+        ),
         framework=overlay("contrib.framework", None, **framework),
+        layers=overlay(
+            "contrib.layers", None, optimize_loss=optimize_loss, real_valued_column=real_valued_column
+        ),
+        learn=overlay("contrib.learn", None, **learn),
     )

@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat import estimator
+from tensorkiln.compat.estimator import canned
 from tensorkiln.compat.refusals import NotOfferedError
 from tensorkiln.compat.tf1 import checkpoints, datasets, files
 from tensorkiln.compat.tf1.contrib_names import contrib
@@ -34,7 +35,7 @@ def namespaces(has_legacy_keras: bool) -> dict[str, Any]:
         "app": overlay("app", tf.app, flags=flags),
         "contrib": contrib(),
         "data": overlay("data", tf.data, **datasets.NAMES),
-        "estimator": overlay("estimator", estimator),
+        "estimator": overlay("estimator", estimator, **canned.V1),
         "flags": flags,
         "gfile": overlay("gfile", tf.gfile, **files.OLD_NAMES),
         "io": overlay("io", tf.io, gfile=overlay("io.gfile", tf.io.gfile, **files.NEW_NAMES)),

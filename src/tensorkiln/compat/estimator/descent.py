@@ -1,0 +1,109 @@
+"""The optimizers of heads and canned estimators, of either generation, behind one interface."""
+
+import importlib
+from typing import Any
+
+import tensorflow.compat.v1 as tf
+
+from tensorkiln.errors import ArgumentError, ModelError
+from tensorkiln.graph.steering import Steering, steered
+
+V1_OPTIMIZERS = {
+    "Adagrad": tf.train.AdagradOptimizer,
+    "Adam": tf.train.AdamOptimizer,
+    "Ftrl": tf.train.FtrlOptimizer,
+    "RMSProp": tf.train.RMSPropOptimizer,
+    "SGD": tf.train.GradientDescentOptimizer,
+}
+KERAS_SCOPE = "training/"
+
+
+def legacy_keras() -> Any:
+    try:
+        return importlib.import_module("tf_keras")
+    except ModuleNotFoundError as error:
+        raise ModelError(
+            "TensorFlow 2's canned estimators need tf-keras. Install tensorkiln's extra `legacy`."
+        ) from error
+
+
+def is_keras(optimizer: Any) -> bool:
+    return not isinstance(optimizer, tf.train.Optimizer)
+
+
+def require_optimizer(given: Any) -> None:
+    if isinstance(given, str):
+        if given not in V1_OPTIMIZERS:
+            raise ArgumentError(f"The optimizer {given!r} is unknown. Use one of {', '.join(V1_OPTIMIZERS)}.")
+    elif not callable(given):
+        _require_instance(given)
+
+
+def _require_instance(given: Any) -> None:
+    is_of_keras = hasattr(given, "get_updates") and hasattr(given, "get_config")
+    if not (isinstance(given, tf.train.Optimizer) or is_of_keras):
+        raise ArgumentError(
+            f"The optimizer {given!r} cannot train a graph. Pass a name, one of tf.compat.v1.train's, one of "
+            "tf_keras.optimizers.legacy's (from the extra `legacy`), or a function that returns one."
+        )
+
+
+def optimizer_of(given: Any, is_v1: bool = True, rate: float | None = None) -> Any:
+    """`rate` is for one that is given by name."""
+    if isinstance(given, str):
+        require_optimizer(given)
+        if is_v1:
+            return V1_OPTIMIZERS[given](rate)
+        kind = getattr(legacy_keras().optimizers.legacy, given.replace("RMSProp", "RMSprop"))
+        return kind() if rate is None else kind(rate)
+    made = given() if callable(given) else given
+    _require_instance(made)
+    # A Keras optimizer belongs to the first graph that uses it, and each call to train has a new one.
+    return type(made).from_config(made.get_config()) if made is given and is_keras(made) else made
+
+
+class _Applier(tf.train.Optimizer):
+    """Keeps the names of the optimizer's variables the same, however the graph is trained."""
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(use_locking=False, name="Applier")
+        self._optimizer, self._scope = optimizer, tf.get_default_graph().get_name_scope()
+
+    def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
+        if not is_keras(self._optimizer):
+            with tf.get_default_graph().name_scope(self._scope and f"{self._scope}/"):
+                return self._optimizer.apply_gradients(grads_and_vars, global_step, name)
+        self._optimizer.iterations = global_step
+        with tf.name_scope(KERAS_SCOPE):
+            return self._optimizer.apply_gradients(list(grads_and_vars))
+
+
+def gradients(optimizer: Any, loss: Any, variables: Any = None, **options: Any) -> list[tuple[Any, Any]]:
+    """This replica's share, whether or not the optimizer is a steered one."""
+    steering = Steering.current()
+    is_sum, steering.loss_is_sum = steering.loss_is_sum, True  # so that it does not divide again
+    share = loss if is_sum or steering.replicas == 1 else loss / steering.replicas
+    source = _Applier(optimizer) if is_keras(optimizer) else optimizer
+    pairs = source.compute_gradients(share, variables, **options)
+    steering.loss_is_sum = is_sum
+    return [(gradient, variable) for gradient, variable in pairs if gradient is not None]
+
+
+def apply(optimizer: Any, pairs: list[tuple[Any, Any]], global_step: Any) -> Any:
+    if not pairs:
+        raise ModelError("The loss depends on no trainable variable, so there is nothing to train.")
+    is_synchroniser = isinstance(optimizer, tf.train.SyncReplicasOptimizer)
+    return (optimizer if is_synchroniser else steered(_Applier)(optimizer)).apply_gradients(
+        pairs, global_step
+    )
+
+
+def clipped(pairs: list[tuple[Any, Any]], norm: float | None) -> list[tuple[Any, Any]]:
+    if norm is None or not pairs:
+        return pairs
+    values, variables = zip(*pairs, strict=True)
+    return list(zip(tf.clip_by_global_norm(values, norm)[0], variables, strict=True))
+
+
+def minimise(optimizer: Any, loss: Any, clip_norm: float | None = None) -> Any:
+    return apply(optimizer, clipped(gradients(optimizer, loss), clip_norm), tf.train.get_global_step())

@@ -1,0 +1,75 @@
+"""The programs in oracle_programs/ give the same results on the real tf.estimator of TensorFlow 2.15, and on ours."""
+
+import functools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TOLERANCE = 1e-5
+CANNED = ["dnn_regressor", "dnn_classifier", "linear_regressor", "linear_classifier"]
+CANNED += ["fresh", "warm", "mirrored_dnn", "mirrored_linear", "parsing"]
+CUSTOM = ["limits", "hooks", "resumed", "warm_start", "train_and_evaluate", "mirrored_mean", "mirrored_sum"]
+CASES = [("v1", name) for name in [*CUSTOM, *CANNED, "split"]] + [("v2", name) for name in CANNED]
+
+
+def leaves(value, path=""):
+    if isinstance(value, dict | list) and value:
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(each, f"{path}[{key}]")
+    else:
+        yield path, value
+
+
+def differences(real, ours):
+    real, ours = dict(leaves(real)), dict(leaves(ours))
+    return {
+        path: (real.get(path, "absent"), ours.get(path, "absent"))
+        for path in {**real, **ours}
+        if not is_same(real.get(path, "absent"), ours.get(path, "absent"))
+    }
+
+
+def is_same(real, ours):
+    return ours == (pytest.approx(real, rel=TOLERANCE, abs=TOLERANCE) if isinstance(real, float) else real)
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT)
+        from benchmarks.launch import peer_python
+    pythons = {"real": peer_python(), "ours": sys.executable}
+
+    @functools.cache
+    def of(family):
+        folder = tmp_path_factory.mktemp(family)
+        for side, python in pythons.items():
+            command = [python, ROOT / "tests/oracle_programs/main.py", side, family, folder]
+            done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+            assert done.returncode == 0, done.stderr[-4000:]
+        return [json.loads((folder / f"{side}.json").read_text()) for side in pythons]
+
+    return of
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)  # The first may have to install TensorFlow 2.15.
+@pytest.mark.parametrize(("family", "case"), CASES)
+def test_same_as_the_real_estimator(results, family, case):
+    real, ours = results(family)
+    assert sorted(real) == sorted(name for each, name in CASES if each == family)
+    for result in (real[case], ours[case]):
+        assert result
+        assert "error" not in result, result["error"]
+    assert differences(real[case], ours[case]) == {}
+
+
+def test_the_comparison_sees_values_names_and_lengths():
+    real = {"loss": 1.0, "calls": ["begin"], "step": 3}
+    assert not differences(real, {**real, "loss": 1.000001})
+    for change in ({"loss": 1.0001}, {"loss": float("nan")}, {"calls": []}, {"step": 4}, {"more": 0}):
+        assert differences(real, {**real, **change})

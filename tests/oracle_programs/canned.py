@@ -78,7 +78,8 @@ def resumed(name):
 def trained(name, kind, settings, **options):
     make, labels = MODELS[kind]
     model = make(model_dir=folder(name), config=settings, **options).train(rows(labels), steps=3)
-    return {"losses": losses(model), "variables": variables(model)}
+    # When mirrored, a real head summarises only the first replica's loss, and we the whole step's.
+    return {"losses": None if settings.train_distribute else losses(model), "variables": variables(model)}
 
 
 def warm(name, kind, settings):

@@ -34,7 +34,7 @@ def handed_over(name, write):
 
 
 def config(**settings):
-    return estimator.RunConfig(save_summary_steps=1, **settings)
+    return estimator.RunConfig(save_summary_steps=1, checkpoint_save_graph_def=False, **settings)
 
 
 def mirrored():
@@ -43,7 +43,7 @@ def mirrored():
 
 
 def losses(model):
-    """By step. The summaries hold the loss of all replicas, which no hook can fetch."""
+    """By step. For a custom model_fn the summaries hold the loss of all replicas, which no hook can fetch."""
     files = sorted(Path(model.model_dir).glob("events.*"))
     events = [event for file in files for event in tf.train.summary_iterator(str(file))]
     return {each.step: v.simple_value for each in events for v in each.summary.value if v.tag == "loss"}

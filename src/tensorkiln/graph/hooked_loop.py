@@ -1,5 +1,6 @@
 """The loops for programs that hand over operations and hooks: training, evaluation and prediction."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -111,6 +112,18 @@ def evaluate(
 
 
 def predict(session: Any, predictions: Any) -> Iterator[Any]:
-    with session:
-        while not session.should_stop():
-            yield session.run(predictions)
+    """Hooks find the session's graph as the default, and the caller between batches does not."""
+
+    def run() -> Iterator[Any]:
+        with session:
+            while not session.should_stop():
+                yield session.run(predictions)
+
+    graph = session.graph
+    with contextlib.closing(run()) as batches:  # type: ignore[type-var]
+        while True:
+            with graph.as_default():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch

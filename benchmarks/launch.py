@@ -41,17 +41,25 @@ def isolation() -> tuple[str, ...]:
 
 
 def prepare(side: Side) -> None:
-    if side.peer and not isolation():
-        raise Unavailable(f"{side.peer} listens on every interface, and `unshare` gave no network namespace")
+    if (side.peer or side.starts_servers) and not isolation():
+        listener = side.peer or "TensorFlow's server"
+        raise Unavailable(f"{listener} listens on every interface, and `unshare` gave no network namespace")
     if side.peer == "tf_keras" and importlib.util.find_spec("tf_keras") is None:
         _install(sys.executable, "--constraint", str(ROOT / "constraints.txt"), "tf-keras")
-    if side.peer == "tensorflowonspark" and not (PEERS / ".installed").exists():
+    if side.peer == "tensorflowonspark":
+        peer_python()
+
+
+def peer_python() -> Path:
+    """Of the environment that has TensorFlow 2.15, which is made if it is missing."""
+    if not (PEERS / ".installed").exists():
         python = sys.executable if sys.version_info[:2] == (3, 11) else shutil.which("python3.11")
         if python is None:
             raise Unavailable("it needs TensorFlow 2.15, which needs python3.11 on the PATH")
         subprocess.run([python, "-m", "venv", PEERS], check=True, timeout=INSTALL_SECONDS)
         _install(str(PEERS / "bin/python"), *PEER_PACKAGES)
         (PEERS / ".installed").touch()
+    return PEERS / "bin/python"
 
 
 def _install(python: str, *arguments: str) -> None:

@@ -12,6 +12,7 @@ class Side:
     peer: Literal["tf_keras", "tensorflowonspark"] | None = None
     reads_parquet: bool = False
     once: bool = False  # for a figure that the machine's load does not move
+    starts_servers: bool = False  # TensorFlow's, which listen on every interface
 
     @property
     def is_ours(self) -> bool:
@@ -56,10 +57,16 @@ MLP = Figure(Side("mlp.ours"), "step_ms")
 CNN = Figure(Side("cnn.ours"), "images_per_s")
 FEED = Side("feed.ours", reads_parquet=True)
 OLD_FEED = Figure(Side("old_feed.tensorflowonspark", "tensorflowonspark", reads_parquet=True), "rows_per_s")
+LIVE_FEED = Side("old_feed.ours", reads_parquet=True)
 RECOVERY = Side("recovery.ours")
 READ, TF_DATA = Side("tfrecords.ours_read"), Side("tfrecords.tf_data")
 WRITE, LOOP = Side("tfrecords.ours_write"), Side("tfrecords.example_loop")
 SCALING, TENFOLD = Side("tfrecords.ours_scaling"), Side("tfrecords.ours_scaling_tenfold")
+SESSION_STEPS = {
+    "`dist_base`": Side("sessions.ours_dist_base"),
+    "`Estimator`": Side("sessions.ours_estimator"),
+}
+SESSION_ENDS = {mode: Side(f"sessions.ours_{mode}_end", starts_servers=True) for mode in ("async", "sync")}
 
 # fmt: off
 ROWS = [
@@ -102,5 +109,15 @@ ROWS = [
         Figure(TENFOLD, "seconds"), Figure(SCALING, "seconds"), Goal("ratio", "at most", 10)),
     Row("tfrecords", "Memory to write and read ten times the rows", "itself", "MB",
         Figure(TENFOLD, "peak_mb"), Figure(SCALING, "peak_mb"), Goal("ratio", "at most", 10)),
+    *(Row("sessions", f"Softmax step, {front}", "a bare `MonitoredTrainingSession` loop", "ms",
+        Figure(side, "step_ms"), Figure(side, "bare_ms"), Goal("ratio", "at most", 1.05))
+      for front, side in SESSION_STEPS.items()),
+    *(Row("sessions", f"Until a 3-node job has ended, {mode}", "until its last step", "s",
+        Figure(side, "exit_s"), Figure(side, "last_step_s"), Goal("excess", "at most", 5))
+      for mode, side in SESSION_ENDS.items()),
+    Row("tfcluster", "`TFCluster`'s `next_batch(256)`", "TensorFlowOnSpark", "rows/s",
+        Figure(LIVE_FEED, "rows_per_s"), OLD_FEED, Goal("ratio", "at least", 15)),
+    Row("tfcluster", "`run` and `shutdown` of an empty job", "TensorFlowOnSpark", "s",
+        Figure(LIVE_FEED, "empty_job_s"), Figure(OLD_FEED.side, "empty_job_s"), Goal("ratio", "at most", 0.5)),
 ]
 # fmt: on

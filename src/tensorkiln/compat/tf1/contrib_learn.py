@@ -143,7 +143,7 @@ class DNNRegressor(canned.DNNRegressor):
         self.train(input_fn, monitors, steps, max_steps)
         return self
 
-    def evaluate(  # type: ignore[override]
+    def evaluate(
         self,
         input_fn: Any = None,
         steps: int | None = None,

@@ -46,6 +46,26 @@ class _IteratorHook(tf.train.SessionRunHook):
         session.run(self._initializer)
 
 
+class RequireGpus(tf.train.SessionRunHook):
+    """Soft placement moves the replicas of absent GPUs to the CPU, where they wait for each other for ever."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._wanted = self._gpus(strategy.extended.worker_devices)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        found = self._gpus([device.name for device in session.list_devices()])
+        if absent := self._wanted - found:
+            raise ArgumentError(
+                f"MirroredStrategy names GPU:{min(absent)}, but TensorFlow sees {len(found)} GPUs here. Name only "
+                "those, or leave out `train_distribute`."
+            )
+
+    @staticmethod
+    def _gpus(names: Any) -> set[int]:
+        devices = map(tf.DeviceSpec.from_string, names)
+        return {device.device_index for device in devices if device.device_type == "GPU"}
+
+
 def batches_of(
     input_fn: Callable[..., Any], count: int, **offered: Any
 ) -> tuple[list[tuple[Any, Any]], list[Any]]:

@@ -58,7 +58,8 @@ class Estimator:
             model_dir = scratch_folder()
             tf.logging.warning("No model_dir was given, so checkpoints last only as long as this process.")
         self._config = config.replace(model_dir=config.model_dir or model_dir)
-        self._model_fn, self._params = model_fn, copy.deepcopy({} if params is None else params)
+        self._model_fn = model_fn
+        self._params: Any = copy.deepcopy({} if params is None else params)
         is_settings = isinstance(warm_start_from, WarmStartSettings | None)
         self._warm_start = warm_start_from if is_settings else WarmStartSettings(warm_start_from)
 
@@ -254,6 +255,7 @@ class Estimator:
         offered = {"mode": mode, "params": self.params, "config": config, "input_context": context}
         batches, hooks = calling.batches_of(input_fn, count, **offered)
         if strategy:
+            hooks.append(calling.RequireGpus(strategy))
             with strategy.scope():
                 return calling.mirrored_spec(strategy, batches, functools.partial(self._spec, mode)), hooks
         return self._spec(mode, batches[0][0], None if mode == ModeKeys.PREDICT else batches[0][1]), hooks

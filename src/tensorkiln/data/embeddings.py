@@ -21,7 +21,8 @@ _EXPECTED = "Expected a token and its numbers on each line, apart by spaces and 
 def matrix_for(tokens: Sequence[str], files: Sequence[InputFile]) -> np.ndarray:
     """A row for each token: its first vector in the files, or zeros. Only those rows are parsed and kept."""
     missing = {token: row for row, token in enumerate(tokens)}
-    matrix, some = None, []
+    matrix = None
+    some: list[str] = []
     for line, token, numbers in entries(files):
         if len(some) < 5:
             some.append(token)

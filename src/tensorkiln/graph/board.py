@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.cluster.platforms import Task
+from tensorkiln.graph.session import Session
 
 TICK_SECONDS = 0.2
 
@@ -19,7 +20,7 @@ def device_of(task: Task) -> str:
 
 
 class Board:
-    def __init__(self, host: Task, own: Task, silence: float) -> None:
+    def __init__(self, host: Task, own: Task, target: str, silence: float) -> None:
         with tf.Graph().as_default() as graph, tf.device(f"{device_of(host)}/cpu:0"):
             table = tf.raw_ops.MutableHashTableV2(
                 key_dtype=tf.string, value_dtype=tf.int64, container="tensorkiln", shared_name="board"
@@ -31,7 +32,8 @@ class Board:
                     table_handle=table, Tkeys=tf.string, Tvalues=tf.int64
                 )
         config = tf.ConfigProto(device_filters=[device_of(host)], operation_timeout_in_ms=int(1000 * silence))
-        self._session = tf.Session(f"grpc://{host.endpoint}", graph, config)
+        self._session = Session(target, graph, config)
+        self._limit = tf.RunOptions(timeout_in_ms=config.operation_timeout_in_ms)
         self._own, self._lock, self._closed = own, threading.RLock(), threading.Event()
         self._seen: dict[str, int] = {}
         self._changed: dict[str, float] = {}
@@ -52,7 +54,7 @@ class Board:
                 return
             try:
                 feed = {self._names: list(numbers), self._numbers: list(numbers.values())}
-                names, values = self._session.run(self._read, feed)
+                names, values = self._session.run(self._read, feed, self._limit)
             except tf.errors.OpError as error:
                 self.error = error
                 return
@@ -73,6 +75,7 @@ class Board:
         self._closed.set()
         self._beater.join()
         self.post({f"left {self._own}": 1})
+        self._session.close()
 
     def _beat(self) -> None:
         while not self._closed.wait(TICK_SECONDS):

@@ -59,7 +59,9 @@ class Duties:
         self._checkpoints = Every(schedule.checkpoint_steps, schedule.checkpoint_seconds)
         self._rates = Every(schedule.log_steps)
         self.summaries = Every(schedule.summary_steps)
-        self._session = self._saver = self._writer = None
+        self._session: Any = None
+        self._saver: Any = None
+        self._writer: Any = None
         self._is_saved = False
         for listener in listeners:
             listener.begin()
@@ -79,13 +81,13 @@ class Duties:
     def summarise(self, summaries: Sequence[bytes], step: int) -> None:
         self.summaries.done(step)
         for summary in summaries:
-            self._writer.add_summary(summary, step)  # type: ignore[attr-defined]
+            self._writer.add_summary(summary, step)
 
     def after_step(self, step: int) -> bool:
         """Whether a listener asks to stop."""
         self._is_saved = False
         if self._rates.is_due(step) and (rate := self._rates.done(step)):
-            self._writer.add_summary(summary_of({"global_step/sec": rate}), step)  # type: ignore[attr-defined]
+            self._writer.add_summary(summary_of({"global_step/sec": rate}), step)
             tf.logging.info("global_step/sec: %g", rate)
         return self._checkpoints.is_due(step) and self._save(step)
 
@@ -101,7 +103,6 @@ class Duties:
             self._writer.close()
 
     def _save(self, step: int) -> bool:
-        assert self._saver is not None and self._writer is not None
         self._checkpoints.done(step)
         for listener in self._listeners:
             listener.before_save(self._session, step)

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.graph.run import Run
+from tensorkiln.graph.session import Session
 
 _WRITES = ("Assign", "Apply", "Scatter", "Accumulator")
 _CONSUMES = ("IteratorGetNext", "QueueDequeue", "PyFunc", "ReaderRead")
@@ -42,7 +43,7 @@ def after(elements: Sequence[Any], device: str = "") -> Any:
     return tf.Operation.from_node_def(node, graph, control_inputs=[getattr(e, "op", e) for e in elements])
 
 
-class SteppingSession(tf.Session):
+class SteppingSession(Session):
     """A run that changes variables also fetches the global step and, when they are due, the summaries.
 
     So a step costs no second call, and a summary sees the values that the program fed to that step.

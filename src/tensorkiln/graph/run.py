@@ -11,6 +11,7 @@ from tensorkiln.errors import ModelError, StorageError
 from tensorkiln.graph.board import device_of
 from tensorkiln.graph.duties import Duties, Schedule
 from tensorkiln.graph.mirror import Mirror, local_checkpoint, mirror_of
+from tensorkiln.graph.session import Session
 from tensorkiln.graph.steering import Steering
 from tensorkiln.graph.syncing import Synchroniser
 from tensorkiln.graph.team import EVALUATOR, Team, is_sync, team
@@ -39,6 +40,7 @@ def taking_part(model_dir: Any, schedule: Schedule, config: Any, max_steps: int 
         config,
     )
     with tf.Graph().as_default(), tf.device(nodes and nodes.placement()), run.resources:
+        Steering.current().turn = nodes.turns if nodes else 0
         try:
             yield run
         except BaseException as error:
@@ -139,7 +141,7 @@ class Run:
         tf.add_to_collection(tf.GraphKeys.SAVERS, saver)
         return saver
 
-    def open(self, scaffold: Any, steps: int | None, max_steps: int | None, kind: type = tf.Session) -> Any:
+    def open(self, scaffold: Any, steps: int | None, max_steps: int | None, kind: type = Session) -> Any:
         """A session whose variables are ready, unless the turn is over."""
         session = self._session = self._new_session(kind)
         self.resources.callback(session.close)
@@ -175,6 +177,8 @@ class Run:
         self.step = step
         if self._synchroniser and self._synchroniser.error:
             raise self._synchroniser.error
+        if self._synchroniser:
+            self._synchroniser.await_the_others(lambda: self.is_done)
         return (self.duties is not None and self.duties.after_step(step)) or self.is_done
 
     def end(self, ran_out: bool = False) -> None:
@@ -194,7 +198,7 @@ class Run:
         self.turn.check()
         self.turn.announce_saved()
 
-    def _new_session(self, kind: type = tf.Session) -> Any:
+    def _new_session(self, kind: type = Session) -> Any:
         return kind(self._nodes.target if self._nodes else "", config=self._config)
 
     def _restore(self, session: Any) -> bool:

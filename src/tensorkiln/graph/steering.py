@@ -17,6 +17,8 @@ _KEY = ("tensorkiln steering",)  # A key that is no string stays out of checkpoi
 class Steering:
     sync_workers: int | None = None
     """If set, a plain optimizer waits for this many workers' gradients."""
+    turn: int = 0
+    """Which of this job's training sessions it is."""
     replicas: int = 1
     loss_is_sum: bool = False
     """By the reduction of the last `tf.losses` call. Otherwise the loss is taken for a mean."""
@@ -36,12 +38,31 @@ class Steering:
 class SyncReplicasOptimizer(tf.train.SyncReplicasOptimizer):
     """The runtime drives it itself, since its own hook can hang when the session closes."""
 
+    def __init__(
+        self,
+        opt: Any,
+        replicas_to_aggregate: int,
+        total_num_replicas: int | None = None,
+        *rest: Any,
+        **options: Any,
+    ) -> None:
+        super().__init__(opt, replicas_to_aggregate, total_num_replicas, *rest, **options)
+        self.counts = {replicas_to_aggregate, total_num_replicas or replicas_to_aggregate}
+
     def apply_gradients(self, grads_and_vars: Any, global_step: Any = None, name: str | None = None) -> Any:
         steering = Steering.current()
         steering.synchronisers.append(self)
         steering.is_synchronising = True
+        graph = tf.get_default_graph()
+
+        def create_as_usual(create: Callable[..., Any], **options: Any) -> Any:
+            with graph.container(""):
+                return create(**options)
+
         try:
-            return super().apply_gradients(grads_and_vars, global_step, name)
+            # The servers outlive a session, and the next must not find its spare tokens and gradients.
+            with graph.container(f"turn{steering.turn}"), tf.variable_creator_scope(create_as_usual):
+                return super().apply_gradients(grads_and_vars, global_step, name)
         finally:
             steering.is_synchronising = False
 

@@ -2,10 +2,13 @@
 
 import contextlib
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 import tensorflow.compat.v1 as tf
+
+_POLL_SECONDS = 0.0005
 
 
 class Synchroniser:
@@ -21,6 +24,12 @@ class Synchroniser:
         for count in (workers, -1):
             with contextlib.suppress(ValueError):
                 self._release = self._release or optimizer.get_init_tokens_op(count)
+        self._tokens_left = None
+        if workers > 1 and getattr(optimizer, "counts", None) == {workers}:
+            queue = optimizer.get_init_tokens_op(workers).inputs[0]
+            size = tf.raw_ops.QueueSizeV2 if queue.dtype == tf.resource else tf.raw_ops.QueueSize
+            with tf.device(queue.device):
+                self._tokens_left = size(handle=queue)
         self._updating: Any = None
         self._session: Any = None
         self.error: Exception | None = None
@@ -37,12 +46,16 @@ class Synchroniser:
         self._updating = open_another()
         threading.Thread(target=self._update, args=(self._updating, last_step), daemon=True).start()
 
+    def await_the_others(self, is_done: Callable[[], bool]) -> None:
+        """Or a quick worker would take a slow one's token too, and the next update would have its gradient twice."""
+        while self._tokens_left is not None and not is_done() and self._session.run(self._tokens_left):
+            time.sleep(_POLL_SECONDS)
+
     def release(self) -> None:
         """Ends the updates, and lets any worker that waits for one go on."""
         updating, self._updating = self._updating, None
-        with contextlib.suppress(tf.errors.OpError, RuntimeError):
-            if updating is not None:
-                updating.close()
+        if updating is not None:
+            updating.close()
         with contextlib.suppress(tf.errors.OpError, RuntimeError):
             if self._session is not None:
                 self._session.run(self._release)

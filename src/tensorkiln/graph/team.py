@@ -49,7 +49,7 @@ def is_chief() -> bool:
 def team() -> "Team | None":
     """None for a process on its own. A lone worker counts as a team if an evaluator must learn when it ends."""
     platform = detect(os.environ, even_alone=has_evaluator())
-    return platform and _team(platform)
+    return _team(platform) if platform else None
 
 
 class Team:
@@ -112,7 +112,9 @@ class Team:
                 raise never_arrived(self.platform, missing, patience())
             time.sleep(4 * POLL_SECONDS)
         if self._board is None:
-            self._board = Board(self.hosts[0], self.own, self.silence)
+            # Through a server of its own, a node learns of a dead host at once, and not after a timeout.
+            target = self.target if self._server else f"grpc://{self.hosts[0].endpoint}"
+            self._board = Board(self.hosts[0], self.own, target, self.silence)
             atexit.register(self._leave, self._board, os.getpid())
         return self._board
 

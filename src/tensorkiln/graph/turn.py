@@ -31,7 +31,7 @@ class Turn:
         """Another worker waits for that, unless the turn ends. Returns the last step."""
         return None
 
-    def await_workers(self, meanwhile: Callable[[], None]) -> None:
+    def await_workers(self, meanwhile: Callable[[], object]) -> None:
         """The chief waits until the others have used up their input."""
 
     def end(self) -> None:
@@ -73,7 +73,7 @@ class SharedTurn(Turn):
         self.check()
         return None if self._board["last"] < 0 else self._board["last"]
 
-    def await_workers(self, meanwhile: Callable[[], None]) -> None:
+    def await_workers(self, meanwhile: Callable[[], object]) -> None:
         while not self.is_in_step and not self.is_over and not all(map(self._is_done, self._others)):
             meanwhile()
             self._pause()

@@ -42,7 +42,7 @@ def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refineme
         return Refinement()
     profile = feed.profile
     inputs = _inputs_by_column(model, profile, reading, columns)
-    pictures = {}
+    pictures: dict[str, Any] = {}
     for name, tensor in inputs.items():
         is_encoded = profile.columns[name].dtype == STRING and not profile.columns[name].lengths
         shape = tuple(tensor.shape[1:])
@@ -96,7 +96,7 @@ def refine(
     """The new shard and the images that it lacks, or None if there is nothing to do. `profile` is the set's."""
 
     def is_text(name: str | None) -> bool:
-        return name in profile.columns and profile.columns[name].dtype == STRING
+        return name is not None and name in profile.columns and profile.columns[name].dtype == STRING
 
     reading.require_like(refinement.pictures)
     pictures = {name: picture for name, picture in refinement.pictures.items() if is_text(name)}

@@ -11,7 +11,7 @@ from tensorkiln.compat.refusals import not_offered
 from tensorkiln.errors import ArgumentError
 from tensorkiln.graph.export import signature_of
 
-_RECEIVER = "features receiver_tensors receiver_tensors_alternatives"
+_Receiver = namedtuple("_Receiver", "features receiver_tensors receiver_tensors_alternatives")
 
 
 def _named(tensors: Any, name: str, argument: str) -> dict[str, Any]:
@@ -22,7 +22,7 @@ def _named(tensors: Any, name: str, argument: str) -> dict[str, Any]:
     return named
 
 
-class TensorServingInputReceiver(namedtuple("TensorServingInputReceiver", _RECEIVER)):  # type: ignore[misc]
+class TensorServingInputReceiver(_Receiver):
     """The model_fn gets `features` as it is."""
 
     def __new__(cls, features: Any, receiver_tensors: Any, receiver_tensors_alternatives: Any = None) -> Any:

@@ -36,7 +36,7 @@ def rows_of(batch: Any) -> Iterator[Any]:
 
 
 def export_files(
-    spec: EstimatorSpec, receiver: Any, checkpoint: str, config: Any, aliases: Sequence[str], **options: bool
+    spec: EstimatorSpec, receiver: Any, checkpoint: str, config: Any, aliases: Sequence[str], **options: Any
 ) -> dict[str, bytes]:
     signatures = _signatures(spec, receiver)
     signatures |= dict.fromkeys(aliases, signatures[DEFAULT_SIGNATURE])

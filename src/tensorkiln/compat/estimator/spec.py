@@ -9,10 +9,14 @@ from tensorkiln.compat.estimator.export import ExportOutput, PredictOutput
 from tensorkiln.errors import ArgumentError
 
 DEFAULT_SIGNATURE = "serving_default"
-_FIELDS = (
-    "mode predictions loss train_op eval_metric_ops export_outputs training_chief_hooks training_hooks scaffold "
-    "evaluation_hooks prediction_hooks"
-)
+_Fields = namedtuple(
+    "_Fields",
+    [
+        "mode", "predictions", "loss", "train_op", "eval_metric_ops", "export_outputs", "training_chief_hooks",
+        "training_hooks", "scaffold", "evaluation_hooks", "prediction_hooks",
+    ],
+    defaults=(None, None, None, None, None, None, None, None, None, None),
+)  # fmt: skip
 
 
 class ModeKeys:
@@ -24,7 +28,7 @@ class ModeKeys:
 _NEEDED = {ModeKeys.TRAIN: ("train_op", "loss"), ModeKeys.EVAL: ("loss",), ModeKeys.PREDICT: ("predictions",)}
 
 
-class EstimatorSpec(namedtuple("EstimatorSpec", _FIELDS, defaults=[None] * 10)):  # type: ignore[misc]
+class EstimatorSpec(_Fields):
     def __new__(cls, *arguments: Any, **options: Any) -> "EstimatorSpec":
         given = super().__new__(cls, *arguments, **options)
         if given.mode not in _NEEDED:

@@ -85,7 +85,8 @@ def matching(pattern: Any) -> list[str]:
     if not is_uri(pattern):
         return tf.gfile.Glob(pattern)
     text = text_of(pattern)
-    found, parts = [_at(text if re.search(r"\?\w+=", text) else text.replace("?", "%3F"))], []
+    found = [_at(text if re.search(r"\?\w+=", text) else text.replace("?", "%3F"))]
+    parts: list[str] = []
     while re.search(r"[*?\[]", found[0].path):
         parts.insert(0, found[0].name)
         found = [found[0].parent]

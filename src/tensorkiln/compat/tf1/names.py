@@ -16,7 +16,7 @@ from tensorkiln.graph.steering import SyncReplicasOptimizer, noting_reduction, s
 
 
 def namespaces(has_legacy_keras: bool) -> dict[str, Any]:
-    optimizers = {
+    optimizers: dict[str, Any] = {
         name: steered(getattr(tf.train, name)) for name in dir(tf.train) if name.endswith("Optimizer")
     }
     losses = {

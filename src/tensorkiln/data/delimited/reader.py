@@ -139,13 +139,13 @@ def _scan_file(file: InputFile) -> Scan | None:
     head = sample.decode(errors="ignore")
     try:
         layout = layout_of(head, file.shown)
-        return layout and _scan(Table(text, layout, backslashes=False))
+        return _scan(Table(text, layout, backslashes=False)) if layout else None
     except DataError as error:
         if not isinstance(error, QuoteError) and '\\"' not in head:
             raise
         with contextlib.suppress(DataError):
             layout = layout_of(re.sub(r'\\["\\]', "__", head), file.shown)
-            return layout and _scan(Table(text, layout, backslashes=True))
+            return _scan(Table(text, layout, backslashes=True)) if layout else None
         raise DataError(str(error)) from None
 
 

@@ -8,7 +8,7 @@ import numpy as np
 WIDTH = 16
 BATCH = 256
 # The old feed's sizes are whole batches on each worker, because it holds a partial batch back.
-SIZES = {"full": 4_000_000, "old": 160 * BATCH, "old-warm-up": 16 * BATCH}
+SIZES = {"full": 4_000_000, "live": 4000 * BATCH, "old": 160 * BATCH, "old-warm-up": 16 * BATCH}
 
 
 def arrays(count: int) -> dict[str, np.ndarray]:

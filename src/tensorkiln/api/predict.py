@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -54,7 +54,7 @@ def predict(model: Result | Location, data: Any, *, batch_size: int | None = Non
     reading = reading_of(data, source)
     reading.require_like(scorer.pictures)
     if isinstance(source, FrameSource):
-        return _on_spark(dataclasses.replace(scorer, unpack=ship(session_of(rows), files)), rows, reading)
+        return score_frame(scorer, files, rows, reading.skips_corrupt)
     with with_remarks([source]):
         if isinstance(source, FileSource):
             source = source.with_text(spec.column for spec in scorer.inputs.values() if spec.dtype == STRING)
@@ -108,18 +108,20 @@ def _fitted(scorer: Scorer, source: RowSource, is_ours: bool) -> Scorer:
     return scorer
 
 
-def _on_spark(scorer: Scorer, frame: Any, reading: Reading) -> Any:
+def score_frame(scorer: Scorer, files: Mapping[str, bytes], frame: Any, skips_corrupt: bool = False) -> Any:
     from pyspark.sql.types import StructField, StructType
 
+    scorer = dataclasses.replace(scorer, unpack=ship(session_of(frame), files))
     added = [StructField(field.name, spark_type(field.type)) for field in scorer.schema]
     with driver_python(session_of(frame)):
         return frame.mapInArrow(
-            lambda batches: _score_task(scorer, reading, batches), StructType([*frame.schema.fields, *added])
+            lambda batches: _score_task(scorer, skips_corrupt, batches),
+            StructType([*frame.schema.fields, *added]),
         )
 
 
 def _score_task(
-    scorer: Scorer, reading: Reading, batches: Iterable[pa.RecordBatch]
+    scorer: Scorer, skips_corrupt: bool, batches: Iterable[pa.RecordBatch]
 ) -> Iterator[pa.RecordBatch]:
     from pyspark import TaskContext
 
@@ -136,7 +138,7 @@ def _score_task(
         tf.config.threading.set_inter_op_parallelism_threads(1)
     fields = list(scorer.schema)
     for batch in batches:
-        kept, added = score_images(scorer, batch, [] if reading.skips_corrupt else None)
+        kept, added = score_images(scorer, batch, [] if skips_corrupt else None)
         yield pa.record_batch([*kept.columns, *added], schema=pa.schema([*batch.schema, *fields]))
 
 

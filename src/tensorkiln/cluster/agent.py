@@ -7,7 +7,7 @@ import contextlib
 import tempfile
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
 from tensorkiln.cluster.job import TICK_SECONDS, Loader, Ticket
@@ -22,17 +22,33 @@ class InputLostError(Exception):
     """Raised by a loader whose source broke off: the agent counts as lost, and is launched again."""
 
 
-def run_agent(ticket: Ticket, index: int, loader: Loader, gpu: str | None, folder: str | None = None) -> None:
+def run_agent(
+    ticket: Ticket,
+    index: int,
+    loader: Loader,
+    gpu: str | None,
+    folder: str | None = None,
+    on_start: Callable[[], None] = lambda: None,
+) -> None:
+    """`on_start` is called whenever the gang is whole and this agent has started its node."""
     with contextlib.ExitStack() as stack:
         # Files with no name, because Spark ends a cancelled task with SIGKILL.
         files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(loader.files)]
-        agent = _Agent(ticket, index, files, folder)
+        agent = _Agent(ticket, index, files, folder, on_start)
         stack.callback(agent.close)
         agent.serve(Seat.here(gpu), loader)
 
 
 class _Agent:
-    def __init__(self, ticket: Ticket, index: int, files: Sequence[IO[bytes]], folder: str | None) -> None:
+    def __init__(
+        self,
+        ticket: Ticket,
+        index: int,
+        files: Sequence[IO[bytes]],
+        folder: str | None,
+        on_start: Callable[[], None],
+    ) -> None:
+        self._on_start = on_start
         self._ticket, self._index, self._files, self._folder = ticket, index, files, folder
         self._channel = Channel(dial(ticket.address, ticket.secret))
         self._ended = threading.Event()
@@ -71,6 +87,7 @@ class _Agent:
                 self._supervisor_silence = 0
                 if order == "start":
                     self._start_node(*arguments)
+                    self._on_start()
         except PeerLostError:
             self.close()
 

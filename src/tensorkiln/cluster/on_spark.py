@@ -31,14 +31,7 @@ _NOWHERE = "none"
 
 def run_on_spark(job: Job, service: Service, spark: Any, frame: Any, make_loader: MakeLoader) -> list[Any]:
     """`frame` has a partition for each node."""
-    chosen = os.environ.get(DRIVER_HOST)
-    if chosen == _NOWHERE and not is_connect(spark):
-        chosen = None  # classic executors always reach their driver
-    if chosen or is_connect(spark) or is_on_this_machine(spark):
-        host = bind = driver_host(chosen) if chosen else "127.0.0.1"
-    else:
-        host = setting(spark, "spark.driver.host")
-        bind = setting(spark, "spark.driver.bindAddress", host)
+    host, bind = driver_address(spark)
     if is_connect(spark) and not _is_reachable(job, spark, host):
         return _run_hosted(job, service, spark, frame, make_loader)
     launches = itertools.count()
@@ -47,6 +40,19 @@ def run_on_spark(job: Job, service: Service, spark: Any, frame: Any, make_loader
         return Stage(spark, frame, AgentTask(ticket, make_loader), job, follows_loss=next(launches) > 0)
 
     return supervise(job, service, launch, host, bind)
+
+
+def driver_address(spark: Any) -> tuple[str, str]:
+    """What the executors dial, and what the driver binds."""
+    chosen = os.environ.get(DRIVER_HOST)
+    if chosen == _NOWHERE and not is_connect(spark):
+        chosen = None  # classic executors always reach their driver
+    if chosen or is_connect(spark) or is_on_this_machine(spark):
+        host = bind = driver_host(chosen) if chosen else "127.0.0.1"
+    else:
+        host = setting(spark, "spark.driver.host")
+        bind = setting(spark, "spark.driver.bindAddress", host)
+    return host, bind
 
 
 def _is_reachable(job: Job, spark: Any, host: str) -> bool:

@@ -118,11 +118,19 @@ class NodeProcess:
 
 def _environment(placement: Placement, variables: Mapping[str, str | None]) -> dict[str, str]:
     merged = {"TF_CPP_MIN_LOG_LEVEL": "2", **os.environ, **placement.environment(), **variables}
-    home = Path(__file__).parents[2]
-    if home.name not in ("site-packages", "dist-packages"):
-        merged["PYTHONPATH"] = os.pathsep.join(filter(None, (merged.get("PYTHONPATH"), str(home))))
     merged["PYTHONIOENCODING"] = "utf-8:backslashreplace"
-    return {name: value for name, value in merged.items() if value is not None}
+    return with_our_source({name: value for name, value in merged.items() if value is not None})
+
+
+def with_our_source(variables: Mapping[str, str]) -> dict[str, str]:
+    """So that a child finds this package even where it is not installed."""
+    home = Path(__file__).parents[2]
+    if home.name in ("site-packages", "dist-packages"):
+        return dict(variables)
+    return {
+        **variables,
+        "PYTHONPATH": os.pathsep.join(filter(None, (variables.get("PYTHONPATH"), str(home)))),
+    }
 
 
 def _relay_lines(pipe: IO[bytes], stream: str, relay: Callable[[str, str], None]) -> None:

@@ -49,14 +49,20 @@ class AgentTask:
     def __call__(self, batches: Iterable[Any]) -> Iterator[Any]:
         from pyspark import TaskContext
 
-        context = TaskContext.get()
-        gpus = context.resources().get("gpu")
-        gpu = gpus.addresses[0] if gpus and gpus.addresses else None
-        index = context.partitionId()
-        disks = [disk for disk in os.environ.get("SPARK_LOCAL_DIRS", "").split(",") if os.path.isdir(disk)]
-        folder = disks[index % len(disks)] if disks else None
-        run_agent(self.ticket, index, self.make_loader(_guarded(batches)), gpu, folder)
+        index = TaskContext.get().partitionId()
+        run_agent(self.ticket, index, self.make_loader(_guarded(batches)), *task_resources(index))
         return iter(())
+
+
+def task_resources(index: int) -> tuple[str | None, str | None]:
+    """The GPU that Spark gave this task, and a local disk."""
+    from pyspark import TaskContext
+
+    gpus = TaskContext.get().resources().get("gpu")
+    disks = [disk for disk in os.environ.get("SPARK_LOCAL_DIRS", "").split(",") if os.path.isdir(disk)]
+    return gpus.addresses[0] if gpus and gpus.addresses else None, disks[
+        index % len(disks)
+    ] if disks else None
 
 
 class Stage:
@@ -76,9 +82,11 @@ class Stage:
         self._arrived = 0
         # Spark refuses a barrier under dynamic allocation. The agents wait for each other anyway.
         self._barrier = not is_dynamic(spark)
-        with driver_python(spark):
-            gang = frame.mapInArrow(lambda batches: task(batches), "part binary", barrier=self._barrier)
-        self.running = BackgroundJob(spark, gang, f"tensorkiln: {job.nodes} nodes")
+        self.running = BackgroundJob(spark, self._gang(frame, task), f"tensorkiln: {job.nodes} nodes")
+
+    def _gang(self, frame: Any, task: Callable[[Iterable[Any]], Iterator[Any]]) -> Any:
+        with driver_python(self._spark):
+            return frame.mapInArrow(lambda batches: task(batches), "part binary", barrier=self._barrier)
 
     def check(self, arrived: int) -> Failure | None:
         if not self.running.wait(0):

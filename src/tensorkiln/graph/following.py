@@ -1,5 +1,6 @@
 """An evaluator's view of the training: each new checkpoint, until there will be no more."""
 
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,9 @@ from tensorkiln.graph.run import has_finished
 from tensorkiln.graph.team import POLL_SECONDS, team
 from tensorkiln.storage import MissingError, scratch_folder
 
+followers: set[threading.Thread] = set()
+"""The threads in `checkpoints_as_they_come`. They end by themselves, so a launcher should wait for them."""
+
 
 def checkpoints_as_they_come(
     model_dir: Any, max_steps: int | None, delay: float, pause: float
@@ -21,6 +25,7 @@ def checkpoints_as_they_come(
     nodes, mirror = team(), mirror_of(model_dir)
     assert nodes
     nodes.turns += 1
+    followers.add(threading.current_thread())
     board = nodes.board(lambda: nodes.has_waited_long() and has_finished(model_dir, max_steps))
     not_before, seen = time.monotonic() + delay, None
     while True:

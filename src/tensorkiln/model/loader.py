@@ -15,6 +15,12 @@ from tensorkiln.noise import import_tensorflow_quietly
 Arrays = Mapping[str, np.ndarray]
 
 
+class Choice(NamedTuple):
+    signature: str | None = None
+    """None: the default one, or the only one."""
+    tags: tuple[str, ...] = ("serve",)
+
+
 class _Signature(NamedTuple):
     inputs: Mapping[str, Any]
     outputs: Mapping[str, Any]
@@ -22,7 +28,7 @@ class _Signature(NamedTuple):
 
 
 class LoadedModel:
-    def __init__(self, folder: Path, where: str) -> None:
+    def __init__(self, folder: Path, where: str, choice: Choice) -> None:
         """Takes over `folder`, a private copy of the model at `where`."""
         import_tensorflow_quietly()
         import tensorflow as tf
@@ -30,7 +36,7 @@ class LoadedModel:
         try:
             # Only a session loads every TensorFlow 1 model, and only one works once eager execution is off.
             is_modern = tf.executing_eagerly() and _has_objects(folder)
-            self._signature = (_in_functions if is_modern else _in_a_session)(folder, where)
+            self._signature = (_in_functions if is_modern else _in_a_session)(folder, where, choice)
         except ModelError:
             raise
         except Exception as error:
@@ -74,13 +80,14 @@ def _rows_of(tensor: Any, name: str, where: str) -> Output:
     return Output(tensor.dtype.base_dtype.name, tuple(shape[1:]))
 
 
-def _chosen(signatures: Mapping[str, Any], where: str) -> Any:
+def _chosen(signatures: Mapping[str, Any], where: str, wanted: str | None) -> Any:
     names = [name for name in signatures if not name.startswith("__saved_model")]
-    if SIGNATURE not in names and len(names) != 1:
+    name = wanted or (names[0] if len(names) == 1 else SIGNATURE)
+    if name not in names:
         raise ModelError(
-            f"The SavedModel {where} has no signature {SIGNATURE!r}; it has {listed(names)}. Export it with one."
+            f"The SavedModel {where} has no signature {name!r}; it has {listed(names)}. Export it with one."
         )
-    return signatures[SIGNATURE if SIGNATURE in names else names[0]]
+    return signatures[name]
 
 
 def _has_objects(folder: Path) -> bool:
@@ -93,30 +100,38 @@ def _has_objects(folder: Path) -> bool:
     )
 
 
-def _in_functions(folder: Path, where: str) -> _Signature:
+def _in_functions(folder: Path, where: str, choice: Choice) -> _Signature:
     import tensorflow as tf
 
-    root = tf.saved_model.load(str(folder), tags=["serve"])
-    function = _chosen(root.signatures, where)
+    root = tf.saved_model.load(str(folder), tags=list(choice.tags))
+    function = _chosen(root.signatures, where, choice.signature)
     inputs = function.structured_input_signature[1]
 
-    def call(arrays: Arrays, owner: Any = root) -> dict[str, np.ndarray]:  # the owner keeps the variables alive
+    def call(
+        arrays: Arrays, owner: Any = root
+    ) -> dict[str, np.ndarray]:  # the owner keeps the variables alive
         tensors = {name: tf.convert_to_tensor(values, inputs[name].dtype) for name, values in arrays.items()}
         return {name: tensor.numpy() for name, tensor in function(**tensors).items()}
 
     return _Signature(inputs, function.structured_outputs, call)
 
 
-def _in_a_session(folder: Path, where: str) -> _Signature:
+def _in_a_session(folder: Path, where: str, choice: Choice) -> _Signature:
     import tensorflow.compat.v1 as tf
 
     session = tf.Session(graph=tf.Graph())
     with session.graph.as_default():
-        signature = _chosen(tf.saved_model.loader.load(session, ["serve"], str(folder)).signature_def, where)
+        signature = _chosen(
+            tf.saved_model.loader.load(session, list(choice.tags), str(folder)).signature_def,
+            where,
+            choice.signature,
+        )
     inputs, outputs = (
         {name: session.graph.get_tensor_by_name(described.name) for name, described in group.items()}
         for group in (signature.inputs, signature.outputs)
     )
     return _Signature(
-        inputs, outputs, lambda arrays: session.run(outputs, {inputs[name]: each for name, each in arrays.items()})
+        inputs,
+        outputs,
+        lambda arrays: session.run(outputs, {inputs[name]: each for name, each in arrays.items()}),
     )

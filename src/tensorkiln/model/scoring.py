@@ -17,8 +17,8 @@ from tensorkiln.data.nesting import STRING, variable_lists
 from tensorkiln.data.profile import ColumnProfile, with_fill_and_pad
 from tensorkiln.data.tables import nested
 from tensorkiln.errors import DataError, ModelError
-from tensorkiln.model.loader import LoadedModel
-from tensorkiln.model.manifest import MANIFEST, Manifest, Output
+from tensorkiln.model.loader import Choice, LoadedModel
+from tensorkiln.model.manifest import MANIFEST, SIGNATURE, Manifest, Output
 from tensorkiln.model.padding import Arrays, ListScoring, Part
 from tensorkiln.model.recipe import Picture
 from tensorkiln.storage import Folder, scratch_folder
@@ -26,6 +26,7 @@ from tensorkiln.storage import Folder, scratch_folder
 _VALUES_PER_CALL = 1 << 21
 _MOST_ROWS_PER_CALL = 10_000
 _MODELS_KEPT = 3
+_DEFAULT = Choice()
 _loaded: OrderedDict[str, LoadedModel] = OrderedDict()
 _loading = threading.Lock()
 
@@ -40,27 +41,30 @@ class Scorer:
     batch_size: int | None
     pictures: Mapping[str, Picture]
     """The columns of encoded images."""
+    choice: Choice
 
     @classmethod
-    def of(cls, files: Mapping[str, bytes], where: str, batch_size: int | None) -> "Scorer":
-        digest = hashlib.sha256()
+    def of(
+        cls, files: Mapping[str, bytes], where: str, batch_size: int | None, choice: Choice = _DEFAULT
+    ) -> "Scorer":
+        digest = hashlib.sha256(repr(choice).encode())
         for name in sorted(files):
             digest.update(name.encode())
             digest.update(files[name])
         unpack = functools.partial(_write, files)
-        if MANIFEST in files:
+        if MANIFEST in files and choice in (_DEFAULT, Choice(SIGNATURE)):
             manifest = Manifest.from_bytes(files[MANIFEST], where)
             inputs = {manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()}
             outputs, pictures = manifest.outputs, manifest.recipe.pictures
         else:
-            model = _load(digest.hexdigest(), where, unpack)
+            model = _load(digest.hexdigest(), where, unpack, choice)
             specs = (
                 ColumnSpec(name, each.dtype, each.shape, allow_nan=True)
                 for name, each in model.inputs.items()
             )
             inputs, outputs = {spec.column: with_fill_and_pad(spec, {}, {}) for spec in specs}, model.outputs
             pictures = {}
-        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size, pictures)
+        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size, pictures, choice)
 
     @property
     def columns(self) -> list[str]:
@@ -81,7 +85,7 @@ class Scorer:
         """The added columns for these rows."""
         if not rows.num_rows:
             return [pa.array([], field.type) for field in self.schema]
-        model = functools.partial(_checked_call, _load(self.digest, self.where, self.unpack))
+        model = functools.partial(_checked_call, _load(self.digest, self.where, self.unpack, self.choice))
         step = self.batch_size or self._rows_per_call(rows)
         if any(spec.varies for spec in self.inputs.values()):
             used = rows.select(self.columns)
@@ -119,13 +123,13 @@ class Scorer:
         return max(1, min(_MOST_ROWS_PER_CALL, _VALUES_PER_CALL // values))
 
 
-def _load(digest: str, where: str, unpack: Callable[[Path], None]) -> LoadedModel:
+def _load(digest: str, where: str, unpack: Callable[[Path], None], choice: Choice) -> LoadedModel:
     """A process loads each model once."""
     with _loading:
         if digest not in _loaded:
             folder = scratch_folder()
             unpack(folder)
-            _loaded[digest] = LoadedModel(folder, where)
+            _loaded[digest] = LoadedModel(folder, where, choice)
             if len(_loaded) > _MODELS_KEPT:
                 _loaded.popitem(last=False)
         _loaded.move_to_end(digest)

@@ -1,0 +1,94 @@
+"""TensorFlowOnSpark's `dfutil`, on tensorkiln's TFRecord code, with no jar."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from pyspark.sql import Row, types
+
+from tensorkiln.api.read_tfrecords import read_tfrecords
+from tensorkiln.api.write_tfrecords import write_tfrecords
+from tensorkiln.data.frames import quoted
+from tensorkiln.errors import DataError
+
+__all__ = ["fromTFExample", "infer_schema", "isLoadedDF", "loadTFRecords", "saveAsTFRecords", "toTFExample"]
+loadedDF: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_LISTS = {
+    **dict.fromkeys(("boolean", "tinyint", "smallint", "int", "bigint"), "int64_list"),
+    **dict.fromkeys(("float", "double"), "float_list"),
+    **dict.fromkeys(("string", "binary"), "bytes_list"),
+}
+
+
+def saveAsTFRecords(df: Any, output_dir: str) -> None:
+    write_tfrecords(df, output_dir)
+
+
+def loadTFRecords(sc: Any, input_dir: str, binary_features: Sequence[str] = ()) -> Any:
+    """The columns are in the order of their names, as of old."""
+    frame = read_tfrecords(input_dir, sc, schema=dict.fromkeys(binary_features, "binary") or None)
+    frame = frame.select([quoted(name) for name in sorted(frame.columns)])
+    loadedDF[frame] = input_dir
+    return frame
+
+
+def isLoadedDF(df: Any) -> bool:
+    return df in loadedDF
+
+
+def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], list[tuple[bytearray, None]]]:
+    """For `mapPartitions`, from `df.dtypes`. `saveAsTFRecords` is much faster."""
+    fields = {name: _LISTS.get(kind.removeprefix("array<").removesuffix(">")) for name, kind in dtypes}
+    for name, kind in dtypes:
+        if fields[name] is None:
+            raise DataError(
+                f"Column {name!r} has type {kind}, which an Example cannot hold. Cast or drop it."
+            )
+
+    def serialised(row: Any) -> bytearray:
+        import tensorflow as tf
+
+        example = tf.train.Example()
+        for name, field in fields.items():
+            feature, value = example.features.feature[name], row[name]
+            values = [] if value is None else value if isinstance(value, list) else [value]
+            plain = tf.compat.as_bytes if field == "bytes_list" else int if field == "int64_list" else float
+            getattr(feature, field or "").value.extend(map(plain, values))
+        return bytearray(example.SerializeToString())
+
+    return lambda rows: [(serialised(row), None) for row in rows]
+
+
+def fromTFExample(iter: Iterable[Any], binary_features: Sequence[str] = ()) -> list[Any]:
+    """Rows from pairs whose first item is a serialised Example. A list of one becomes its value."""
+    import tensorflow as tf
+
+    def row_of(record: Any) -> Any:
+        found = _values(tf.train.Example.FromString(bytes(record[0])), binary_features)
+        return Row(
+            **{name: values if len(values) > 1 else [*values, None][0] for name, values in found.items()}
+        )
+
+    return [row_of(record) for record in iter]
+
+
+def infer_schema(example: Any, binary_features: Sequence[str] = ()) -> Any:
+    kinds = {int: types.LongType(), float: types.DoubleType(), str: types.StringType()}
+    schema = types.StructType()
+    for name, values in _values(example, binary_features).items():
+        kind = types.BinaryType() if name in binary_features else kinds[type(values[0]) if values else str]
+        schema.add(name, types.ArrayType(kind) if len(values) > 1 else kind)
+    return schema
+
+
+def _values(example: Any, binary_features: Sequence[str]) -> dict[str, list[Any]]:
+    found = {}
+    for name, feature in sorted(example.features.feature.items()):
+        field = feature.WhichOneof("kind")
+        values = list(getattr(feature, field).value) if field else []
+        try:
+            read = bytearray if name in binary_features else bytes.decode
+            found[name] = list(map(read, values)) if field == "bytes_list" else values
+        except UnicodeDecodeError:
+            raise DataError(f"The feature {name!r} is not UTF-8. Name it in `binary_features`.") from None
+    return found

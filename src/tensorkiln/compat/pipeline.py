@@ -1,0 +1,215 @@
+"""TensorFlowOnSpark's Spark ML stages: `TFEstimator` on `TFCluster`, and `TFModel` on tensorkiln's scoring."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from pyspark.ml import Estimator, Model
+from pyspark.sql import functions
+
+from tensorkiln.api.predict import score_frame
+from tensorkiln.api.result import saved_model_of
+from tensorkiln.compat import TFCluster, TFParallel
+from tensorkiln.compat.pipeline_params import (
+    HasBatchSize,
+    HasClusterSize,
+    HasEpochs,
+    HasExportDir,
+    HasGraceSecs,
+    HasInputMapping,
+    HasInputMode,
+    HasMasterNode,
+    HasModelDir,
+    HasNumPS,
+    HasOutputMapping,
+    HasProtocol,
+    HasReaders,
+    HasSignatureDefKey,
+    HasSteps,
+    HasTagSet,
+    HasTensorboard,
+    HasTFRecordDir,
+    Namespace,
+    TFParams,
+    TFTypeConverters,
+)
+from tensorkiln.data.frames import quoted
+from tensorkiln.data.nesting import listed, nearest
+from tensorkiln.data.profile import require_column
+from tensorkiln.errors import ArgumentError
+from tensorkiln.model.loader import Choice
+from tensorkiln.model.scoring import Scorer
+
+__all__ = [
+    "HasBatchSize",
+    "HasClusterSize",
+    "HasEpochs",
+    "HasExportDir",
+    "HasGraceSecs",
+    "HasInputMapping",
+    "HasInputMode",
+    "HasMasterNode",
+    "HasModelDir",
+    "HasNumPS",
+    "HasOutputMapping",
+    "HasProtocol",
+    "HasReaders",
+    "HasSignatureDefKey",
+    "HasSteps",
+    "HasTFRecordDir",
+    "HasTagSet",
+    "HasTensorboard",
+    "Namespace",
+    "TFEstimator",
+    "TFModel",
+    "TFParams",
+    "TFTypeConverters",
+]
+_SHARED_DEFAULTS: dict[str, Any] = {
+    "input_mapping": {},
+    "batch_size": 100,
+    "model_dir": None,
+    "export_dir": None,
+}
+
+
+class TFModel(
+    Model,
+    TFParams,
+    HasInputMapping,
+    HasOutputMapping,
+    HasBatchSize,
+    HasModelDir,
+    HasExportDir,
+    HasSignatureDefKey,
+    HasTagSet,
+):
+    """Gives only the output columns, in the order of their tensors' names."""
+
+    def __init__(self, tf_args: Any) -> None:
+        super().__init__()
+        self.args = Namespace(tf_args)
+        self._setDefault(**_SHARED_DEFAULTS, output_mapping={}, signature_def_key=None, tag_set=None)
+
+    def _transform(self, dataset: Any) -> Any:
+        inputs, outputs = _mapping(self, "Input", dataset), dict(sorted(_mapping(self, "Output").items()))
+        scorer, files = self._scorer(list(inputs.values()), list(outputs))
+        for kind, names, known in (
+            ("input", inputs.values(), scorer.inputs),
+            ("output", outputs, scorer.outputs),
+        ):
+            for name in names:
+                if name not in known:
+                    raise ArgumentError(f"The model has no {kind} {name!r}. {nearest(name, known)}")
+        if unfed := scorer.inputs.keys() - inputs.values():
+            raise ArgumentError(
+                f"No column feeds the model's input {listed(sorted(unfed))}. Add it to the mapping."
+            )
+        # Under a name that no output can have.
+        specs = {
+            tensor: dataclasses.replace(scorer.inputs[tensor], column=f" {tensor}")
+            for tensor in inputs.values()
+        }
+        rows = dataset.select(
+            [functions.col(quoted(name)).alias(f" {tensor}") for name, tensor in inputs.items()]
+        )
+        scored = score_frame(dataclasses.replace(scorer, inputs=specs), files, rows)
+        columns = {
+            name: functions.col(quoted(field.name))
+            for name, field in zip(scorer.outputs, scorer.schema, strict=True)
+        }
+        return scored.select(
+            [
+                (
+                    functions.array(columns[name]) if scorer.outputs[name].shape == (1,) else columns[name]
+                ).alias(column)
+                for name, column in outputs.items()
+            ]
+        )
+
+    def _scorer(self, inputs: list[str], outputs: list[str]) -> tuple[Scorer, Mapping[str, bytes]]:
+        key, tags = (
+            self.getSignatureDefKey(),
+            tuple(tag.strip() for tag in (self.getTagSet() or "serve").split(",")),
+        )
+        if not (self.getExportDir() or self.getModelDir()) or (key and not self.getExportDir()):
+            raise ArgumentError("TFModel needs an export_dir, or a model_dir and no signature_def_key.")
+        if key:
+            files, where = saved_model_of(self.getExportDir())
+            return Scorer.of(files, where, self.getBatchSize(), Choice(key, tags)), files
+        from tensorkiln.graph.named_tensors import export_by_names
+
+        # Without a signature, the mappings name tensors of the graph.
+        saved = saved_model_of(self.getExportDir())[0] if self.getExportDir() else None
+        files = export_by_names(saved, tags, self.getModelDir(), inputs, outputs)
+        return Scorer.of(files, "of TFModel", self.getBatchSize()), files
+
+
+class TFEstimator(
+    Estimator,
+    TFParams,
+    HasInputMapping,
+    HasClusterSize,
+    HasNumPS,
+    HasInputMode,
+    HasMasterNode,
+    HasProtocol,
+    HasGraceSecs,
+    HasTensorboard,
+    HasModelDir,
+    HasExportDir,
+    HasTFRecordDir,
+    HasBatchSize,
+    HasEpochs,
+    HasReaders,
+    HasSteps,
+):
+    """Feeds the mapped columns, in the order of their names, to `train_fn(args, ctx)` on every node."""
+
+    def __init__(
+        self, train_fn: Callable[[Any, Any], Any], tf_args: Any, export_fn: Callable[[Any], Any] | None = None
+    ) -> None:
+        super().__init__()
+        self.train_fn, self.args, self.export_fn = train_fn, Namespace(tf_args), export_fn
+        self._setDefault(**_SHARED_DEFAULTS, cluster_size=1, num_ps=0, driver_ps_nodes=False, input_mode=1)
+        self._setDefault(
+            protocol="grpc", tensorboard=False, tfrecord_dir=None, epochs=1, readers=1, steps=1000
+        )
+        self._setDefault(grace_secs=30, master_node="chief")
+
+    def _fit(self, dataset: Any) -> TFModel:
+        sc, export_fn = dataset.sparkSession.sparkContext, self.export_fn
+        rows = dataset.select([quoted(name) for name in sorted(_mapping(self, "Input", dataset))]).rdd
+        if export_fn and not self.getExportDir():
+            raise ArgumentError("`export_fn` needs an export_dir. Call setExportDir.")
+        if self.getEpochs() < 1:
+            raise ArgumentError(f"epochs is {self.getEpochs()}. Feed the rows at least once.")
+        arguments = self.args.argv or self.merge_args_params()
+        # Only TensorFlow 1 programs have an export_fn, and their chief was worker 0.
+        chief = None if export_fn and not self.isSet("master_node") else self.getMasterNode()
+        cluster = TFCluster.run(
+            sc,
+            self.train_fn,
+            arguments,
+            self.getClusterSize(),
+            self.getNumPS(),
+            self.getTensorboard(),
+            TFCluster.InputMode.SPARK,
+            self.getModelDir(),
+            self.getDriverPSNodes(),
+            chief,
+        )
+        cluster.train(rows, self.getEpochs())
+        cluster.shutdown(grace_secs=self.getGraceSecs())
+        if export_fn:
+            TFParallel.run(sc, lambda given, ctx: export_fn(given), arguments, 1)
+        return self._copyValues(TFModel(self.args))
+
+
+def _mapping(stage: Any, side: str, dataset: Any = None) -> dict[str, str]:
+    mapping = getattr(stage, f"get{side}Mapping")()
+    if not mapping:
+        raise ArgumentError(f"{type(stage).__name__} has no {side.lower()} mapping. Call set{side}Mapping.")
+    for column in mapping if dataset is not None else ():
+        require_column(column, dataset.columns, {})
+    return mapping

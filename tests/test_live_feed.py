@@ -1,0 +1,108 @@
+"""The live feed's logic, with no Spark and no process."""
+
+import pickle
+import threading
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tensorkiln.api.live_node import Seat
+from tensorkiln.cluster import inbox as inbox_module
+from tensorkiln.cluster.dealing import chunks_of
+from tensorkiln.cluster.inbox import Inbox
+from tensorkiln.cluster.ledger import Ledger
+from tensorkiln.compat import TFNode
+from tensorkiln.errors import ArgumentError
+
+
+def put(inbox, rows, number=0, source="a"):
+    inbox.put(source, number, pickle.dumps(rows), len(rows))
+
+
+def in_background(function):
+    results = []
+    thread = threading.Thread(target=lambda: results.append(function()), daemon=True)
+    thread.start()
+    return thread, results
+
+
+@given(st.lists(st.integers(0, 300), max_size=8), st.integers(1, 5), st.integers(1, 70))
+def test_rows_are_dealt_evenly_and_once_whatever_the_partitions_and_retries(sizes, workers, batch):
+    ledger, inboxes = Ledger(workers), [Inbox() for _ in range(workers)]
+    rows = [[(partition, row) for row in range(size)] for partition, size in enumerate(sizes)]
+    # A task whose input broke off takes that for the end of its rows.
+    for partition, attempt in [(p, own[:end]) for end in (batch, None) for p, own in enumerate(rows)]:
+        for number, shares in enumerate(chunks_of(attempt, workers, ledger.sizes(partition))):
+            first = ledger.reserve("input", partition, number, sum(n for _, n in shares), repr(shares))
+            for offset, share in enumerate(shares):
+                inboxes[(first + offset) % workers].put(partition, number, *share)
+    received = []
+    for inbox in inboxes:
+        inbox.end()
+        received.append([])
+        while taken := inbox.take(batch)[0]:
+            received[-1] += taken
+    counts = [len(own) for own in received]
+    assert sorted(row for own in received for row in own) == [row for own in rows for row in own]
+    assert max(counts) - min(counts) <= 1
+    assert counts == [inbox.taken for inbox in inboxes] == ledger.dealt.get("input", counts)
+
+
+def test_a_retry_with_other_rows_is_refused():
+    ledger = Ledger(2)
+    assert [ledger.reserve("input", "partition", 0, 3, digest) for digest in (b"a", b"a", b"b")] == [
+        0,
+        0,
+        None,
+    ]
+
+
+def test_a_full_inbox_holds_the_task_back_but_has_its_rows(monkeypatch):
+    monkeypatch.setattr(inbox_module, "ROOM_BYTES", 1)
+    inbox = Inbox()
+    task, _ = in_background(lambda: put(inbox, [1, 2]))
+    assert inbox.take(1) == ([1], False)
+    assert task.is_alive()
+    assert inbox.take(1) == ([2], False)
+    task.join()
+
+
+def test_results_reach_the_task_whose_rows_they_answer():
+    inbox = Inbox()
+    task, answers = in_background(lambda: inbox.answer(pickle.dumps([1, 2, 3]), 3, 60))
+    inbox.give([-row for row in inbox.take(2)[0]])
+    assert inbox.take(2) == ([3], False)  # short, since the task is waiting
+    with pytest.raises(ArgumentError, match="2 results, but 1 rows"):
+        inbox.give([0, 0])
+    inbox.give([-3])
+    task.join()
+    assert answers == [[-1, -2, -3]]
+    assert "gave 0 results for 1 rows" in inbox.answer(pickle.dumps([1]), 1, 0.01)
+
+
+def test_a_data_feed_maps_columns_and_ends():
+    inbox, calls = Inbox(), []
+    seat = Seat("worker", 0, {}, None, {"input": inbox, "output": Inbox()}, lambda: calls.append("stop"))
+    feed = TFNode.TFNodeContext(mgr=seat).get_data_feed(input_mapping={"b": "label", "a": "image"})
+    put(inbox, [(1, 2), (3, 4), (5, 6)])
+    assert (feed.next_batch(2), feed.should_stop()) == ({"image": [1, 3], "label": [2, 4]}, False)
+    feed.terminate()
+    assert (feed.next_batch(2), feed.should_stop(), calls) == ({"image": [], "label": []}, True, ["stop"])
+    with pytest.raises(ArgumentError, match="no queue 'other'"):
+        TFNode.DataFeed(seat, qname_in="other")
+
+
+@pytest.mark.parametrize(
+    ("default_fs", "path", "expected"),
+    [
+        ("file://", "a/b", "file:///home/me/a/b"),
+        ("file://", "/a", "file:///a"),
+        ("hdfs://name:8020", "a", "hdfs://name:8020/user/me/a"),
+        ("hdfs://name:8020", "gs://bucket/a", "gs://bucket/a"),
+        ("s3a://bucket", "a", "s3a://bucket/a"),
+    ],
+)
+def test_absolute_paths(monkeypatch, default_fs, path, expected):
+    monkeypatch.setenv("LOGNAME", "me")
+    assert TFNode.TFNodeContext(defaultFS=default_fs, working_dir="/home/me").absolute_path(path) == expected

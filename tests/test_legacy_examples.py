@@ -129,9 +129,16 @@ def test_mnist_softmax(run, served, data, tmp_path, nodes):
         assert summarised == list(range(100, steps, 100))
 
 
+def write_shuffled_ratings(folder):
+    """In order, every tenth row would be all the ratings of some films."""
+    write_ratings_of_taste(folder)
+    header, *lines = (folder / "ratings.csv").read_text().splitlines()
+    (folder / "ratings.csv").write_text("\n".join([header, *np.random.default_rng(0).permutation(lines)]))
+
+
 @pytest.mark.slow
 def test_factorisation(run, served, data, tmp_path):
-    folder = data("movielens", write_ratings_of_taste)
+    folder = data("movielens", write_shuffled_ratings)
     printed = run("legacy/factorisation.py", "--data_dir", folder, "--export_dir", "export", steps=3000)
     assert figure("Held-out RMSE", printed) < (0.9 if REAL else 0.3)  # the mean alone gives about 1
 

@@ -134,9 +134,8 @@ def _check_export(spec: ModelExportSpec) -> None:
 def _export(run: Run, session: Any, spec: ModelExportSpec) -> None:
     signature = signature_of(spec.input_tensors or {}, spec.output_tensors or {})
     given = spec.legacy_init_op if spec.main_op is None else spec.main_op
-    main_op = (
-        tf.tables_initializer() if given is None else free_loop.after([tf.no_op(), *tf.nest.flatten(given)])
-    )
+    wanted = tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS) if given is None else tf.nest.flatten(given)
+    main_op = free_loop.after([tf.no_op(), *wanted])
     with run.here():
         saver = tf.train.Saver()
     signatures = dict.fromkeys(("serving_default", SIGNATURE), signature)

@@ -67,9 +67,9 @@ def files_from_a_copy(session: Any, signatures: Mapping[str, Any], tags: Sequenc
     """For a graph that may be finalised, and whose variables may be on other nodes."""
     variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     values = dict(zip((each.name for each in variables), session.run(variables), strict=True))
-    stored = tf.train.export_meta_graph(graph=session.graph, clear_devices=True)
+    stored = tf.train.export_meta_graph(graph=session.graph)
     with tf.Graph().as_default(), tf.Session() as copy:
-        tf.train.import_meta_graph(stored)
+        tf.train.import_meta_graph(stored, clear_devices=True)
         tables = tf.tables_initializer()
         for variable in tf.global_variables():
             copy.run(variable.initializer, {variable.initializer.inputs[1]: values[variable.name]})

@@ -2,18 +2,23 @@
 
 import pickle
 import threading
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tensorkiln.api import live_node
+from tensorkiln.api.live_cluster import _Desk
 from tensorkiln.api.live_node import Seat
 from tensorkiln.cluster import inbox as inbox_module
 from tensorkiln.cluster.dealing import chunks_of
 from tensorkiln.cluster.inbox import Inbox
 from tensorkiln.cluster.ledger import Ledger
-from tensorkiln.compat import TFNode
-from tensorkiln.errors import ArgumentError
+from tensorkiln.compat import TFCluster, TFNode
+from tensorkiln.compat.spark_nodes import NodeFunction
+from tensorkiln.errors import ArgumentError, ClusterError
 
 
 def put(inbox, rows, number=0, source="a"):
@@ -86,7 +91,7 @@ def test_a_data_feed_maps_columns_and_ends():
     seat = Seat("worker", 0, {}, None, {"input": inbox, "output": Inbox()}, lambda: calls.append("stop"))
     feed = TFNode.TFNodeContext(mgr=seat).get_data_feed(input_mapping={"b": "label", "a": "image"})
     put(inbox, [(1, 2), (3, 4), (5, 6)])
-    assert (feed.next_batch(2), feed.should_stop()) == ({"image": [1, 3], "label": [2, 4]}, False)
+    assert (feed.next_batch(4 / 2), feed.should_stop()) == ({"image": [1, 3], "label": [2, 4]}, False)
     feed.terminate()
     assert (feed.next_batch(2), feed.should_stop(), calls) == ({"image": [], "label": []}, True, ["stop"])
     with pytest.raises(ArgumentError, match="no queue 'other'"):
@@ -100,9 +105,63 @@ def test_a_data_feed_maps_columns_and_ends():
         ("file://", "/a", "file:///a"),
         ("hdfs://name:8020", "a", "hdfs://name:8020/user/me/a"),
         ("hdfs://name:8020", "gs://bucket/a", "gs://bucket/a"),
-        ("s3a://bucket", "a", "s3a://bucket/a"),
+        ("s3a://bucket/", "a", "s3a://bucket/a"),
+        ("file:///", "/a", "file:///a"),
+        ("viewfs:///", "a", "viewfs:///user/me/a"),
     ],
 )
 def test_absolute_paths(monkeypatch, default_fs, path, expected):
     monkeypatch.setenv("LOGNAME", "me")
-    assert TFNode.TFNodeContext(defaultFS=default_fs, working_dir="/home/me").absolute_path(path) == expected
+    spark = mock.Mock()
+    spark.sparkContext._jsc.hadoopConfiguration().get.return_value = default_fs
+    ctx = NodeFunction.of(spark, print, None).context(0)
+    ctx.working_dir = "/home/me"
+    assert ctx.absolute_path(path) == expected
+
+
+def node_at(desk, servers=0):
+    def ask(request, *details):
+        return getattr(desk, f"on_{request}")(*details)
+
+    return SimpleNamespace(index=0, ask=ask, job=SimpleNamespace(servers=servers))
+
+
+def test_the_state_reads_as_of_old_and_is_obeyed():
+    desk, inbox, calls = _Desk(1), Inbox(), []
+    seat = Seat("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
+    assert (seat.get("state"), str(seat.get("state"))) == ("running", "'running'")
+    seat.set("state", "terminating")
+    assert calls == ["stop"]
+    desk.is_feed_over = True
+    thread, _ = in_background(lambda: live_node._keep_in_touch(node_at(desk), seat))
+    assert (inbox.take(1), seat.get("state")) == (([], True), "terminating")
+    desk.grace = 0
+    thread.join()
+    assert seat.get("state") == "stopped"
+
+
+def test_a_worker_with_parameter_servers_stays_for_the_others_but_takes_no_rows():
+    desk, inbox = _Desk(2), Inbox()
+    seat = Seat("worker", 0, {}, None, {"input": inbox}, print)
+    thread, _ = in_background(lambda: live_node._leave(node_at(desk, servers=1), seat))
+    assert inbox.answer(pickle.dumps([1]), 1, 60) == "has stopped reading its feed"
+    thread.join(0.1)
+    assert thread.is_alive()
+    live_node._leave(node_at(desk), seat)  # with no servers, it does not wait
+    desk.on_stop_feeding(1, False)
+    thread.join()
+
+
+def test_the_evaluator_has_its_grace_though_the_workers_return_before_shutdown():
+    desk = _Desk(1)
+    desk.on_stop_feeding(0, False)
+    for desk.grace, is_over in ((None, False), (3600, False), (0, True)):
+        assert desk.on_is_over() == is_over
+
+
+def test_a_stream_that_outlasts_the_timeout_is_an_error():
+    ssc, live = mock.Mock(), mock.Mock(nodes=[], has_stopped_reading=False)
+    ssc.awaitTerminationOrTimeout.return_value = False
+    with pytest.raises(ClusterError, match="stream still ran"):
+        TFCluster.TFCluster(None, live, [], 1, []).shutdown(ssc, timeout=0.001)
+    assert (ssc.stop.call_count, live.finish.call_count) == (1, 1)

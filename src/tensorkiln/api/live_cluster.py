@@ -39,7 +39,8 @@ class _Desk(Service):
         self.terminated: set[int] = set()
         self.returned: dict[int, float] = {}
         self.is_feed_over = False
-        self.grace = 0.0
+        self.grace: float | None = None
+        """The evaluator's. It is not known until the driver shuts the cluster down."""
 
     def on_ready(self, index: int, info: dict[str, Any], feed_port: int | None) -> None:
         self.feed_ports[index] = feed_port
@@ -55,11 +56,16 @@ class _Desk(Service):
         else:
             self.returned[index] = time.monotonic()
 
+    def on_have_all_returned(self) -> bool:
+        return len(self.returned) == len(self.taken)
+
+    def on_is_shutting_down(self) -> bool:
+        return self.grace is not None
+
     def on_is_over(self) -> bool:
-        return (
-            len(self.returned) == len(self.taken)
-            and time.monotonic() > max(self.returned.values()) + self.grace
-        )
+        if self.grace is None or not self.on_have_all_returned():
+            return False
+        return time.monotonic() >= max(self.returned.values()) + self.grace
 
 
 class _Stoppable(Supervisor):

@@ -28,6 +28,13 @@ _KERAS_3_REMEDY = (
 )
 
 
+class _State(str):
+    """It used to come as a proxy, so old programs compare `str(state)` with a word in quotes."""
+
+    def __str__(self) -> str:
+        return repr(self)
+
+
 @dataclass
 class Seat:
     """What a node's program is given."""
@@ -41,10 +48,13 @@ class Seat:
     state: dict[str, Any] = field(default_factory=lambda: {"state": "running"})
 
     def get(self, key: str) -> Any:
-        return self.state.get(key)
+        value = self.state.get(key)
+        return _State(value) if key == "state" and isinstance(value, str) else value
 
     def set(self, key: str, value: Any) -> None:
         self.state[key] = value
+        if key == "state" and value == "terminating" and self.inboxes:
+            self.terminate()
 
 
 @dataclass(frozen=True)
@@ -88,11 +98,10 @@ class LiveProgram:
         if role == "evaluator":
             return _evaluate(node, lambda: self._call(seat))
         if inboxes:
-            threading.Thread(target=_keep_in_touch, args=(node, inboxes), daemon=True).start()
+            threading.Thread(target=_keep_in_touch, args=(node, seat), daemon=True).start()
         self._call(seat)
         if is_worker:
-            node.ask("progress", node.index, {name: inbox.taken for name, inbox in inboxes.items()})
-            node.ask("stop_feeding", node.index, False)
+            _leave(node, seat)
 
     def _role(self, role: str, rank: int) -> tuple[str, int]:
         if role != "worker" or not self.chief:
@@ -121,12 +130,34 @@ def prefer_legacy_keras() -> None:
         os.environ.setdefault("TF_USE_LEGACY_KERAS", "1")
 
 
-def _keep_in_touch(node: Node, inboxes: Mapping[str, Inbox]) -> None:
+def _report_progress(node: Node, seat: Seat) -> bool:
+    """Whether the feed is over."""
+    return node.ask("progress", node.index, {name: inbox.taken for name, inbox in seat.inboxes.items()})
+
+
+def _wait_until(condition: Callable[[], bool]) -> None:
     with contextlib.suppress(PeerLostError):
-        while not node.ask("progress", node.index, {name: inbox.taken for name, inbox in inboxes.items()}):
+        while not condition():
             time.sleep(_POLL_SECONDS)
-    for inbox in inboxes.values():
+
+
+def _keep_in_touch(node: Node, seat: Seat) -> None:
+    _wait_until(lambda: _report_progress(node, seat))
+    for inbox in seat.inboxes.values():
         inbox.end()
+    _wait_until(lambda: node.ask("is_shutting_down"))
+    seat.set("state", "stopped")
+
+
+def _leave(node: Node, seat: Seat) -> None:
+    _report_progress(node, seat)
+    node.ask("stop_feeding", node.index, False)
+    for inbox in seat.inboxes.values():
+        inbox.end(drops_rows=True)
+    # A new session waits for the server of every task, so this one's must outlast the other workers.
+    # Workers with no parameter server are in step, and there an exit is what frees a peer from an all-reduce.
+    if node.job.servers:
+        _wait_until(lambda: node.ask("have_all_returned"))
 
 
 def _evaluate(node: Node, call: Callable[[], None]) -> None:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ from tensorkiln.api.live_node import LiveProgram, Seat
 from tensorkiln.cluster.job import Job, Timeouts
 from tensorkiln.cluster.network import endpoint
 from tensorkiln.compat.spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.spark.code import Parcel
 from tensorkiln.spark.session import is_rdd
 from tensorkiln.train.settings import require, require_count
@@ -162,9 +163,13 @@ def _feed_batch(key: int, rdd: Any, queue: str, seconds: float) -> None:
 
 
 def _await_stream(ssc: Any, live: LiveCluster, timeout: float) -> None:
-    waited = 0.0
+    start = time.monotonic()
     while not ssc.awaitTerminationOrTimeout(0.2):
-        waited += 0.2
-        if live.has_stopped_reading or 0 < timeout < waited:
+        is_done = live.has_stopped_reading
+        if is_done or 0 < timeout < time.monotonic() - start:
             ssc.stop(stopSparkContext=False, stopGraceFully=False)
-            return
+            if is_done:
+                return
+            raise ClusterError(
+                f"The stream still ran after {timeout:g} s, so it was stopped. Raise `timeout`, or pass -1 for none."
+            )

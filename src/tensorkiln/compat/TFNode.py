@@ -2,6 +2,7 @@
 
 import getpass
 import logging
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -90,7 +91,9 @@ class DataFeed:
             raise ArgumentError("This node is not fed. Only workers are, and only under InputMode.SPARK.")
         if batch_size < 1:
             raise ArgumentError(f"`batch_size` must be at least 1, but it is {batch_size!r}.")
-        rows, self.done_feeding = self._inbox.take(batch_size)
+        rows, has_ended = self._inbox.take(math.ceil(batch_size))
+        if has_ended:  # never unset: a hook may terminate the feed while tf.data's thread is here
+            self.done_feeding = True
         if self.input_tensors is None:
             return rows
         if rows and len(rows[0]) < len(self.input_tensors):
@@ -111,7 +114,6 @@ class DataFeed:
         """Stops the feeding job. The other workers get the rows that have reached them, and then the end."""
         if self._inbox is not None:
             self.mgr.set("state", "terminating")
-            self.mgr.terminate()
             self._inbox.end(drops_rows=True)
         self.done_feeding = True
 

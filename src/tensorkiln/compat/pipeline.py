@@ -1,5 +1,6 @@
 """TensorFlowOnSpark's Spark ML stages: `TFEstimator` on `TFCluster`, and `TFModel` on tensorkiln's scoring."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -36,7 +37,7 @@ from tensorkiln.compat.pipeline_params import (
 from tensorkiln.data.frames import quoted
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.data.profile import require_column
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, TensorkilnError
 from tensorkiln.model.loader import Choice
 from tensorkiln.model.scoring import Scorer
 
@@ -134,13 +135,19 @@ class TFModel(
         )
         if not (self.getExportDir() or self.getModelDir()) or (key and not self.getExportDir()):
             raise ArgumentError("TFModel needs an export_dir, or a model_dir and no signature_def_key.")
-        if key:
-            files, where = saved_model_of(self.getExportDir())
-            return Scorer.of(files, where, self.getBatchSize(), Choice(key, tags)), files
+        saved = None
+        if self.getExportDir():
+            saved, where = saved_model_of(self.getExportDir())
+            if key:
+                return Scorer.of(saved, where, self.getBatchSize(), Choice(key, tags)), saved
+            # Used as it is where it can be: an export of TensorFlow 2 does not list its variables for a Saver.
+            with contextlib.suppress(TensorkilnError):
+                scorer = Scorer.of(saved, where, self.getBatchSize(), Choice("serving_default", tags))
+                if scorer.inputs.keys() == set(inputs) and scorer.outputs.keys() >= set(outputs):
+                    return scorer, saved
         from tensorkiln.graph.named_tensors import export_by_names
 
         # Without a signature, the mappings name tensors of the graph.
-        saved = saved_model_of(self.getExportDir())[0] if self.getExportDir() else None
         files = export_by_names(saved, tags, self.getModelDir(), inputs, outputs)
         return Scorer.of(files, "of TFModel", self.getBatchSize()), files
 

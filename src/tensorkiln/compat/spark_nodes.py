@@ -1,6 +1,7 @@
 """What `TFCluster` and `TFParallel` share: the checks on the driver, and the call in a node."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -47,12 +48,7 @@ class NodeFunction:
     def of(cls, spark: Any, function: Callable[[Any, Any], Any], arguments: Any) -> "NodeFunction":
         # PySpark has no public way to what core-site.xml says.
         default_fs = spark.sparkContext._jsc.hadoopConfiguration().get("fs.defaultFS")
-        return cls(
-            function,
-            arguments,
-            "file://" if default_fs == "file:///" else default_fs.rstrip("/"),
-            os.getcwd(),
-        )
+        return cls(function, arguments, re.sub(r"(?<!:/)/$", "", default_fs), os.getcwd())
 
     def context(self, number: int, role: str = "", rank: int = 0, cluster: Any = None) -> TFNodeContext:
         return TFNodeContext(number, role, rank, cluster or {}, self.default_fs, self.working_dir)

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tensorkiln.data.delimited import blocks
 from tensorkiln.data.files import file_source
 from tensorkiln.errors import DataError
+from tensorkiln.storage import find_files
 
 CLEAN = 'id,price,city\n1,2.5,Zürich\n2,,"Lyon, FR"\n3,1234.25,NA\n'
 ROWS = {"id": [1, 2, 3], "price": [2.5, None, 1234.25], "city": ["Zürich", "Lyon, FR", "NA"]}
@@ -37,6 +38,10 @@ SAME = {
     "padded title": f"Sales,,\nExported,2024-01-31,\n,,\n{CLEAN}".encode(),
     "trailing delimiter": CLEAN.replace("\n", ",\n").encode(),
     "index": ',id,price,city\n0,1,2.5,Zürich\n1,2,,"Lyon, FR"\n2,3,1234.25,NA\n'.encode(),
+    "joined with marks": CLEAN.replace("\n3", "\n\ufeffid,price,city\n3").encode(),
+    "wide title": f"Sales, by city, 2024\nAuthor,A,B\n\n{CLEAN}".encode(),
+    "comments": f"# made, by, me\n# on, a, Monday\n{CLEAN}".encode(),
+    "double spacing": CLEAN.replace("\n", "\r\r\n").encode(),
     "repeated header": CLEAN.replace("\n3", "\nid,price,city\n3").encode(),
 }
 
@@ -81,11 +86,64 @@ def test_windows_1252_is_read_with_a_warning(read):
         ('{"a": 1, "b": 2}\n', "JSON"),
         (b"PK\x03\x04\x14\0\0\0\x08\0" + bytes(range(256)), "not text"),
         ("\n\n", "empty"),
+        ("0\n1.5\n2.5\n", "no header"),
+        ("NA,5\n1,2\n3,4\n", "no header"),
+        ("0,1\n1,0\n1,1\n", "no header"),
+        ("2024-01-01,a\n2024-01-02,b\n", "no header"),
+        ("x,2019,2020\ny,2001,2005\n", "no header"),
+        ("a,b\nm,kg\n1,2\n3,4\n", "Lines 1 and 2 .* both look like a header"),
+        ("sep=§\na§b\n1§2\n", "delimiter '§'"),
     ],
 )
 def test_what_is_ambiguous_or_broken_is_named(read, content, message):
     with pytest.raises(DataError, match=message):
         read(content)
+
+
+@pytest.mark.parametrize(
+    ("content", "table"),
+    [
+        ("Sales, by city\n\nname,y\na,2\nb,4\n", {"name": ["a", "b"], "y": [2, 4]}),
+        ("Sales,May,\na,b,c\n1,2,\n3,4,\n", {"a": [1, 3], "b": [2, 4], "c": [None, None]}),
+        ("Title\n\nx\n1\n2\n", {"x": [1, 2]}),
+        ("a,b,c\n\nx,NA,null\ny,1,2\nz,3,4\n", {"a": ["x", "y", "z"], "b": [None, 1, 3], "c": [None, 2, 4]}),
+        ("a,b\r\r\nx,y\r\r\nz,2\r\r\nw,4\r\r\n", {"a": ["x", "z", "w"], "b": ["y", "2", "4"]}),
+        ("a,\nx,\ny,\nz,\n", {"a": ["x", "y", "z"]}),
+        ("word\nthe\nword\n \n\x1a", {"word": ["the", "word"]}),
+        ('x\n""\n1\n', {"x": [None, 1]}),
+        ("x\nNaN\n1.5\n", {"x": [None, 1.5]}),
+        ("price\n1,5\n2\n", {"price": [1.5, 2]}),
+        ("land,2019,2020\nDE,1,2\n", {"land": ["DE"], "2019": [1], "2020": [2]}),
+        ("land,2024-01-31\nDE,1\n", {"land": ["DE"], "2024-01-31": [1]}),
+        (",0\n0,7\n1,8\n", {"0": [7, 8]}),
+        ("0,1\n1.5,2.0\n", {"0": [1.5], "1": [2]}),
+        ("y,1,2,3\n0,5,6,7\n", {"y": [0], "1": [5], "2": [6], "3": [7]}),
+        ("<DATE>,<OPEN>\n1,2\n", {"<DATE>": [1], "<OPEN>": [2]}),
+        ("PAR1\tPAR2\r\n1\t2\r\n", {"PAR1": [1], "PAR2": [2]}),
+        ('a,ids\n1.234,"1,5"\n', {"a": ["1.234"], "ids": [1.5]}),
+    ],
+)
+def test_small_and_odd_tables(read, content, table):
+    assert read(content) == table
+
+
+@pytest.mark.parametrize(
+    "values", [["0x10", "1"], ["inf", "nan"], ["1" * 20, "1" * 19 + "2"], ["02134", "7"]]
+)
+def test_a_partition_keeps_its_text(tmp_path, values):
+    for value in values:
+        (tmp_path / f"k={value}").mkdir()
+        (tmp_path / f"k={value}" / "t.csv").write_text("a\n1\n")
+    source = file_source(tmp_path)
+    assert table_of(source)["k"] == ([2134, 7] if "7" in values else values)
+    assert table_of(source.with_text(["k"]))["k"] == values
+
+
+def test_an_underscore_hides_neither_a_photo_nor_what_a_pattern_asks_for(tmp_path):
+    for name in ("_DSC1.JPG", "._DSC1.JPG", "_old.csv"):
+        (tmp_path / name).write_text("x")
+    assert [file.name for file in find_files(tmp_path)] == ["_DSC1.JPG"]
+    assert [file.name for file in find_files(tmp_path / "_*.csv")] == ["_old.csv"]
 
 
 def test_types(read):

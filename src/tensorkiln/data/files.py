@@ -2,6 +2,7 @@
 
 import dataclasses
 import heapq
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -112,6 +113,6 @@ def image_set_of(source: object) -> ImageSet | None:
 
 def _format_of(file: InputFile) -> str:
     head = file.head(32)
-    if head.startswith(parquet.MAGIC) and not head.replace(b"\n", b"").decode("latin-1").isprintable():
+    if head.startswith(parquet.MAGIC) and re.search(rb"[\0-\x08\x0e-\x1f]", head):
         return "Parquet"
     return "an image" if is_image(head) else "TFRecord" if is_tfrecord(file) else "text"

@@ -35,10 +35,16 @@ class RowGroup:
 
     def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
         kind = self.schema.field(name).type
-        if name in batch.schema.names:
-            return batch[name].cast(kind)
-        if name in self.constants:
-            return pa.repeat(self.constants[name], batch.num_rows).cast(kind)
+        try:
+            if name in batch.schema.names:
+                return batch[name].cast(kind)
+            if name in self.constants:
+                return pa.repeat(self.constants[name], batch.num_rows).cast(kind)
+        except pa.ArrowException as error:
+            raise DataError(
+                f"Column {name!r} of {self.file.shown} does not fit {kind}, the type that it has with the other "
+                f"files: {error}. Write them with one schema."
+            ) from None
         return pa.nulls(batch.num_rows, kind)
 
 

@@ -17,6 +17,7 @@ from tensorkiln.storage.folder import Folder
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
+_PHOTO = re.compile(r"(^|/)_(?=[^/]*\.(jpe?g|png|bmp|gif)$)", re.I)  # Cameras write _DSC0001.JPG.
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ def is_hidden(name: str) -> bool:
         part.startswith(".")
         or (part.startswith("_") and "=" not in part)
         or part.endswith((".crc", "_$folder$"))
-        for part in name.split("/")
+        for part in _PHOTO.sub(r"\1photo", name).split("/")
     )
 
 
@@ -105,6 +106,7 @@ def _matching(root: Folder, prefix: str, pattern: list[str]) -> Iterator[InputFi
         if not pattern[1:]:
             return
     for name in here.names():
-        if not is_hidden(name) and (name == pattern[0] or fnmatch.fnmatchcase(name, pattern[0])):
+        is_offered = not is_hidden(name) or pattern[0].startswith((".", "_"))
+        if is_offered and (name == pattern[0] or fnmatch.fnmatchcase(name, pattern[0])):
             rest = pattern if pattern[0] == "**" else pattern[1:]
             yield from _matching(root, f"{prefix}/{name}".lstrip("/"), rest)

@@ -1,5 +1,6 @@
 """Cuts a file into blocks of whole rows, and has Arrow parse a block into columns of text."""
 
+import codecs
 import functools
 import re
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from tensorkiln.errors import DataError
 
 MOST_ROW_BYTES = 64 << 20
 _SMALLEST, _LARGEST = 256 << 10, 4 << 20
+_COLUMN_BYTES = 4 << 10  # Each column of a block has a fixed cost.
 
 
 class QuoteError(DataError):
@@ -42,7 +44,9 @@ class Table:
         return self.text.file.shown
 
     def blocks(self) -> Iterator[tuple[Block, bytes]]:
-        step = min(_LARGEST, max(_SMALLEST, self.text.file.size // 64))
+        step = min(
+            _LARGEST, max(_SMALLEST, self.text.file.size // 64, _COLUMN_BYTES * len(self.layout.names))
+        )
         start, line, waiting = self.layout.start, self.layout.first_line, b""
         with self.text.open() as stream:
             stream.read(start)
@@ -95,6 +99,8 @@ class Table:
                 "remove notes and totals below the rows."
             ) from None
         columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
+        if len(columns) == 1:  # Here "" is how pandas writes a null, and the name may well be a value.
+            return [columns[0].filter(pc.invert(pc.utf8_is_space(table[0].combine_chunks())))]
         for unwanted in ([""] * len(columns), layout.names):
             columns = _without(columns, unwanted)
         return columns
@@ -111,6 +117,10 @@ class Table:
 
     def _tidy(self, content: bytes) -> bytes:
         """Rewrites the quoting that Arrow would misread: spaces around quotes, and backslashes."""
+        # Files that were joined have marks within, and DOS ends a file with Ctrl-Z.
+        content = (
+            content.replace(b"\n" + codecs.BOM_UTF8, b"\n").removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
+        )
         delimiter = self.layout.delimiter.encode()
         is_padded = b' "' in content and (delimiter + b" " in content or re.search(rb'(?m)^ +"', content))
         if not is_padded and not (self.backslashes and b"\\" in content):

@@ -1,6 +1,7 @@
 """What a column of text holds, judged by every value in it, and its conversion."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -10,7 +11,8 @@ import pyarrow.compute as pc
 EMPTY, INTEGER, POINT, COMMA, BOOLEAN, DATE, TIME, TEXT = (
     *("empty", "integer", "point", "comma", "boolean", "date", "time", "text"),
 )
-_GAPS = pa.array(["", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n"])
+GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n")
+_GAPS = pa.array(GAPS)
 _SPACERS = "\u00a0\u202f'\u2019"
 _SIGN = "[-+\u2212]?"
 _DAY = r"\d{4}-\d\d-\d\d"
@@ -66,18 +68,23 @@ class Evidence:
         if not len(values):
             return
         had_values, self.has_values = self.has_values, True
-        if INTEGER in self.possible and _matches(values, _PATTERNS[INTEGER]).false_count == 0:
+        # Arrow compiles a pattern at every call, so one value thins them out first.
+        first, before = values[0].as_py(), self.possible
+        fitting = [
+            kind
+            for kind in before
+            if re.fullmatch(_PATTERNS[kind], first, re.A)
+            and not _matches(values, _PATTERNS[kind]).false_count
+        ]
+        if INTEGER in fitting:
             self._see_integers(values, where)
             return
-        misfits = {
-            kind: values.filter(pc.invert(_matches(values, _PATTERNS[kind]))) for kind in self.possible
-        }
-        self.possible = [kind for kind in self.possible if not len(misfits[kind]) and _converts(values, kind)]
+        self.possible = [kind for kind in fitting if _converts(values, kind)]
         if {POINT, COMMA} <= set(self.possible) and not self.marked:
             for value in values.filter(pc.match_substring_regex(values, "[.,]"))[:1].to_pylist():
                 self.marked, self.mark = where(value), "." if "." in value else ","
         if not self.possible:
-            fewest = min(misfits.values(), key=len)
+            fewest = min((values.filter(pc.invert(_matches(values, _PATTERNS[k]))) for k in before), key=len)
             value = (fewest if len(fewest) else values)[0].as_py()
             if had_values or len(fewest) < len(values) or any(map(str.isdigit, value)):
                 self.remark = f"{where(value)}, which is no plain number or ISO date"
@@ -108,7 +115,9 @@ def settle(columns: list[Evidence], delimiter: str) -> list[str]:
         if kind != INTEGER and len(readings) == 2 and column.mark:
             is_usual = not shown and column.mark == "." and delimiter != ";"
             kind = POINT if is_usual else next(iter(shown)) if len(shown) == 1 else TEXT
-            if kind == TEXT:
+            # Among commas, "1,5" may as well be a list, and is too little to make a thousand of 1.234.
+            if kind == TEXT or (kind, column.mark, delimiter) == (COMMA, ".", ","):
+                kind = TEXT
                 column.remark = (
                     f"{column.marked}, where {column.mark!r} may mark either decimals or thousands. "
                     "Write the numbers with a decimal point and no grouping, and separate fields with commas"
@@ -136,7 +145,9 @@ def convert(column: pa.Array, kind: str, target: pa.DataType) -> pa.Array:
         return pa.nulls(len(column), target)
     if kind in (INTEGER, POINT):
         with contextlib.suppress(pa.ArrowInvalid):  # the usual case: no gap and no ornament
-            return column.cast(target)
+            numbers = column.cast(target)
+            if not pc.is_nan(numbers).true_count:
+                return numbers
     values = pc.if_else(_is_gap(column), None, column)
     if kind == TIME or (kind == DATE and target != TYPES[DATE]):
         values = pc.replace_substring_regex(values, rf"^({_DAY})$", r"\1T00:00")

@@ -185,6 +185,7 @@ def test_a_type_that_shows_late_holds_for_the_whole_column(read, tmp_path):
 
 def test_files_may_differ_in_dialect_order_and_narrowness(tmp_path):
     (tmp_path / "1.csv").write_text("a,b\n1,2\n")
+    (tmp_path / "0.csv.gz").write_bytes(gzip.compress(b""))
     (tmp_path / "2.csv").write_text("b;a\nx;0,5\n")
     assert table_of(file_source(tmp_path)) == {"a": [1.0, 0.5], "b": ["2", "x"]}
     (tmp_path / "3.csv").write_text("a,c\n1,2\n")

@@ -1,5 +1,6 @@
 """The live feed's logic, with no Spark and no process."""
 
+import itertools
 import pickle
 import threading
 from types import SimpleNamespace
@@ -13,7 +14,7 @@ from tensorkiln.api import live_node
 from tensorkiln.api.live_cluster import _Desk
 from tensorkiln.api.live_node import Seat
 from tensorkiln.cluster import inbox as inbox_module
-from tensorkiln.cluster.dealing import chunks_of
+from tensorkiln.cluster.dealing import blocks_of, chunks_of
 from tensorkiln.cluster.inbox import Inbox
 from tensorkiln.cluster.ledger import Ledger
 from tensorkiln.compat import TFCluster, TFNode
@@ -84,6 +85,14 @@ def test_results_reach_the_task_whose_rows_they_answer():
     task.join()
     assert answers == [[-1, -2, -3]]
     assert "gave 0 results for 1 rows" in inbox.answer(pickle.dumps([1]), 1, 0.01)
+
+
+@given(st.integers(0, 2000), st.integers(1, 300))
+def test_inference_cuts_no_batch_but_a_partitions_last(count, batch_size):
+    blocks = [pickle.loads(pickled) for pickled, _ in blocks_of(range(count), batch_size)]
+    assert list(itertools.chain(*blocks)) == list(range(count))
+    assert all(len(block) % batch_size == 0 for block in blocks[:-1])
+    assert batch_size > 1 or len(blocks) <= 1
 
 
 def test_a_data_feed_maps_columns_and_ends():

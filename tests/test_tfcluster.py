@@ -59,6 +59,18 @@ def test_inference_is_lazy_and_keeps_the_order(sc, start):
         results.collect()
 
 
+@pytest.mark.slow
+def test_inference_serves_a_program_that_makes_its_own_batches(sc, start):
+    def in_fifties(args, ctx):
+        feed = ctx.get_data_feed(False)
+        while batch := [row for _ in range(50) for row in feed.next_batch(1)]:
+            feed.batch_results(batch)
+
+    cluster = start(in_fifties)
+    assert cluster.inference(sc.range(450, numSlices=3)).collect() == list(range(450))
+    cluster.shutdown()
+
+
 def test_terminate_stops_an_endless_feed(sc, start, tmp_path):
     cluster = start(nodes.collect, stop_at=100)
     cluster.train(sc.parallelize([0, 1], 2).flatMap(lambda _: itertools.count()), 1)

@@ -8,6 +8,7 @@ import drivers
 import pytest
 import sessions
 import tfos_nodes as nodes
+from test_images import COLOURS, encoded
 
 from tensorkiln.compat import dfutil, pipeline
 from tensorkiln.errors import ArgumentError
@@ -97,6 +98,16 @@ def test_a_pipeline_trains_and_scores_by_signature_by_tensor_and_from_a_checkpoi
     for name in ("signature_def_key", "export_dir"):
         model.clear(model.getParam(name))
     assert scored("x", "guess") == [1, 5]
+
+
+def test_a_tensorflow_2_export_scores_with_no_signature_named(spark):
+    export = Path(__file__).parent / "fixtures/export-v2"
+    model = pipeline.TFModel({}).setExportDir(str(export)).setInputMapping({"photo": "image"})
+    photos = spark.createDataFrame(
+        [(encoded(colour),) for colour in COLOURS.values()], "photo binary"
+    ).coalesce(1)
+    scored = model.setOutputMapping({"prediction": "scores"}).transform(photos).collect()
+    assert [row.scores.index(max(row.scores)) for row in scored] == [0, 1, 2]
 
 
 def test_dfutil(spark, tmp_path):

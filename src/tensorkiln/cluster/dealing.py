@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import pickle
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from tensorkiln.errors import ClusterError, PeerLostError, WorkerError
 
 _CHUNK_BYTES = 256 << 10
 _FIRST_ROWS, _MOST_ROWS = 16, 4096
+_MOST_ROWS_TO_INFER = 256
 
 
 @dataclass(frozen=True)
@@ -76,22 +78,40 @@ def _other_rows() -> ClusterError:
     )
 
 
+def blocks_of(rows: Iterable[Any], batch_size: int) -> Iterator[tuple[bytes, int]]:
+    """Whole batches, so that only a partition's last one is short.
+
+    A program that reads single rows makes batches of its own, of a size unknown to us: it gets the whole partition.
+    """
+    rows, size = iter(rows), batch_size if batch_size > 1 else None
+    while block := list(itertools.islice(rows, size)):
+        pickled = cloudpickle.dumps(block)
+        yield pickled, len(block)
+        size = batch_size * max(
+            1, min(_MOST_ROWS_TO_INFER, _CHUNK_BYTES * len(block) // len(pickled)) // batch_size
+        )
+
+
 def infer(route: Route, queue: str, seconds: float, partition: int, rows: Iterable[Any]) -> Iterator[Any]:
-    count = len(route.workers)
     try:
         with contextlib.ExitStack() as channels:
             workers = [channels.enter_context(route.opened(address)) for address in route.workers]
-            for number, shares in enumerate(chunks_of(rows, count), partition):
-                ranks = [(number + offset) % count for offset in range(count)]
-                for rank, share in zip(ranks, shares, strict=True):
-                    workers[rank].send("infer", queue, *share, seconds)
-                results: list[Any] = [None] * sum(rows for _, rows in shares)
-                for offset, rank in enumerate(ranks):
-                    (answer,) = workers[rank].receive()
-                    if isinstance(answer, str):
-                        raise PeerLostError(f"worker {rank} {answer}")
-                    results[offset::count] = pickle.loads(answer)
-                yield from results
+
+            def answer_of(rank: int) -> Any:
+                (answer,) = workers[rank].receive()
+                if isinstance(answer, str):
+                    raise PeerLostError(f"worker {rank} {answer}")
+                return pickle.loads(answer)
+
+            workers[0].send("batch size", queue, seconds)
+            busy: deque[int] = deque()
+            for number, block in enumerate(blocks_of(rows, answer_of(0)), partition):
+                if len(busy) == len(workers):
+                    yield from answer_of(busy.popleft())
+                busy.append(number % len(workers))
+                workers[busy[-1]].send("infer", queue, *block, seconds)
+            for rank in busy:
+                yield from answer_of(rank)
     except PeerLostError as error:
         raise _explained(route, error) from None
 

@@ -32,7 +32,7 @@ class Inbox:
         self._chunks: deque[_Chunk] = deque()
         self._unanswered: deque[_Chunk] = deque()
         self._last: dict[Hashable, int] = {}
-        self._bytes = self._progress = 0
+        self._bytes = self._progress = self._batch_size = 0
         self._is_ended = False
         self._changed = threading.Condition()
 
@@ -47,6 +47,12 @@ class Inbox:
                 self._add(_Chunk(pickled, count, None))
             self._changed.wait_for(lambda: self._bytes <= ROOM_BYTES or self._is_ended)
 
+    def batch_size(self, seconds: float) -> int | str:
+        """How many rows the program asks for at a time, or why that is not known."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._batch_size or self._is_ended, seconds)
+            return self._batch_size or "has not called next_batch"
+
     def answer(self, pickled: bytes, count: int, seconds: float) -> list[Any] | str:
         """A result for each row, or why there is none."""
         results: list[Any] = []
@@ -60,13 +66,16 @@ class Inbox:
                     return f"gave {len(results)} results for {count} rows, and then none for {seconds:g} s"
         return results
 
-    def take(self, most: int, may_be_short: bool = False) -> tuple[list[Any], bool]:
+    def take(self, most: int) -> tuple[list[Any], bool]:
         """Rows, and whether the feed has ended. Rows that await results are not kept waiting for a full batch."""
         rows: list[Any] = []
         with self._changed:
+            if not self._batch_size:
+                self._batch_size = most
+                self._changed.notify_all()
             while len(rows) < most:
-                if not self._chunks and (self._is_ended or (rows and may_be_short)):
-                    return rows, self._is_ended
+                if not self._chunks and self._is_ended:
+                    return rows, True
                 if not self._chunks:
                     self._changed.wait()
                     continue
@@ -79,10 +88,11 @@ class Inbox:
                 chunk.used += len(some)
                 self.taken += len(some) if chunk.results is None else 0
                 self._progress += 1
-                may_be_short = chunk.results is not None
                 if chunk.used == chunk.count:
                     self._bytes -= len(self._chunks.popleft().pickled)
                     self._changed.notify_all()
+                    if chunk.results is not None:
+                        break
         return rows, False
 
     def give(self, results: Iterable[Any]) -> None:
@@ -133,7 +143,8 @@ def serving(inboxes: Mapping[str, Inbox]) -> Callable[[socket.socket], None]:
                     inboxes[queue].put(*details)
                     channel.send()
                     continue
-                answer = inboxes[queue].answer(*details)
+                inbox = inboxes[queue]
+                answer = inbox.answer(*details) if request == "infer" else inbox.batch_size(*details)
                 try:
                     channel.send(answer if isinstance(answer, str) else cloudpickle.dumps(answer))
                 except (pickle.PicklingError, TypeError) as error:

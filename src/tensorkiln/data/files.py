@@ -92,7 +92,7 @@ def file_source(paths: Paths) -> FileSource:
                 raise DataError(
                     f"{folder.shown} is a {product} table, whose files include deleted rows. Read it with Spark."
                 )
-    files = [file for file in found if file.size]
+    files = [file for file in found if not _is_empty(file)]
     if not files:
         raise DataError(f"The data set is empty: {found[0].shown} has no bytes.")
     with ThreadPoolExecutor(8) as pool:
@@ -109,6 +109,12 @@ def file_source(paths: Paths) -> FileSource:
 
 def image_set_of(source: object) -> ImageSet | None:
     return source.files if isinstance(source, FileSource) and isinstance(source.files, ImageSet) else None
+
+
+def _is_empty(file: InputFile) -> bool:
+    """Spark writes empty parts, and compresses them too. A gzip file ends with its content's checksum and length."""
+    content = file.head(file.size) if 0 < file.size < 64 else b""
+    return not file.size or (content.startswith(b"\x1f\x8b") and content.endswith(bytes(8)))
 
 
 def _format_of(file: InputFile) -> str:

@@ -10,7 +10,7 @@ from tensorkiln.storage import Folder
 
 def read_signatures(folder: Folder) -> list[dict[str, Any]]:
     import_tensorflow_quietly()
-    from google.protobuf import message, text_format  # type: ignore[import-untyped]
+    from google.protobuf import message, text_format
     from tensorflow.core.protobuf import saved_model_pb2
 
     saved = saved_model_pb2.SavedModel()

@@ -15,7 +15,7 @@ from tensorkiln.cluster.wire import Address, Channel, dial, keep_alive
 from tensorkiln.errors import ClusterError, PeerLostError, WorkerError
 
 _CHUNK_BYTES = 256 << 10
-_FIRST_ROWS, _MOST_ROWS = 16, 4096
+_FIRST_ROWS, _ROWS_A_PICKLE, _MOST_ROWS = 16, 64, 4096
 _MOST_ROWS_TO_INFER = 256
 
 
@@ -37,13 +37,22 @@ class Route:
 def chunks_of(
     rows: Iterable[Any], workers: int, first_sizes: Sequence[int] = ()
 ) -> Iterator[list[tuple[bytes, int]]]:
-    """Each chunk as a pickle and a row count for every worker, who takes every `workers`-th row."""
+    """Each chunk as pickles and a row count for every worker, who takes every `workers`-th row."""
     rows, given, size = iter(rows), iter(first_sizes), _FIRST_ROWS
-    while chunk := list(itertools.islice(rows, next(given, size * workers))):
-        shares = [chunk[offset::workers] for offset in range(workers)]
-        packed = [(cloudpickle.dumps(share), len(share)) for share in shares]
-        yield packed
-        size = max(1, min(_MOST_ROWS, _CHUNK_BYTES * len(shares[0]) // len(packed[0][0])))
+    while True:
+        chunk = itertools.islice(rows, next(given, size * workers))
+        pickles: list[list[bytes]] = [[] for _ in range(workers)]
+        count = 0
+        # A few at a time: rows that are held for long set off full runs of the garbage collector.
+        while some := list(itertools.islice(chunk, _ROWS_A_PICKLE * workers)):
+            count += len(some)
+            for offset, own in enumerate(pickles):
+                own.append(cloudpickle.dumps(some[offset::workers]))
+        if not count:
+            return
+        shares = [(b"".join(own), len(range(offset, count, workers))) for offset, own in enumerate(pickles)]
+        yield shares
+        size = max(1, min(_MOST_ROWS, _CHUNK_BYTES * shares[0][1] // len(shares[0][0])))
 
 
 def feed(route: Route, queue: str, job: int, rows: Iterable[Any]) -> Iterator[Any]:
@@ -56,7 +65,7 @@ def feed(route: Route, queue: str, job: int, rows: Iterable[Any]) -> Iterator[An
         driver.send("sizes", source)
         (earlier,), done = driver.receive(), 0
         for shares in chunks_of(rows, len(workers), earlier):
-            digest = hashlib.blake2b(b"".join(pickled for pickled, _ in shares)).digest()
+            digest = hashlib.sha256(b"".join(pickled for pickled, _ in shares)).digest()
             driver.send("reserve", queue, source, done, sum(count for _, count in shares), digest)
             (first,) = driver.receive()
             if first is None:

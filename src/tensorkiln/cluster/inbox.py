@@ -1,11 +1,13 @@
 """A worker's end of a live feed: rows that Spark tasks have sent, and the results that they wait for."""
 
 import contextlib
+import io
+import itertools
 import pickle
 import socket
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +23,7 @@ class _Chunk:
     count: int
     results: list[Any] | None
     """A list if a task waits for them."""
-    rows: list[Any] = field(default_factory=list)
+    rows: Iterator[Any] = field(default_factory=lambda: iter(()))
     used: int = 0
 
 
@@ -81,9 +83,9 @@ class Inbox:
                     continue
                 chunk = self._chunks[0]
                 if not chunk.used:
-                    chunk.rows = pickle.loads(chunk.pickled)
+                    chunk.rows = _rows_in(chunk.pickled)
                     self._unanswered.extend([] if chunk.results is None else [chunk])
-                some = chunk.rows[chunk.used : chunk.used + most - len(rows)]
+                some = list(itertools.islice(chunk.rows, most - len(rows)))
                 rows += some
                 chunk.used += len(some)
                 self.taken += len(some) if chunk.results is None else 0
@@ -128,6 +130,12 @@ class Inbox:
             self._chunks.append(chunk)
             self._bytes += len(chunk.pickled)
             self._changed.notify_all()
+
+
+def _rows_in(pickles: bytes) -> Iterator[Any]:
+    stream = io.BytesIO(pickles)
+    while stream.tell() < len(pickles):
+        yield from pickle.load(stream)
 
 
 def serving(inboxes: Mapping[str, Inbox]) -> Callable[[socket.socket], None]:

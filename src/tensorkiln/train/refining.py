@@ -59,8 +59,8 @@ def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refineme
             raise ArgumentError(
                 "The model's input does not tell the images' shape. Pass tk.images(..., size=(height, width))."
             )
-        if not columns.transform:
-            reading.require_like(pictures if taken else {reading.image: (*size, reading.channels or 3)})
+        if taken and not columns.transform:
+            reading.require_like(pictures)
         pictures[reading.image] = (*size, reading.channels or (taken[2] if taken else 3))
     texts = [name for name, tensor in inputs.items() if tensor.dtype == STRING]
     label = columns.label if isinstance(columns.label, str) else None

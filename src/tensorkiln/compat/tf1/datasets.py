@@ -74,7 +74,7 @@ class Dataset(tf.data.Dataset, metaclass=_LikeTheOriginal):
         return found if shuffle is False else found.shuffle(len(paths), seed)
 
 
-NAMES = {
+NAMES: dict[str, Any] = {
     "Dataset": Dataset,
     "TFRecordDataset": _for_uris(tf.data.TFRecordDataset),
     "TextLineDataset": _for_uris(tf.data.TextLineDataset),

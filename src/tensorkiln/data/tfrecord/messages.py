@@ -26,7 +26,7 @@ _MESSAGES = {
 
 
 def regular(records: Records) -> Records:
-    from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+    from google.protobuf.message import DecodeError
 
     record_class, rewritten = _record_class(), []
     for row, (start, end) in enumerate(zip(*records.spans, strict=True)):
@@ -46,7 +46,7 @@ def regular(records: Records) -> Records:
 
 @functools.cache
 def _record_class() -> Any:
-    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # type: ignore[import-untyped]
+    from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
     file = descriptor_pb2.FileDescriptorProto(name="record.proto", syntax="proto3")
     for name, fields in _MESSAGES.items():

@@ -100,6 +100,17 @@ def test_each_kind_of_loss_restarts_the_gang_and_the_first_failure_gives_the_cod
     assert err.endswith("tensorkiln: worker 1 exited with code 75, and --max-restarts 1 is spent.\n")
 
 
+def test_by_default_a_kill_restarts_and_a_scripts_own_error_does_not(write, caplog):
+    script = write("""
+        if os.path.exists("began"):
+            sys.exit(4)
+        Path("began").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """)
+    assert main(["run", script]) == 4
+    assert [record.getMessage()[:14] for record in caplog.records] == ["Restart 1 of 3"]
+
+
 def test_a_frozen_script_is_started_again_and_a_signal_gives_a_shells_code(write, caplog, monkeypatch):
     monkeypatch.setenv("TENSORKILN_HEARTBEAT_TIMEOUT", "4")
     script = write("""

@@ -60,7 +60,7 @@ def on_nodes(script, *flags, **variables):
 
 def test_a_killed_worker_and_a_killed_server_resume_from_the_last_checkpoint(tmp_path):
     script = drivers.write(tmp_path / "job.py", COUNTING)
-    flags = "-n", "2", "--ps", "1", "--max-restarts", "2"
+    flags = "-n", "2", "--ps", "1"
     output = on_nodes(script, *flags, TF_MAX_STEPS=600, VICTIMS="worker1 ps0")
     count, first = re.search(
         r"result 0 {'count': (\d+), 'on': '/job:ps/task:0'} from \[(\d+)", output

@@ -14,6 +14,8 @@ from tensorkiln.spark.code import Parcel
 from tensorkiln.spark.command import command_session
 from tensorkiln.spark.scripts import files_of
 
+_RESTARTS_AFTER_LOSSES = 3
+
 
 def run_script(
     script: str,
@@ -24,7 +26,7 @@ def run_script(
     evaluator: bool,
     spark: str | None,
     gpus: bool,
-    max_restarts: int,
+    max_restarts: int | None,
     platform: str | None,
     legacy_keras: bool,
     sync: bool,
@@ -45,9 +47,10 @@ def run_script(
         workers,
         ps,
         gpus,
-        max_restarts,
+        _RESTARTS_AFTER_LOSSES if max_restarts is None else max_restarts,
         environment={name: "1" for name, is_on in switches.items() if is_on},
         exits_at_once=True,
+        restarts_after_exits=max_restarts is not None,
         has_evaluator=evaluator,
     )
     service = _Stopper()

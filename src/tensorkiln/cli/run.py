@@ -21,7 +21,12 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     add("--evaluator", action="store_true", help="add a node of the task type evaluator")
     add_spark(parser)
     add("--gpus", action="store_true", help="give each worker one GPU")
-    add("--max-restarts", type=at_least(0), default=0, metavar="N", help="after failures (default 0)")
+    add(
+        "--max-restarts",
+        type=at_least(0),
+        metavar="N",
+        help="after any failure (default: 3, after kills only)",
+    )
     add("--platform", choices=["gemini"], help="also set this platform's variables")
     add("--legacy-keras", action="store_true", help="make tf.keras the Keras 2 of tf_keras")
     add("--sync", action="store_true", help="set TENSORKILN_SYNC=1, for synchronous updates")

@@ -48,6 +48,8 @@ class Job:
     exits_at_once: bool = False
     """Whether a node skips the interpreter's shutdown, which is slow once TensorFlow is loaded."""
     timeouts: Timeouts = field(default_factory=Timeouts)
+    restarts_after_exits: bool = True
+    """Whether a node that exits with an error code of its own accord counts as lost, like one that is killed."""
     has_evaluator: bool = False
     """Whether there is one more node, the last, which is waited for like a worker."""
     network: Mapping[str, str] = field(default_factory=network_settings)

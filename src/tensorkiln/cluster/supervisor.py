@@ -68,7 +68,8 @@ class Supervisor:
             failure = None
 
     def recover(self, failure: Failure) -> Action:
-        action = decide(failure, self.restarts, self._job.max_restarts)
+        is_final = (failure.exit_code or 0) > 0 and not self._job.restarts_after_exits
+        action = decide(failure, self.restarts, 0 if is_final else self._job.max_restarts)
         self.restarts += 1
         logger.warning("Restart %d of %d: %s.", self.restarts, self._job.max_restarts, failure.message)
         self._service.restarting(failure.message)

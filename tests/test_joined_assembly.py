@@ -148,6 +148,19 @@ def test_strangers_are_turned_away_and_the_cluster_still_forms():
             assert member(worker) == leading.result() == ["worker 0", "worker 1"]
 
 
+def test_only_a_node_with_the_secret_joins(monkeypatch):
+    own = threading.local()
+    monkeypatch.setattr(joined_lobby, "_secret", lambda: getattr(own, "secret", b"right"))
+    chief, worker = cluster(worker=2)
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(member, chief)
+        own.secret = b""
+        with pytest.raises(ClusterError, match="another TENSORKILN_SECRET"):
+            member(worker)
+        own.secret = b"right"
+        assert member(worker) == leading.result()
+
+
 def test_a_silent_peer_is_lost(monkeypatch):
     monkeypatch.setenv("TENSORKILN_HEARTBEAT_TIMEOUT", "2")
     chief, worker = cluster(worker=2)

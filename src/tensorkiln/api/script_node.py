@@ -1,6 +1,7 @@
 """A node of `tensorkiln run`. The script is its child, so it runs exactly as it would under `python`."""
 
 import contextlib
+import hmac
 import importlib.util
 import json
 import os
@@ -15,6 +16,7 @@ import psutil
 
 from tensorkiln.cluster.job import TICK_SECONDS, Job
 from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.platforms import SECRET
 from tensorkiln.cluster.policy import Cause, Failure, FailureError, describe_exit
 from tensorkiln.errors import ClusterError
 
@@ -41,6 +43,7 @@ class Script:
         _, rank = node.job.task(node.index)
         command = [sys.executable, str(path), *(each.replace("{rank}", str(rank)) for each in self.arguments)]
         variables = cluster_variables(node.job, node.index, node.meet_at_free_ports(), self.platform)
+        variables[SECRET] = hmac.digest(node.secret, b"scripts", "sha256").hex()
         if node.ask("is_stopping"):
             return
         child = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, env=os.environ | variables)

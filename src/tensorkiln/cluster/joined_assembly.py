@@ -1,6 +1,6 @@
 """The scripts of a joined cluster, for the length of one call: they pass values through the chief.
 
-They have no secret in common, so the codec must read nothing but data. An error in one is raised in all.
+They may have no secret in common, so the codec must read nothing but data. An error in one is raised in all.
 """
 
 import threading

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.joined_link import Link
-from tensorkiln.cluster.platforms import JOIN, Platform, Task
-from tensorkiln.cluster.wire import read_exactly
+from tensorkiln.cluster.platforms import JOIN, SECRET, Platform, Task
+from tensorkiln.cluster.wire import WrongSecretError, handshake, read_exactly
 from tensorkiln.errors import ClusterError
 
 logger = logging.getLogger("tensorkiln")
@@ -121,6 +121,7 @@ class _Lobby:
             unless_ours.enter_context(connection).settimeout(self._silence)
             if read_exactly(connection, len(_KNOCK)) == _KNOCK:
                 connection.sendall(_ANSWER)
+                handshake(connection, _secret(), b"leads", b"joins")
                 link = Link(connection, self._silence)
                 unless_ours.callback(link.close)
                 position, cluster = json.loads(link.receive(_LONGEST_GREETING))
@@ -162,6 +163,7 @@ def _follow(platform: Platform, seconds: float, silence: float) -> Link:
                 connection.sendall(_KNOCK)
                 if read_exactly(connection, len(_ANSWER)) != _ANSWER:
                     raise ConnectionError("another program, or another version of tensorkiln, answers there")
+                handshake(connection, _secret(), b"joins", b"leads")
                 link = Link(connection, silence)
                 unless_welcome.callback(link.close)
                 link.send(json.dumps([platform.position, _digest(platform)]).encode())
@@ -170,6 +172,10 @@ def _follow(platform: Platform, seconds: float, silence: float) -> Link:
                     raise ClusterError(answer.decode(errors="replace"))
                 unless_welcome.pop_all()
                 return link
+            except WrongSecretError:
+                raise ClusterError(
+                    f"The chief at {chief.endpoint} has another {SECRET} than this node. Give all the same one."
+                ) from None
             except OSError as error:
                 remark = f" The last attempt to reach it gave: {error}."
         if clock.has_run_out([chief]):
@@ -202,6 +208,10 @@ def _dismiss(links: Iterable[Link], reason: str) -> None:
 def _named(tasks: Sequence[Task]) -> str:
     names = ", ".join(f"{task} at {task.endpoint}" for task in tasks[:_MOST_NAMED])
     return names + (f" and {len(tasks) - _MOST_NAMED} more" if len(tasks) > _MOST_NAMED else "")
+
+
+def _secret() -> bytes:
+    return os.fsencode(os.environ.get(SECRET, ""))
 
 
 def _digest(platform: Platform) -> str:

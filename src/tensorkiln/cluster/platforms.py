@@ -14,6 +14,8 @@ from tensorkiln.errors import ClusterError
 Environment = Mapping[str, str]
 JOIN = "TENSORKILN_JOIN"
 """With "0", a process takes no notice of the cluster around it."""
+SECRET = "TENSORKILN_SECRET"
+"""If the platform gives every node this, only those that have it can join."""
 _TRAINERS = ("chief", "master", "worker")
 _ROLES = (*_TRAINERS, "ps", "evaluator")
 _GEMINI_ADDRESS = re.compile(r"GEMINI_IP_taskrole1_(\d+)|GEMINI_taskrole1_(\d+)_http_PORT")

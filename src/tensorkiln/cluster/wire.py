@@ -22,12 +22,16 @@ _LARGE_BYTES = 1 << 22
 _LONGEST_PROBE_SECONDS = 32767  # the kernel refuses more
 
 
+class WrongSecretError(ConnectionError):
+    pass
+
+
 def dial(address: Address, secret: bytes, seconds: float = HANDSHAKE_SECONDS) -> socket.socket:
     try:
         connection = socket.create_connection(address, timeout=seconds)
         with contextlib.ExitStack() as on_failure:
             on_failure.callback(connection.close)
-            _handshake(connection, secret, b"dials", b"listens")
+            handshake(connection, secret, b"dials", b"listens")
             on_failure.pop_all()
     except OSError as error:
         raise PeerLostError(f"cannot reach {address[0]}:{address[1]} ({error})") from None
@@ -61,7 +65,7 @@ class Listener:
     def _admit(self, connection: socket.socket) -> None:
         try:
             connection.settimeout(HANDSHAKE_SECONDS)
-            _handshake(connection, self._secret, b"listens", b"dials")
+            handshake(connection, self._secret, b"listens", b"dials")
         except OSError:
             connection.close()
         else:
@@ -146,7 +150,7 @@ def _fill(connection: socket.socket, rest: memoryview) -> None:
         rest = rest[received:]
 
 
-def _handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_role: bytes) -> None:
+def handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_role: bytes) -> None:
     """Each end signs both nonces and its role, so that no answer can be replayed or reflected."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     own = secrets.token_bytes(_NONCE_BYTES)
@@ -155,5 +159,5 @@ def _handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_
     connection.sendall(hmac.digest(secret, own_role + other + own, "sha256"))
     expected = hmac.digest(secret, other_role + own + other, "sha256")
     if not hmac.compare_digest(read_exactly(connection, len(expected)), expected):
-        raise ConnectionError("the other end does not know this run's secret")
+        raise WrongSecretError("the other end does not know this run's secret")
     connection.settimeout(None)

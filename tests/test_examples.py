@@ -67,15 +67,18 @@ def test_digits(run_example):
     assert run_example("digits", "Held-out accuracy") >= 0.95
 
 
+@pytest.mark.slow
 def test_curve(run_example):
     assert run_example("curve", "Held-out mean squared error") < 0.005
 
 
+@pytest.mark.slow
 def test_mnist_on_synthetic_files(run_example, tmp_path):
     write_noisy_patterns(tmp_path)
     assert run_example("mnist", "Test accuracy", tmp_path) >= 0.97
 
 
+@pytest.mark.slow
 def test_movielens_on_synthetic_files(run_example, tmp_path):
     write_ratings_of_taste(tmp_path)
     assert run_example("movielens", "Held-out RMSE", tmp_path) < 0.3  # the mean alone gives 1

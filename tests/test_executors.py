@@ -58,6 +58,7 @@ TRAIN = """
 """
 
 
+@pytest.mark.slow
 def test_a_script_with_its_own_layers_needs_no_activated_environment(tmp_path):
     """The JVM runs in the script's folder, so the modules are kept in another, which only the driver knows."""
     drivers.write(tmp_path / "code" / "my_layers.py", LAYERS)

@@ -111,7 +111,9 @@ ENDLESS = """
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupted", "killed"])
-@pytest.mark.parametrize("on_spark", [False, True], ids=["local", "spark"])
+@pytest.mark.parametrize(
+    "on_spark", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["local", "spark"]
+)
 def test_a_stopped_driver_leaves_no_process_and_no_file(tmp_path, on_spark, number):
     session = (
         [drivers.SESSION, "spark = builder.master('local[2]').getOrCreate()"]

@@ -36,7 +36,7 @@ only_connect = pytest.mark.parametrize("spark", ["connect"], indirect=True)
 
 
 def quick_on(kind):
-    """For a test that trains: the other kind of Spark is left to the full suite."""
+    """For a test that takes long: the other kind of Spark is left to the full suite."""
     kinds = [
         pytest.param(each, marks=[] if each == kind else pytest.mark.slow) for each in ("classic", "connect")
     ]
@@ -111,6 +111,7 @@ def test_every_type_trains_and_scores(spark):
     assert tk.run(lambda ctx: os.environ.get("TF_NUM_INTEROP_THREADS"), workers=4, spark=spark) == [None] * 4
 
 
+@quick_on("classic")
 def test_shards_are_the_same_whatever_the_lineage(spark):
     whole = spark.range(0, 3000, 1, 1)
     lineages = [
@@ -143,6 +144,7 @@ def test_rows_that_a_plain_hash_confuses_keep_their_order(spark):
         assert forwards == backwards and len(forwards[0]) == len(rows)
 
 
+@quick_on("classic")
 def test_fewer_rows_than_workers_beside_a_ps(spark):
     def count(ctx):
         return ctx.role == "worker" and ctx.all_reduce(sum(len(batch["a.b`"]) for batch in ctx.batches(9)))
@@ -161,6 +163,7 @@ def test_repeated_rows_are_all_kept(spark, repeats):
     assert tk.run(count, workers=2, data=data)[0].tolist() == [repeats] * 10
 
 
+@quick_on("classic")
 def test_local_data_is_dealt_on_spark_as_it_is_locally(spark):
     data = {"id": np.arange(50), "x": np.arange(100.0).reshape(50, 2)}
     assert shards(data, spark=spark) == shards(data)
@@ -172,6 +175,7 @@ def test_empty_data_is_named(spark, condition):
         shards(spark.range(10).where(condition))
 
 
+@quick_on("classic")
 def test_nulls_and_unusable_columns_are_named(spark):
     with pytest.raises(tk.TensorkilnError, match="'x' has 5 nulls"):
         shards(spark.range(10).selectExpr("if(id < 5, null, id) as x"))
@@ -184,6 +188,7 @@ def test_too_few_slots_gives_both_numbers(spark):
         tk.run(print, workers=4, ps=1, spark=spark)
 
 
+@quick_on("classic")
 def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monkeypatch):
     def hold(ctx):
         (tmp_path / f"{os.getpid()}.up").touch()
@@ -204,6 +209,7 @@ def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monke
     assert [job.result() for job in jobs] == [[3, 3], [3, 3]]
 
 
+@quick_on("classic")
 def test_failures_leave_the_session_usable(spark, caplog):
     broken = spark.range(9).select(f.udf(lambda id: 1 // 0, "long")("id").alias("id"))
     with pytest.raises(tk.TensorkilnError, match="ZeroDivisionError"):
@@ -228,6 +234,7 @@ def sum_after_killing(victim, marker):
     return add
 
 
+@quick_on("classic")
 def test_a_lost_task_submits_the_stage_again(spark, tmp_path, caplog):
     add = sum_after_killing("task", tmp_path / "once")
     assert tk.run(add, workers=2, data=spark.range(100), max_restarts=1) == [4950, 4950]

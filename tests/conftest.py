@@ -39,3 +39,8 @@ def no_process_left_behind():
     for process in alive:
         process.kill()
     assert not alive
+
+
+def pytest_make_parametrize_id(val):
+    """Parallel runs must collect the same ids, and compressed bytes hold the time."""
+    return "bytes" if isinstance(val, bytes) else None

@@ -35,5 +35,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) '.[spark,legacy,plot,examples,dev]'
+	$(INSTALL) '.[spark,serve,legacy,plot,examples,dev]'
 	touch $@ .venv/.demo

@@ -1,0 +1,1 @@
+"""Answers requests as TensorFlow Serving does."""

@@ -4,7 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: setup demo test test-full lint bench
+.PHONY: setup demo test test-full test-spark35 lint bench
 
 setup: .venv/.everything
 
@@ -16,6 +16,10 @@ test: setup
 
 test-full: test
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile -rP
+	$(MAKE) test-spark35
+
+test-spark35: .venv-spark35/.ready
+	.venv-spark35/bin/python -m pytest -m spark --numprocesses 2 --dist loadfile -rs
 
 lint: setup
 	$(BIN)/ruff check .
@@ -37,3 +41,12 @@ $(BIN)/python:
 .venv/.everything: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[spark,serve,legacy,plot,examples,dev]'
 	touch $@ .venv/.demo
+
+# PySpark 3.5 in front of .venv's packages. Their metadata must allow it, as for a user who asks pip for 3.5.
+.venv-spark35/.ready: .venv/.everything
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
+	grep -v '^pyspark==' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[spark]' 'pyspark==3.5.*'
+	touch $@

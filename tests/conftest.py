@@ -5,7 +5,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["warm"]
+pytest_plugins = ["spark_versions", "warm"]
 
 os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",

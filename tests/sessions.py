@@ -3,11 +3,18 @@
 import contextlib
 import os
 import socket
+import sys
+from pathlib import Path
 from unittest import mock
 
 import drivers
+import pyspark
 from pyspark.sql import SparkSession
 
+IS_SPARK_3 = pyspark.__version__.startswith("3.")
+SCALA = "2.12" if IS_SPARK_3 else "2.13"
+# PySpark 3.5's package has no Connect server, so its client talks to the one in `.venv`.
+_SERVERS_PYTHON = Path(__file__).resolve().parents[1] / ".venv/bin/python" if IS_SPARK_3 else sys.executable
 SETTINGS = {
     "spark.ui.enabled": "false",
     "spark.ui.showConsoleProgress": "false",
@@ -37,7 +44,8 @@ def connect(master, folder):
     }
     serve = f"builder.master({master!r}).config(map={settings}).getOrCreate(); print('ready', flush=True); input()"
     script = drivers.write(folder / "server.py", drivers.SESSION, serve)
-    with drivers.started(script) as server, mock.patch.dict(os.environ):
+    serving = drivers.started(script, [_SERVERS_PYTHON], PYSPARK_PYTHON=_SERVERS_PYTHON)
+    with serving as server, mock.patch.dict(os.environ):
         assert server.stdout.readline() == "ready\n"
         spark = SparkSession.builder.remote(f"sc://127.0.0.1:{port}").getOrCreate()
         try:

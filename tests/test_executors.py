@@ -98,7 +98,7 @@ def test_spark_submit_gives_each_worker_its_own_gpu(tmp_path):
     submit = [home / "bin" / "spark-submit", "--master", "local-cluster[1,2,1024]"]
     submit += [word for key, value in settings.items() for word in ("--conf", f"{key}={value}")]
     job = drivers.write(tmp_path / "job.py", drivers.SESSION, script)
-    out, _ = drivers.finished(job, submit, SPARK_HOME=_own_home(tmp_path), SPARK_SCALA_VERSION="2.13")
+    out, _ = drivers.finished(job, submit, SPARK_HOME=_own_home(tmp_path), SPARK_SCALA_VERSION=sessions.SCALA)
     assert [line for line in out.splitlines() if line.startswith("found")] == [
         "found [('4', 'beside'), ('6', 'beside')]",
         "found [('-1', 'beside')]",
@@ -118,7 +118,7 @@ def test_dynamic_allocation_grows_to_hold_the_gang(tmp_path):
     """
     job = drivers.write(tmp_path / "job.py", drivers.SESSION, script)
     out, _ = drivers.finished(
-        job, SPARK_HOME=_own_home(tmp_path), SPARK_SCALA_VERSION="2.13", TENSORKILN_START_TIMEOUT=120
+        job, SPARK_HOME=_own_home(tmp_path), SPARK_SCALA_VERSION=sessions.SCALA, TENSORKILN_START_TIMEOUT=120
     )
     assert out == "[1, 1]\n"
 

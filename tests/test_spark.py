@@ -16,7 +16,6 @@ import sessions
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row
 from pyspark.sql import functions as f
-from pyspark.sql.types import StructType
 from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
@@ -62,7 +61,7 @@ def every_type(spark):
         "id long, tiny byte, real double, money decimal(9,2), flag boolean, word string, blob binary, "
         "moment timestamp, day date, grid array<array<float>>, ragged array<int>, gap float"
     )
-    schema = StructType.fromDDL(kinds).add("vector", VectorUDT())
+    schema = spark.createDataFrame([], kinds).schema.add("vector", VectorUDT())
     moment = datetime.datetime(1970, 1, 2, microsecond=7, tzinfo=datetime.UTC)
     shared = -3, 0.1, decimal.Decimal("1.25"), True, "é", b"\0\xff\0", moment, datetime.date(1970, 1, 11)
     grid = [[1.0, 2.0], [3.0, 4.0]]

@@ -88,8 +88,9 @@ def test_spark_counts_the_same_and_its_text_output_is_read(kind, tmp_path):
         # Each query costs a second, so the two kinds share the cases.
         half = slice(kind == "connect", None, 2)
         assert_counts(frame, COUNTED[half], REFUSED[half])
-        caseless = frame.selectExpr("`a.b` COLLATE UTF8_LCASE AS word")
-        assert tk.vocabulary(caseless, "word") == COUNTED[0][2]
+        if not sessions.IS_SPARK_3:  # which has no collations
+            caseless = frame.selectExpr("`a.b` COLLATE UTF8_LCASE AS word")
+            assert tk.vocabulary(caseless, "word") == COUNTED[0][2]
         numbers = spark.range(0, 30, 1, 3).selectExpr("string(29 - id)")
         numbers.write.text(str(tmp_path / "out"), compression="gzip")
     assert tk.vocabulary(tmp_path / "out", dtype="int64") == list(range(29, -1, -1))

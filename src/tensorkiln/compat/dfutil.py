@@ -4,12 +4,16 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pyspark.sql import Row, types
-
 from tensorkiln.api.read_tfrecords import read_tfrecords
 from tensorkiln.api.write_tfrecords import write_tfrecords
 from tensorkiln.data.frames import quoted
 from tensorkiln.errors import DataError
+from tensorkiln.spark.extra import no_pyspark
+
+try:
+    from pyspark.sql import Row, types
+except ModuleNotFoundError as error:
+    raise no_pyspark(__name__, error) from None
 
 __all__ = ["fromTFExample", "infer_schema", "isLoadedDF", "loadTFRecords", "saveAsTFRecords", "toTFExample"]
 loadedDF: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()

@@ -1,0 +1,12 @@
+"""How a module that is built on PySpark says that it is missing."""
+
+from tensorkiln.errors import TensorkilnError
+
+
+class NoPySparkError(TensorkilnError, ModuleNotFoundError):
+    """Also an ImportError, for programs that catch one around the import."""
+
+
+def no_pyspark(module: str, error: ModuleNotFoundError) -> NoPySparkError:
+    message = f"{module} needs PySpark ({error}). Install tensorkiln's extra `spark`."
+    return NoPySparkError(message, name=error.name)

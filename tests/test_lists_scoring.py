@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import tensorkiln as tk
 from tensorkiln.model import padding
-from tensorkiln.model.loader import LoadedModel
+from tensorkiln.model.loader import Signature
 
 
 def saved(folder, function, **depths):
@@ -89,9 +89,9 @@ def test_lists_whose_type_cannot_be_seen(masked, kind, titles):
 
 
 def test_a_model_that_ignores_padding_is_not_called_for_each_shape(masked, monkeypatch):
-    sizes, call = [], LoadedModel.__call__
+    sizes, call = [], Signature.__call__
     monkeypatch.setattr(
-        LoadedModel, "__call__", lambda model, x: sizes.append(len(x["items"])) or call(model, x)
+        Signature, "__call__", lambda model, x, names: sizes.append(len(x["items"])) or call(model, x, names)
     )
     rows = random_rows(2000)
     scored = tk.predict(masked, pa.Table.from_pylist(rows), batch_size=500).to_pylist()

@@ -11,35 +11,42 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorkiln.api.predict_plan import Features, Outputs, plan_scoring
 from tensorkiln.api.remarks import with_remarks
-from tensorkiln.api.result import Location, Result, saved_model_of
+from tensorkiln.api.result import Location, Result
 from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.frames import FrameSource, frame_source
 from tensorkiln.data.image_files import IMAGE
-from tensorkiln.data.nesting import STRING, is_list, listed, single
-from tensorkiln.data.profile import ColumnProfile, require_column
+from tensorkiln.data.nesting import is_list, listed, single
+from tensorkiln.data.profile import ColumnProfile
 from tensorkiln.data.rdds import rdd_frame
 from tensorkiln.data.reading import Reading, reading_of, rows_of
-from tensorkiln.data.sources import FunctionSource, RowSource, is_data, source_of
+from tensorkiln.data.sources import FunctionSource, is_data, source_of
 from tensorkiln.data.tables import TableSource, is_pandas, table_source
-from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.errors import ArgumentError
 from tensorkiln.model.image_scoring import score_images
-from tensorkiln.model.manifest import MANIFEST
 from tensorkiln.model.scoring import Scorer
 from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.spark.files import ship
 from tensorkiln.spark.session import driver_python, is_frame, is_rdd, session_of, spark_type
-from tensorkiln.train.settings import require_count
 
 
-def predict(model: Result | Location, data: Any, *, batch_size: int | None = None) -> Any:
+def predict(
+    model: Result | Location,
+    data: Any,
+    *,
+    signature: str | None = None,
+    features: Features = None,
+    outputs: Outputs = None,
+    batch_size: int | None = None,
+) -> Any:
     """Scores `data` with any SavedModel, as it is at this call.
 
     Spark data gives a lazy DataFrame; pandas, an Arrow table or a dict of arrays gives the same kind back; files
-    give an Arrow table. One output becomes the column `prediction`, and several take their names.
+    give an Arrow table. One output becomes the column `prediction`, and several take their names. Inputs match
+    columns by name, unless `features` says otherwise.
     """
-    require_count("batch_size", batch_size, optional=True)
     rows = rows_of(data)
     rows = rdd_frame(rows) if is_rdd(rows) else rows
     if callable(rows) or not (is_data(rows) or isinstance(rows, FileSource)):
@@ -47,17 +54,18 @@ def predict(model: Result | Location, data: Any, *, batch_size: int | None = Non
             f"`data` is a {type(data).__name__}. Pass a Spark DataFrame or RDD, a pandas DataFrame, an Arrow "
             "table, a dict of arrays or a path."
         )
-    files, where = saved_model_of(model)
     source = source_of(rows) if not is_frame(rows) else frame_source(rows)
     assert not isinstance(source, FunctionSource)
-    scorer = _fitted(Scorer.of(files, where, batch_size), source, is_ours=MANIFEST in files)
+    scorer, files = plan_scoring(
+        model, source, batch_size=batch_size, signature=signature, features=features, outputs=outputs
+    )
     reading = reading_of(data, source)
     reading.require_like(scorer.pictures)
     if isinstance(source, FrameSource):
         return score_frame(scorer, files, rows, reading.skips_corrupt)
     with with_remarks([source]):
         if isinstance(source, FileSource):
-            source = source.with_text(spec.column for spec in scorer.inputs.values() if spec.dtype == STRING)
+            source = source.with_text(scorer.text_columns)
             if image_set_of(source):
                 return _on_image_files(scorer, source, reading)
             rows = pa.Table.from_batches(source.read(source.files.schema.names), source.files.schema)
@@ -70,7 +78,7 @@ def _on_table(scorer: Scorer, source: TableSource, data: Any, reading: Reading) 
         raise ArgumentError(
             'corrupt="skip" in tk.predict is for image files and Spark. Drop those rows first.'
         )
-    for spec in scorer.inputs.values():
+    for spec in scorer.specs:
         if spec.fill is None and not spec.allow_nan:
             source.require_complete(spec.column)
     names = reading.with_path(scorer.columns, source.columns)
@@ -91,32 +99,18 @@ def _on_image_files(scorer: Scorer, source: FileSource, reading: Reading) -> pa.
     return pa.Table.from_batches(batches, schema)
 
 
-def _fitted(scorer: Scorer, source: RowSource, is_ours: bool) -> Scorer:
-    if not is_ours and len(scorer.inputs) == len(source.columns) == 1:
-        inputs = {
-            name: dataclasses.replace(spec, column=source.columns[0]) for name, spec in scorer.inputs.items()
-        }
-        scorer = dataclasses.replace(scorer, inputs=inputs)
-    for name in scorer.columns:
-        require_column(name, source.columns, source.unusable)
-    # Spark does not tell names apart by case.
-    taken = {name.lower() for name in (*source.columns, *source.unusable)}
-    if clashes := [name for name in scorer.schema.names if name.lower() in taken]:
-        raise DataError(
-            f"The model's output {listed(clashes)} is already a column. Rename or drop that column."
-        )
-    return scorer
-
-
 def score_frame(scorer: Scorer, files: Mapping[str, bytes], frame: Any, skips_corrupt: bool = False) -> Any:
     from pyspark.sql.types import StructField, StructType
 
     scorer = dataclasses.replace(scorer, unpack=ship(session_of(frame), files))
     added = [StructField(field.name, spark_type(field.type)) for field in scorer.schema]
+    names, schema = frame.columns, StructType([*frame.schema.fields, *added])
+    # mapInArrow would read a dot in a name as a path.
+    numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
     with driver_python(session_of(frame)):
-        return frame.mapInArrow(
-            lambda batches: _score_task(scorer, skips_corrupt, batches),
-            StructType([*frame.schema.fields, *added]),
+        return numbered.mapInArrow(
+            lambda batches: _score_task(scorer, skips_corrupt, (b.rename_columns(names) for b in batches)),
+            schema,
         )
 
 

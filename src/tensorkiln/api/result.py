@@ -12,7 +12,7 @@ from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.runs import RunFolder
-from tensorkiln.storage import Folder, find_saved_model
+from tensorkiln.storage import Folder, find_saved_model, read_saved_model
 from tensorkiln.train.messages import Stored
 from tensorkiln.train.resume import Progress
 
@@ -112,12 +112,7 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
     location = (model.export_dir if model.is_chief else None) if isinstance(model, Result) else model
     if location is not None:
         folder = find_saved_model(location)
-        names = [
-            name
-            for name in folder.sizes()
-            if name.startswith(("saved_model.", "variables/", "assets", "fingerprint"))
-        ]
-        return {name: folder.read(name) for name in names}, folder.shown
+        return read_saved_model(folder), folder.shown
     assert isinstance(model, Result)
     trained = trained_of(model)
     revived = trained.model()

@@ -38,8 +38,7 @@ from tensorkiln.data.frames import quoted
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.data.profile import require_column
 from tensorkiln.errors import ArgumentError, TensorkilnError
-from tensorkiln.model.loader import Choice
-from tensorkiln.model.scoring import Scorer
+from tensorkiln.model.scoring import Choice, Scorer
 
 __all__ = [
     "HasBatchSize",

@@ -15,6 +15,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.model.graphs import all_nodes, tensor_spec
 from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.loader import write_files
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
 from tensorkiln.model.pictures import decode_all
 from tensorkiln.model.recipe import Recipe
@@ -97,8 +98,7 @@ def export_files(
 def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, Assemble | None, Any]:
     """An export's trained state, its transform if it has one, and Keras's description of the model."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
-    for name, content in files.items():
-        Folder(folder).write(name, content)
+    write_files(files, folder)
     root = tf.saved_model.load(str(folder))
     manifest, state = Manifest.from_bytes(files[MANIFEST], "given"), json.loads(files[KERAS_STATE])
 

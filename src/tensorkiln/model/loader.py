@@ -1,137 +1,215 @@
-"""Loads any SavedModel, and calls its signature."""
+"""Loads any SavedModel, and calls its signatures.
 
+It uses a session, as TensorFlow Serving does: only that loads every TensorFlow 1 model, it works with eager
+execution off, and a call costs less.
+"""
+
+import functools
 import shutil
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
 from tensorkiln.errors import DataError, ModelError
-from tensorkiln.model.manifest import SIGNATURE, Output
-from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.model.manifest import SIGNATURE
+from tensorkiln.model.parsing import Parsed, parsed_features
+from tensorkiln.noise import import_tensorflow_quietly, quietly
+from tensorkiln.storage import Folder, scratch_folder
 
 Arrays = Mapping[str, np.ndarray]
+Unpack = Callable[[Path], None]
+SERVE = ("serve",)
 
 
-class Choice(NamedTuple):
-    signature: str | None = None
-    """None: the default one, or the only one."""
-    tags: tuple[str, ...] = ("serve",)
+class Tensor(NamedTuple):
+    dtype: str | None
+    shape: Shape | None
+    """With the axis of the rows. None if even the rank is unknown."""
+    kind: str
+
+    @classmethod
+    def of(cls, info: Any) -> "Tensor":
+        import tensorflow as tf
+
+        encoding = info.WhichOneof("encoding")
+        kind, dtype, stated = "sparse" if encoding == "coo_sparse" else "dense", info.dtype, info.tensor_shape
+        shape = None if stated.unknown_rank else tuple(None if d.size < 0 else d.size for d in stated.dim)
+        if encoding == "composite_tensor":  # Such as a ragged tensor, whose values come first.
+            parts = info.composite_tensor.components
+            kind, dtype, shape = "composite", parts[0].dtype if parts else 0, None
+        return cls(tf.as_dtype(dtype).base_dtype.name if dtype else None, shape, kind)
 
 
-class _Signature(NamedTuple):
-    inputs: Mapping[str, Any]
-    outputs: Mapping[str, Any]
-    call: Callable[[Arrays], dict[str, np.ndarray]]
+class Signature:
+    def __init__(self, model: "LoadedModel", name: str) -> None:
+        import tensorflow as tf
+
+        self.name, self._session, self._where, self._errors = name, model.session, model.where, tf.errors
+        self.definition = definition = model.definitions[name]
+        self.inputs, self.outputs = tensors_of(definition.inputs), tensors_of(definition.outputs)
+        self.defaults = {key: tf.make_ndarray(value) for key, value in definition.defaults.items()}
+        self._options = functools.cache(lambda seconds: tf.compat.v1.RunOptions(timeout_in_ms=1000 * seconds))
+        self._feeds, self._fetches = (
+            {
+                key: model.session.graph.get_tensor_by_name(info.name)
+                for key, info in group.items()
+                if info.name
+            }
+            for group in (definition.inputs, definition.outputs)
+        )
+
+    @functools.cached_property
+    def parsed(self) -> dict[str, list[Parsed]]:
+        """The inputs that take serialised Examples, and the features that the model reads from them."""
+        return parsed_features(self._session.graph, self._feeds, self._fetches.values())
+
+    def require_dense(self, outputs: Iterable[str]) -> None:
+        for name, tensor in [*self.inputs.items(), *((name, self.outputs[name]) for name in outputs)]:
+            if tensor.kind != "dense":
+                raise ModelError(
+                    f"{name!r} of the SavedModel {self._where} is a {tensor.kind} tensor. Use a signature "
+                    "that takes dense tensors or tf.Examples, and gives dense ones."
+                )
+
+    def __call__(self, inputs: Arrays, outputs: Iterable[str], seconds: int = 0) -> dict[str, np.ndarray]:
+        """`seconds` limits the call, unless it is 0."""
+        outputs = list(outputs)
+        feeds = {self._feeds[name]: values for name, values in {**self.defaults, **inputs}.items()}
+        options = self._options(seconds) if seconds else None
+        errors = self._errors
+        try:
+            results = self._session.run([self._fetches[name] for name in outputs], feeds, options)
+        except (errors.InvalidArgumentError, errors.OutOfRangeError, errors.UnimplementedError) as error:
+            raise _refusal(inputs, error.message) from error
+        except ValueError as error:
+            raise _refusal(inputs, str(error)) from error
+        except errors.OpError as error:
+            raise ModelError(f"The SavedModel {self._where} failed: {_gist(error.message)}") from error
+        return {
+            name: np.asarray(values, object if isinstance(values, bytes) else None)
+            for name, values in zip(outputs, results, strict=True)
+        }
 
 
 class LoadedModel:
-    def __init__(self, folder: Path, where: str, choice: Choice) -> None:
-        """Takes over `folder`, a private copy of the model at `where`."""
+    def __init__(self, unpack: Unpack, where: str, tags: tuple[str, ...] | None = None) -> None:
+        """`unpack` writes a private copy of the model at `where`. Without tags, it is "serve" or the only graph."""
         import_tensorflow_quietly()
-        import tensorflow as tf
+        import tensorflow.compat.v1 as tf
 
+        self.where = where
+        self.session = tf.Session(graph=tf.Graph())
+        folder = scratch_folder()
+        weakref.finalize(self.session, shutil.rmtree, folder, ignore_errors=True)
+        unpack(folder)
+        graph = _tagged(meta_graphs(Folder(folder), where), tags, where)
         try:
-            # Only a session loads every TensorFlow 1 model, and only one works once eager execution is off.
-            is_modern = tf.executing_eagerly() and _has_objects(folder)
-            self._signature = (_in_functions if is_modern else _in_a_session)(folder, where, choice)
-        except ModelError:
-            raise
+            for asset in graph.asset_file_def:
+                if not (folder / "assets" / asset.filename).exists():
+                    raise FileNotFoundError(f"assets/{asset.filename} is missing")
+            with self.session.graph.as_default(), quietly():
+                tf.saved_model.loader.load(self.session, list(graph.meta_info_def.tags), str(folder))
         except Exception as error:
-            raise ModelError(f"TensorFlow cannot load the SavedModel {where}: {error}") from error
+            reason = _gist(str(error).replace(str(folder), where))
+            raise ModelError(f"TensorFlow cannot load the SavedModel {where}: {reason}") from error
         finally:
             shutil.rmtree(folder / "variables", ignore_errors=True)
-        self._refusal = tf.errors.InvalidArgumentError
-        self.inputs, self.outputs = (
-            {name: _rows_of(tensor, name, where) for name, tensor in sorted(group.items())}
-            for group in self._signature[:2]
-        )
+        # Copies, since a part of a message keeps the whole of it alive.
+        self.definitions = {
+            n: type(d).FromString(d.SerializeToString()) for n, d in graph.signature_def.items()
+        }
+        self.names = signature_names(graph)
+        self._signatures: dict[str, Signature] = {}
 
-    def __call__(self, inputs: Arrays) -> dict[str, np.ndarray]:
-        try:
-            results = self._signature.call(inputs)
-        except self._refusal as error:
-            shapes = {name: values.shape[1:] for name, values in inputs.items()}
-            raise DataError(
-                f"The model cannot score rows with the shapes {shapes}. Check their values and lengths. "
-                f"TensorFlow says: {error.message.strip()[-600:]}"
-            ) from error
-        for name, values in results.items():
-            if np.ndim(values) != 1 + len(self.outputs[name].shape):
-                raise ModelError(
-                    f"Output {name!r} has shape {np.shape(values)}, which its signature does not state. "
-                    "Export it with a known shape."
-                )
-        return results
+    def signature(self, wanted: str | None) -> Signature:
+        """Without a name, the default one or the only one."""
+        name = wanted or (self.names[0] if len(self.names) == 1 else SIGNATURE)
+        if name not in self.names:
+            remedy = "Choose one of those." if self.names else "Export it with one."
+            raise ModelError(
+                f"The SavedModel {self.where} has no signature {name!r}; it has {listed(self.names)}. {remedy}"
+            )
+        if name not in self._signatures:
+            self._signatures[name] = Signature(self, name)
+        return self._signatures[name]
 
 
-def _rows_of(tensor: Any, name: str, where: str) -> Output:
-    """A tensor of unknown rank, as old programs declare them, is taken for one value a row."""
-    if tensor.shape.rank is None:
-        return Output(tensor.dtype.base_dtype.name, ())
-    shape = tensor.shape.as_list()
-    if shape[:1] != [None]:
-        raise ModelError(
-            f"{name!r} of the SavedModel {where} has shape {tensor.shape}, so it cannot take any number "
-            "of rows. Export it with None as the first axis."
-        )
-    return Output(tensor.dtype.base_dtype.name, tuple(shape[1:]))
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        Folder(folder).write(name, content)
 
 
-def _chosen(signatures: Mapping[str, Any], where: str, wanted: str | None) -> Any:
-    names = [name for name in signatures if not name.startswith("__saved_model")]
-    name = wanted or (names[0] if len(names) == 1 else SIGNATURE)
-    if name not in names:
-        raise ModelError(
-            f"The SavedModel {where} has no signature {name!r}; it has {listed(names)}. Export it with one."
-        )
-    return signatures[name]
+def meta_graphs(folder: Folder, where: str) -> Any:
+    """A SavedModel's graphs and their signatures, without loading it."""
+    import_tensorflow_quietly()
+    from google.protobuf import message, text_format
+    from tensorflow.core.protobuf import saved_model_pb2
+
+    saved = saved_model_pb2.SavedModel()
+    try:
+        if folder.has("saved_model.pb"):
+            saved.ParseFromString(folder.read("saved_model.pb"))
+        elif folder.has("saved_model.pbtxt"):
+            text_format.Parse(folder.read("saved_model.pbtxt"), saved)
+    except (message.DecodeError, text_format.ParseError, UnicodeDecodeError):
+        saved.Clear()
+    if not saved.meta_graphs:
+        raise ModelError(f"The SavedModel {where} is damaged: it has no graph. Export it again.")
+    return saved.meta_graphs
 
 
-def _has_objects(folder: Path) -> bool:
-    """Whether TensorFlow 2's `tf.saved_model.save` wrote it."""
-    import tensorflow as tf
+def read_signatures(folder: Folder) -> list[dict[str, Any]]:
+    def described(infos: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+        return {name: tensor._asdict() for name, tensor in tensors_of(infos).items()}
 
-    prefix = folder / "variables" / "variables"
-    return prefix.with_suffix(".index").exists() and tf.train.load_checkpoint(str(prefix)).has_tensor(
-        "_CHECKPOINTABLE_OBJECT_GRAPH"
+    return [
+        {
+            "name": name,
+            "tags": sorted(graph.meta_info_def.tags),
+            "inputs": described(graph.signature_def[name].inputs),
+            "outputs": described(graph.signature_def[name].outputs),
+        }
+        for graph in meta_graphs(folder, folder.shown)
+        for name in signature_names(graph)
+    ]
+
+
+def signature_names(graph: Any) -> list[str]:
+    """Without those of the loader's own operations."""
+    return sorted(name for name in graph.signature_def if not name.startswith("__saved_model_"))
+
+
+def tensors_of(infos: Mapping[str, Any]) -> dict[str, Tensor]:
+    return {name: Tensor.of(infos[name]) for name in sorted(infos)}
+
+
+def _tagged(graphs: Any, tags: tuple[str, ...] | None, where: str) -> Any:
+    for graph in graphs:
+        if set(graph.meta_info_def.tags) == set(tags or SERVE) or (not tags and len(graphs) == 1):
+            return graph
+    found = listed(",".join(graph.meta_info_def.tags) for graph in graphs)
+    raise ModelError(
+        f"The SavedModel {where} has no graph with the tags {','.join(tags or SERVE)!r}; it has {found}."
     )
 
 
-def _in_functions(folder: Path, where: str, choice: Choice) -> _Signature:
-    import tensorflow as tf
-
-    root = tf.saved_model.load(str(folder), tags=list(choice.tags))
-    function = _chosen(root.signatures, where, choice.signature)
-    inputs = function.structured_input_signature[1]
-
-    def call(
-        arrays: Arrays, owner: Any = root
-    ) -> dict[str, np.ndarray]:  # the owner keeps the variables alive
-        tensors = {name: tf.convert_to_tensor(values, inputs[name].dtype) for name, values in arrays.items()}
-        return {name: tensor.numpy() for name, tensor in function(**tensors).items()}
-
-    return _Signature(inputs, function.structured_outputs, call)
-
-
-def _in_a_session(folder: Path, where: str, choice: Choice) -> _Signature:
-    import tensorflow.compat.v1 as tf
-
-    session = tf.Session(graph=tf.Graph())
-    with session.graph.as_default():
-        signature = _chosen(
-            tf.saved_model.loader.load(session, list(choice.tags), str(folder)).signature_def,
-            where,
-            choice.signature,
-        )
-    inputs, outputs = (
-        {name: session.graph.get_tensor_by_name(described.name) for name, described in group.items()}
-        for group in (signature.inputs, signature.outputs)
+def _refusal(inputs: Arrays, message: str) -> DataError:
+    shapes = {name: values.shape[1:] for name, values in inputs.items()}
+    return DataError(
+        f"The model cannot score rows with the shapes {shapes}. Check their values and lengths. "
+        f"TensorFlow says: {_gist(message)}"
     )
-    return _Signature(
-        inputs,
-        outputs,
-        lambda arrays: session.run(outputs, {inputs[name]: each for name, each in arrays.items()}),
+
+
+def _gist(message: str) -> str:
+    """Without the stack of Python calls, which is that of the loader."""
+    lines = message.partition("\nOriginal stack trace")[0].splitlines()
+    kept = (
+        line.strip() for line in lines if not line.startswith(("  File ", "    ", "Node: ", "Detected at"))
     )
+    return " ".join(filter(None, kept)).removeprefix("Graph execution error: ")[-600:]

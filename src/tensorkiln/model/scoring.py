@@ -1,102 +1,188 @@
 """Scores Arrow columns with a SavedModel, in the driver or in a Spark task."""
 
+import dataclasses
 import functools
 import hashlib
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from tensorkiln.data.assembled import Examples, Stack
 from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.nesting import STRING, variable_lists
+from tensorkiln.data.nesting import STRING, nearest, variable_lists
 from tensorkiln.data.profile import ColumnProfile, with_fill_and_pad
 from tensorkiln.data.tables import nested
-from tensorkiln.errors import DataError, ModelError
-from tensorkiln.model.loader import Choice, LoadedModel
+from tensorkiln.errors import ArgumentError, DataError, ModelError
+from tensorkiln.model.loader import SERVE, LoadedModel, Signature, Tensor, Unpack, write_files
 from tensorkiln.model.manifest import MANIFEST, SIGNATURE, Manifest, Output
 from tensorkiln.model.padding import Arrays, ListScoring, Part
+from tensorkiln.model.parsing import Parsed
 from tensorkiln.model.recipe import Picture
-from tensorkiln.storage import Folder, scratch_folder
 
 _VALUES_PER_CALL = 1 << 21
 _MOST_ROWS_PER_CALL = 10_000
 _MODELS_KEPT = 3
-_DEFAULT = Choice()
 _loaded: OrderedDict[str, LoadedModel] = OrderedDict()
 _loading = threading.Lock()
+
+
+class Choice(NamedTuple):
+    signature: str | None = None
+    tags: tuple[str, ...] | None = None
+
+
+_DEFAULT = Choice()
 
 
 @dataclass(frozen=True)
 class Scorer:
     digest: str
     where: str
-    unpack: Callable[[Path], None]
-    inputs: Mapping[str, ColumnSpec]
-    outputs: Mapping[str, Output]
-    batch_size: int | None
-    pictures: Mapping[str, Picture]
-    """The columns of encoded images."""
+    unpack: Unpack
     choice: Choice
+    batch_size: int | None
+    inputs: Mapping[str, ColumnSpec] = field(default_factory=dict)
+    outputs: Mapping[str, Output] = field(default_factory=dict)
+    names: Sequence[str] = ()
+    """The outputs' columns, if the user named them."""
+    pictures: Mapping[str, Picture] = field(default_factory=dict)
+    """The columns of encoded images."""
+    parsed: Mapping[str, Sequence[Parsed]] = field(default_factory=dict)
+    assembled: Mapping[str, Stack | Examples] = field(default_factory=dict)
+    """The inputs' columns that are not in the data."""
+    unranked_inputs: Sequence[str] = ()
+    unranked_outputs: Sequence[str] = ()
 
     @classmethod
     def of(
-        cls, files: Mapping[str, bytes], where: str, batch_size: int | None, choice: Choice = _DEFAULT
+        cls,
+        files: Mapping[str, bytes],
+        where: str,
+        batch_size: int | None,
+        choice: Choice = _DEFAULT,
+        outputs: Sequence[str] | None = None,
     ) -> "Scorer":
-        digest = hashlib.sha256(repr(choice).encode())
+        digest = hashlib.sha256(repr(choice.tags).encode())
         for name in sorted(files):
             digest.update(name.encode())
             digest.update(files[name])
-        unpack = functools.partial(_write, files)
-        if MANIFEST in files and choice in (_DEFAULT, Choice(SIGNATURE)):
-            manifest = Manifest.from_bytes(files[MANIFEST], where)
-            inputs = {manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()}
-            outputs, pictures = manifest.outputs, manifest.recipe.pictures
-        else:
-            model = _load(digest.hexdigest(), where, unpack, choice)
-            specs = (
-                ColumnSpec(name, each.dtype, each.shape, allow_nan=True)
-                for name, each in model.inputs.items()
-            )
-            inputs, outputs = {spec.column: with_fill_and_pad(spec, {}, {}) for spec in specs}, model.outputs
-            pictures = {}
-        return cls(digest.hexdigest(), where, unpack, inputs, outputs, batch_size, pictures, choice)
+        scorer = cls(digest.hexdigest(), where, functools.partial(write_files, files), choice, batch_size)
+        if (
+            MANIFEST not in files
+            or choice.signature not in (None, SIGNATURE)
+            or choice.tags not in (None, SERVE)
+        ):
+            return scorer._as_stated(outputs)
+        manifest = Manifest.from_bytes(files[MANIFEST], where)
+        return dataclasses.replace(
+            scorer,
+            inputs={manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()},
+            outputs={name: manifest.outputs[name] for name in _chosen(outputs, list(manifest.outputs))},
+            pictures=manifest.recipe.pictures,
+        )
+
+    def _as_stated(self, wanted: Sequence[str] | None) -> "Scorer":
+        signature = self._signature()
+        outputs = {name: signature.outputs[name] for name in _chosen(wanted, list(signature.outputs))}
+        signature.require_dense(outputs)
+        inputs = {name: tensor for name, tensor in signature.inputs.items() if name not in signature.defaults}
+        if not inputs:
+            raise ModelError(f"Signature {signature.name!r} of {self.where} has no input. Choose another.")
+        takes_one = all(each.shape and each.shape[0] == 1 and len(each.shape) > 1 for each in inputs.values())
+        specs = {}
+        for name, tensor in inputs.items():
+            row = _row_of(tensor, name, self.where, takes_one)
+            specs[name] = with_fill_and_pad(ColumnSpec(name, row.dtype, row.shape, allow_nan=True), {}, {})
+        remedy = " Or leave it out with `outputs`." if len(outputs) > 1 else ""
+        return dataclasses.replace(
+            self,
+            batch_size=1 if takes_one else self.batch_size,
+            inputs=specs,
+            outputs={
+                name: _row_of(each, name, self.where, takes_one, remedy) for name, each in outputs.items()
+            },
+            parsed=signature.parsed,
+            unranked_inputs=[name for name, tensor in inputs.items() if tensor.shape is None],
+            unranked_outputs=[name for name, tensor in outputs.items() if tensor.shape is None],
+        )
+
+    @property
+    def specs(self) -> list[ColumnSpec]:
+        """Of the data's own columns."""
+        made = self.assembled
+        groups = (made[spec.column].specs if spec.column in made else [spec] for spec in self.inputs.values())
+        return [spec for group in groups for spec in group]
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(spec.column for spec in self.inputs.values()))
+        return list(dict.fromkeys(spec.column for spec in self.specs))
+
+    @property
+    def text_columns(self) -> list[str]:
+        return [spec.column for spec in self.specs if spec.dtype == STRING]
 
     @property
     def schema(self) -> pa.Schema:
         """The columns that scoring adds."""
+        names = self.names or (["prediction"] if len(self.outputs) == 1 else self.outputs)
         fields = []
-        for name, output in self.outputs.items():
+        for name, output in zip(names, self.outputs.values(), strict=True):
             kind = _value_type(output.dtype)
             for _ in () if output.shape == (1,) else output.shape:
                 kind = pa.list_(kind)
-            fields.append(pa.field("prediction" if len(self.outputs) == 1 else name, kind))
+            fields.append(pa.field(name, kind))
         return pa.schema(fields)
 
     def score(self, rows: pa.RecordBatch) -> list[pa.Array]:
         """The added columns for these rows."""
         if not rows.num_rows:
             return [pa.array([], field.type) for field in self.schema]
-        model = functools.partial(_checked_call, _load(self.digest, self.where, self.unpack, self.choice))
+        rows = self.with_assembled(rows)
+        model = functools.partial(_checked_call, self._signature(), self.outputs)
         step = self.batch_size or self._rows_per_call(rows)
         if any(spec.varies for spec in self.inputs.values()):
-            used = rows.select(self.columns)
+            used = rows.select(list({spec.column for spec in self.inputs.values()}))
             return self._in_order(list(ListScoring(model, self.inputs, self.outputs, used, step).parts()))
         pieces: dict[str, list[pa.Array]] = {name: [] for name in self.outputs}
         for first in range(0, rows.num_rows, step):
-            batch = rows.slice(first, step)
-            results = model({name: to_numpy(batch[spec.column], spec) for name, spec in self.inputs.items()})
+            results = model(self._arrays(rows.slice(first, step)))
             for name, output in self.outputs.items():
                 pieces[name].append(_to_column(results[name], output, name))
         return [pa.concat_arrays(arrays) for arrays in pieces.values()]
+
+    def with_assembled(self, rows: pa.RecordBatch) -> pa.RecordBatch:
+        for name, recipe in self.assembled.items():
+            rows = rows.append_column(name, recipe.of(rows))
+        return rows
+
+    def with_shapes_seen_in(self, row: pa.RecordBatch) -> "Scorer":
+        arrays = self._arrays(self.with_assembled(row))
+        # A width of 1 makes a scalar, unless it may be the length of this row's list.
+        is_sure = not any(spec.varies and 1 in arrays[name].shape[1:] for name, spec in self.inputs.items())
+        outputs = dict(self.outputs)
+        for name, values in self._signature()(arrays, self.unranked_outputs).items():
+            shape = (1,) if values.shape[1:] == (1,) and is_sure else (None,) * (values.ndim - 1)
+            outputs[name] = Output(outputs[name].dtype, shape)
+        return dataclasses.replace(self, outputs=outputs)
+
+    def _arrays(self, rows: pa.RecordBatch) -> Arrays:
+        return {name: to_numpy(rows[spec.column], spec) for name, spec in self.inputs.items()}
+
+    def _signature(self) -> Signature:
+        """A process loads each model once."""
+        with _loading:
+            if self.digest not in _loaded:
+                _loaded[self.digest] = LoadedModel(self.unpack, self.where, self.choice.tags)
+                if len(_loaded) > _MODELS_KEPT:
+                    _loaded.popitem(last=False)
+            _loaded.move_to_end(self.digest)
+            return _loaded[self.digest].signature(self.choice.signature)
 
     def _in_order(self, parts: list[Part]) -> list[pa.Array]:
         places = np.argsort(np.concatenate([numbers for numbers, _ in parts]))
@@ -123,30 +209,37 @@ class Scorer:
         return max(1, min(_MOST_ROWS_PER_CALL, _VALUES_PER_CALL // values))
 
 
-def _load(digest: str, where: str, unpack: Callable[[Path], None], choice: Choice) -> LoadedModel:
-    """A process loads each model once."""
-    with _loading:
-        if digest not in _loaded:
-            folder = scratch_folder()
-            unpack(folder)
-            _loaded[digest] = LoadedModel(folder, where, choice)
-            if len(_loaded) > _MODELS_KEPT:
-                _loaded.popitem(last=False)
-        _loaded.move_to_end(digest)
-        return _loaded[digest]
+def _chosen(wanted: Sequence[str] | None, known: list[str]) -> Sequence[str]:
+    for name in wanted or ():
+        if name not in known:
+            raise ArgumentError(
+                f"`outputs` names {name!r}, which the model does not give. {nearest(name, known)}"
+            )
+    return wanted or known
 
 
-def _checked_call(model: LoadedModel, inputs: Arrays) -> Arrays:
-    results, count = model(inputs), len(next(iter(inputs.values())))
+def _row_of(tensor: Tensor, name: str, where: str, takes_one: bool, remedy: str = "") -> Output:
+    """A tensor of unknown rank is taken for one value a row."""
+    if tensor.shape is not None and tensor.shape[:1] not in ((None,), (1 if takes_one else None,)):
+        raise ModelError(
+            f"{name!r} of the SavedModel {where} has shape {tensor.shape}, so it cannot take any number "
+            f"of rows. Export it with None as the first axis.{remedy}"
+        )
+    return Output(str(tensor.dtype), (tensor.shape or ())[1:])
+
+
+def _checked_call(signature: Signature, outputs: Mapping[str, Output], inputs: Arrays) -> Arrays:
+    results, count = signature(inputs, outputs), len(next(iter(inputs.values())))
     for name, values in results.items():
+        stated = outputs[name].shape
+        if values.ndim != 1 + len(stated) or (stated == (1,) and values.shape[1] != 1):
+            raise ModelError(
+                f"Output {name!r} has shape {values.shape}, which its signature does not state. "
+                "Export it with a known shape."
+            )
         if len(values) != count:
             raise ModelError(f"Output {name!r} has {len(values)} rows for {count} inputs.")
     return results
-
-
-def _write(files: Mapping[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        Folder(folder).write(name, content)
 
 
 def _value_type(dtype: str) -> pa.DataType:

@@ -5,7 +5,15 @@ from tensorkiln.storage.draft import SUCCESS, Draft, Part, drafting
 from tensorkiln.storage.failures import MissingError
 from tensorkiln.storage.folder import Folder
 from tensorkiln.storage.inputs import InputFile, Paths, find_files, is_paths
-from tensorkiln.storage.saved_models import find_saved_model, is_saved_model, newest_version, versions
+from tensorkiln.storage.output import OutputFile
+from tensorkiln.storage.saved_models import (
+    find_saved_model,
+    is_saved_model,
+    newest_version,
+    read_saved_model,
+    stamp_of,
+    versions,
+)
 from tensorkiln.storage.scratch import scratch_folder
 
 __all__ = [
@@ -16,6 +24,7 @@ __all__ = [
     "Folder",
     "InputFile",
     "MissingError",
+    "OutputFile",
     "Part",
     "Paths",
     "drafting",
@@ -24,6 +33,8 @@ __all__ = [
     "is_paths",
     "is_saved_model",
     "newest_version",
+    "read_saved_model",
     "scratch_folder",
+    "stamp_of",
     "versions",
 ]

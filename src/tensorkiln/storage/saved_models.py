@@ -1,9 +1,16 @@
-"""Finds the SavedModel that a path means."""
+"""Finds the SavedModel that a path means, and reads it whole."""
 
 import os
+from collections.abc import Hashable
 
 from tensorkiln.errors import StorageError
+from tensorkiln.storage.failures import MissingError
 from tensorkiln.storage.folder import Folder
+
+_PARTS = ("saved_model.", "variables/", "assets", "fingerprint")
+# Small, and they hold the checksums of the graph and the weights.
+_CHECKSUMS = ("fingerprint.pb", "variables/variables.index")
+_READS = 3
 
 
 def is_saved_model(folder: Folder) -> bool:
@@ -24,12 +31,43 @@ def find_saved_model(path_or_uri: str | os.PathLike[str] | Folder) -> Folder:
     folder = Folder(path_or_uri)
     if is_saved_model(folder):
         return folder
-    if found := newest_version(folder) or newest_version(folder / "export"):
+    exports = folder / "export"
+    if found := newest_version(folder) or newest_version(exports):
         return found
-    if is_saved_model(folder / "export"):
-        return folder / "export"
+    if is_saved_model(exports):
+        return exports
+    # Each of an Estimator's exporters has a folder of its own.
+    named = [found for name in exports.names() if (found := newest_version(exports / name))]
+    if len(named) == 1:
+        return named[0]
+    if named:
+        choices = " or ".join(each.parent.shown for each in named)
+        raise StorageError(f"{folder.shown} has the exports of several exporters. Pass {choices}.")
     reason = "holds no finished SavedModel" if folder.exists() else "does not exist"
     raise StorageError(
         f"{folder.shown} {reason}. Pass a folder with saved_model.pb, a folder of numbered versions, "
         "or the model_dir of a run that has exported."
     )
+
+
+def stamp_of(model: Folder) -> Hashable:
+    """Changes when the SavedModel is replaced, or while it is copied."""
+    sizes = _sizes(model)
+    return tuple(sizes.items()), tuple(model.read(name) for name in _CHECKSUMS if name in sizes)
+
+
+def read_saved_model(model: Folder) -> dict[str, bytes]:
+    """The files of one version, even if another is taking its place."""
+    for _ in range(_READS):
+        try:
+            before = stamp_of(model)
+            files = {name: model.read(name) for name in _sizes(model)}
+            if stamp_of(model) == before:
+                return files
+        except MissingError:
+            continue
+    raise StorageError(f"The SavedModel {model.shown} is being written. Try again when that has finished.")
+
+
+def _sizes(model: Folder) -> dict[str, int]:
+    return {name: size for name, size in model.sizes().items() if name.startswith(_PARTS)}

@@ -16,6 +16,10 @@ _EMPTY = pa.scalar(b"", pa.large_binary())
 
 
 def encode(batch: pa.RecordBatch, schema: pa.Schema) -> memoryview:
+    return framed(serialised(batch, schema))
+
+
+def serialised(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Array:
     """`schema` has the columns' types as `column_type` gives them."""
     sections: dict[int, list[pa.Array]] = {FIRST: [], SECOND: []}
     for field, column in zip(schema, batch.columns, strict=True):
@@ -31,7 +35,7 @@ def encode(batch: pa.RecordBatch, schema: pa.Schema) -> memoryview:
     )
     if (largest := pc.max(pc.binary_length(messages)).as_py()) > MAX_RECORD_BYTES:
         raise DataError(f"A row makes a record of {largest:,} bytes, and {LIMIT}. Split or drop such rows.")
-    return framed(messages)
+    return messages
 
 
 def _features(field: pa.Field, column: pa.Array) -> pa.Array:

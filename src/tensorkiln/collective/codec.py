@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from tensorkiln.data.dtypes import dtype_name, dtype_named
 from tensorkiln.data.tables import pack, unpack
 from tensorkiln.errors import PeerLostError, WorkerError
 
@@ -118,21 +119,16 @@ class DataCodec:
 
 
 def _dtype_name(dtype: np.dtype) -> str:
-    if dtype.type.__module__ == "ml_dtypes":  # bfloat16 and its kin
-        return f"ml_dtypes.{dtype.name}"
-    if dtype.kind not in _KINDS:
-        raise _refusal(f"An array of {dtype}")
-    return dtype.str
+    if name := dtype_name(dtype, _KINDS):
+        return name
+    raise _refusal(f"An array of {dtype}")
 
 
 def _dtype(name: str) -> np.dtype:
-    if name.startswith("ml_dtypes."):
-        import ml_dtypes
-
-        return np.dtype(getattr(ml_dtypes, name.removeprefix("ml_dtypes.")))
-    if np.dtype(name).kind not in _KINDS:
+    dtype = dtype_named(name)
+    if not dtype_name(dtype, _KINDS):
         raise ValueError(f"{name} is no type of plain values")
-    return np.dtype(name)
+    return dtype
 
 
 def _refusal(what: str) -> WorkerError:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.data.dtypes import dtype_name, dtype_named
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.storage import Folder, MissingError
 
@@ -67,7 +68,7 @@ def read_checkpoint(folder: Folder | str | os.PathLike[str]) -> Checkpoint:
     data = read_arrays(folder, manifest)
     arrays, offset = {}, 0
     for entry in manifest["arrays"]:
-        flat = np.frombuffer(data, _dtype(entry["dtype"]), math.prod(entry["shape"]), offset)
+        flat = np.frombuffer(data, dtype_named(entry["dtype"]), math.prod(entry["shape"]), offset)
         arrays[entry["name"]] = flat.reshape(entry["shape"]).copy()  # Aligned and writable.
         offset += flat.nbytes
     return Checkpoint(manifest["run"], manifest["step"], manifest["state"], arrays)
@@ -121,19 +122,9 @@ def _damaged(folder: Folder, reason: str) -> DamagedError:
 
 
 def _dtype_name(name: str, dtype: np.dtype) -> str:
-    if dtype.type.__module__ == "ml_dtypes":  # bfloat16 and its kin, which NumPy has no code for.
-        return f"ml_dtypes.{dtype.name}"
-    if dtype.kind not in "biufc":
-        raise ArgumentError(f"A checkpoint holds numeric and bool arrays, but {name!r} has dtype {dtype}.")
-    return dtype.str
-
-
-def _dtype(name: str) -> np.dtype:
-    if name.startswith("ml_dtypes."):
-        import ml_dtypes  # Installed with Keras.
-
-        return np.dtype(getattr(ml_dtypes, name.removeprefix("ml_dtypes.")))
-    return np.dtype(name)
+    if stored := dtype_name(dtype, "biufc"):
+        return stored
+    raise ArgumentError(f"A checkpoint holds numeric and bool arrays, but {name!r} has dtype {dtype}.")
 
 
 def _plain(value: object) -> object:

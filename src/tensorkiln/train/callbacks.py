@@ -42,13 +42,7 @@ class Callbacks:
         averages: Averages,
         params: dict[str, Any],
     ) -> None:
-        self._given, self._model, self._ring, self._state, self._averages = (
-            given,
-            model,
-            ring,
-            state,
-            averages,
-        )
+        self._given, self._model, self._ring, self._averages = given, model, ring, averages
         self._running = [each for each in given if ring.rank == 0 or not isinstance(each, _CHIEF_ONLY)]
         self._rates = state.learning_rates
         for callback in self._running:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorkiln.model.graphs import is_from_keras, trace
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
-from tensorkiln.train.resume import FROZEN
+from tensorkiln.train.resume import FROZEN, OPTIMIZER, VOCABULARIES
 from tensorkiln.train.state import optimizers_of
 
 _VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
@@ -34,9 +34,9 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     tables = [table_of(layer) for layer in table_layers(model) if not is_unadapted(layer)]
     identity = {
         "the model": digest(config, type(model).__name__),
-        "the vocabularies that `build` sets": digest(tables),
+        VOCABULARIES: digest(tables),
         FROZEN: digest(*(values.tobytes() for values in read(model.non_trainable_weights))),
-        "the optimizer": ", ".join(type(each).__name__ for each in optimizers.values()),
+        OPTIMIZER: ", ".join(type(each).__name__ for each in optimizers.values()),
         **{
             f"{name}'s {key}": value
             for name, optimizer in optimizers.items()

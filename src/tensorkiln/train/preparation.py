@@ -154,7 +154,6 @@ def _initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> l
     specs = {feature_key(name): spec for name, spec in trainee.recipe.features.items()}
     arrays = {key: tf.constant(sample[key]) for key in specs}
     trainee.inputs(arrays)
-    trainee.is_callable = type(model).call is not keras.Model.call
     stored = Snapshot.from_arrays(start.checkpoint.arrays) if start.checkpoint else None
     adapted = {id(layer) for layer in table_layers(model) if is_unadapted(layer)}
     if stored:

@@ -105,7 +105,6 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     trainee = Trainee(
         model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
     )
-    trainee.is_callable = type(model).call is not keras.Model.call
     trainee.rehearse(feed.sample())
 
     def report(done: int) -> bool:

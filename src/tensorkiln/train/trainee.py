@@ -43,7 +43,7 @@ class Trainee:
         self.model, self.recipe, self.assemble, self.ring = model, recipe, assemble, exchange.ring
         self.lockstep = Lockstep(model, exchange)
         self.metrics = MetricState(model, self.ring, self.lockstep.global_metrics)
-        self.is_callable = True
+        self.is_callable = type(model).call is not keras.Model.call
         """False for a model that only trains, such as a GAN with no `call`."""
         self._say = say
         self._testing: Steps | None = None

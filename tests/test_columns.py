@@ -178,6 +178,21 @@ def test_a_dataset_of_tuples_keeps_its_batches():
         tk.evaluate(result, lambda context: function(context).repeat(), verbose=False)
 
 
+def test_a_datasets_label_never_stands_in_for_a_feature_of_its_name():
+    def build():
+        inputs = {name: keras.Input((1,), name=name) for name in ("a", "label")}
+        model = keras.Model(inputs, layers.Add()(list(inputs.values())) + layers.Dense(1)(inputs["a"]))
+        model.compile(keras.optimizers.SGD(0.0), "mse")
+        return model
+
+    def function(feature):
+        y = np.float32([1, 2])
+        return lambda context: dataset_of(({"a": 0 * y, "label": np.float32(feature)}, y), context, 2)
+
+    refusal("feature named 'label'.*Rename", build, function([5, 7]))
+    assert tk.fit(build, function([1, 2]), **QUICK).metrics["loss"] == 0
+
+
 def test_an_empty_batch_does_not_end_a_dataset():
     def function(context):
         batches = tf.data.Dataset.from_tensor_slices([0, 2, 0, 1])

@@ -13,6 +13,7 @@ from tensorkiln.collective.ring import Ring
 from tensorkiln.data.profile import Profile
 from tensorkiln.data.tables import to_arrow
 from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.model.recipe import feature_key
 from tensorkiln.train.feed import Feed, Piece, Reader, Rows
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns
 
@@ -96,9 +97,22 @@ class DatasetFeed(Feed):
 
     def _batches(self, skip: int = 0) -> Iterator[dict[str, pa.Array]]:
         # A batch that the user has filtered down to no row is no step, and must not look like the end.
-        elements = (each for each in map(_as_columns, self._dataset) if next(iter(each.values())).shape[0])
+        elements = (each for each in map(self._columns, self._dataset) if next(iter(each.values())).shape[0])
         for element in itertools.islice(elements, skip, None):
             yield {name: _column(values) for name, values in element.items()}
+
+    def _columns(self, element: Any) -> dict[str, Any]:
+        """y and the weight take the place of a feature of their name, which is right only if they equal it."""
+        columns = _as_columns(element)
+        x = element[0] if isinstance(element, tuple) and isinstance(element[0], Mapping) else {}
+        for name, feature in x.items():
+            is_replaced = columns[name] is not feature and feature_key(name) in self.specs
+            if is_replaced and not np.array_equal(_flat(feature), _flat(columns[name])):
+                raise DataError(
+                    f"The model reads a feature named {name!r}, but in a dataset of (x, y, weight) tuples that name "
+                    "is taken. Rename the feature, or yield one dict of columns and pass `label`."
+                )
+        return columns
 
 
 class _DatasetReader(Reader):
@@ -127,6 +141,10 @@ def _column(tensor: Any) -> pa.Array:
     if isinstance(tensor, tf.RaggedTensor):
         return pa.LargeListArray.from_arrays(tensor.row_splits.numpy(), _column(tensor.values))
     return to_arrow(tensor.numpy())
+
+
+def _flat(tensor: Any) -> np.ndarray:
+    return np.ravel(getattr(tensor, "flat_values", tensor))
 
 
 def _as_columns(element: Any) -> dict[str, Any]:

@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
-from sessions_v1 import RATE, X, Y, by_hand
+from sessions_v1 import RATE, X, Y, by_hand, line, rows
 
 from tensorkiln.compat import dist_base, model_exporter
-from tensorkiln.errors import ModelError, StorageError
+from tensorkiln.errors import ArgumentError, ModelError, StorageError
 from tensorkiln.graph.events import FileWriter, scalars_in
 from tensorkiln.storage import find_files
 
@@ -121,3 +121,12 @@ def test_an_export_that_cannot_work_is_refused_before_the_first_step(tmp_path):
 
     with pytest.raises(ModelError, match="placeholder 'keep'"):
         dist_base.DistTensorflowRunner(model_fn).run(lambda session, step: True)
+
+
+@pytest.mark.parametrize("below", [".", "log"])
+def test_an_experiment_does_not_train_into_its_export(tmp_path, below):
+    model = line(tmp_path / "out" / below)
+    spec = model_exporter.ModelExportSpec(tmp_path / "out", features=[tf.feature_column.numeric_column("x")])
+    with pytest.raises(ArgumentError, match="Give the export its own"):
+        dist_base.Experiment(model, rows(), rows(32, 1), model_export_spec=spec).run()
+    assert model.latest_checkpoint() is None

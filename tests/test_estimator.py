@@ -2,6 +2,7 @@ import os
 import shutil
 
 import numpy as np
+import pandas as pd
 import pytest
 import tensorflow as tf2
 import tensorflow.compat.v1 as tf
@@ -77,6 +78,12 @@ def test_input_that_runs_out_ends_training_with_a_checkpoint(tmp_path):
     assert weights(line(tmp_path).train(input_fn)) == pytest.approx(by_hand(3), abs=1e-6)
 
 
+def test_a_pandas_frame_is_input(tmp_path):
+    frame = pd.DataFrame({"x": X, "s": X.astype(str), "y": Y}, index=np.arange(32)[::-1])
+    input_fn = estimator.inputs.pandas_input_fn(frame[["x", "s"]], frame["y"], 32, 2, shuffle=False)
+    assert weights(line(tmp_path).train(input_fn)) == pytest.approx(by_hand(2), abs=1e-6)
+
+
 def test_moving_averages_replace_the_variables_for_evaluation(tmp_path):
     model = line(tmp_path / "a", {"decay": 0.5}).train(rows(), steps=2)
     weight, bias = np.array(by_hand(1)) / 4 + np.array(by_hand(2)) / 2
@@ -146,6 +153,9 @@ def test_faults_are_named_and_leave_the_checkpoint(tmp_path):
     [
         (lambda model: model.train(rows(), steps=1, max_steps=1), "not both"),
         (lambda model: model.train(rows(), steps=0), "above 0"),
+        (lambda model: model.train(rows(), steps="10"), "above 0, but it is '10'"),
+        (lambda model: model.train(rows(), max_steps=float("inf")), "above 0, but it is inf"),
+        (lambda model: estimator.inputs.numpy_input_fn(X, Y, 0, shuffle=False), "`batch_size` must"),
         (lambda model: model.train(rows(), hooks=[print]), "SessionRunHooks"),
         (lambda model: model.get_variable_names(), "Train first"),
         (lambda model: next(model.predict(rows(), ["z"])), "'z', which is no prediction"),

@@ -139,6 +139,7 @@ def test_sync_averages_the_workers_gradients_and_an_evaluator_follows(tmp_path):
     )
     results = sorted((json.loads(line) for line in re.findall(r"result (.*)", output)), key=lambda r: r[0])
     assert results == [["evaluator", 6, pytest.approx(by_hand(6), abs=1e-6)], *[["worker", None, None]] * 2]
+    assert "never used" not in output
     assert list((tmp_path / "model/export/final").glob("*/saved_model.pb"))
 
 

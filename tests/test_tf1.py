@@ -25,11 +25,19 @@ tf.gfile.Copy(f"{root}/a/1.txt", f"{root}/a/2.txt")
 with pytest.raises(tf.errors.AlreadyExistsError):
     tf.gfile.Copy(f"{root}/a/1.txt", f"{root}/a/2.txt")
 tf.gfile.Rename(f"{root}/a/2.txt", f"{root}/a/3.txt")
+with pytest.raises(tf.errors.InvalidArgumentError):
+    tf.gfile.Rename(f"{root}/a", f"{root}/a/old")
 assert list(tf.gfile.Open(f"{root}/a/3.txt")) == ["é\\n", "b\\n", "c\\n"]
 assert sorted(tf.gfile.Glob(f"{root}/*/?.txt")) == [f"{root}/a/1.txt", f"{root}/a/3.txt"]
 walked = [(folders, sorted(files)) for _, folders, files in tf.gfile.Walk(root)]
 assert walked == [(["a"], []), ([], ["1.txt", "3.txt"])]
 assert tf.gfile.IsDirectory(f"{root}/a") and tf.gfile.Stat(f"{root}/a/1.txt").length == 7
+for name in ("c/d/d/x", "c/d/y"):
+    tf.gfile.MakeDirs(os.path.dirname(f"{root}/{name}"))
+    tf.gfile.Copy(f"{root}/a/1.txt", f"{root}/{name}")
+with pytest.raises(tf.errors.FailedPreconditionError):
+    tf.gfile.Rename(f"{root}/c/d", f"{root}/c", overwrite=True)
+assert tf.gfile.Exists(f"{root}/c/d/d/x")
 tk.write_tfrecords({"n": [4, 5]}, f"{root}/records")
 
 def everything(dataset):

@@ -11,7 +11,7 @@ from tensorkiln.compat.model_exporter import ModelExportSpec
 from tensorkiln.compat.taas_config import cfg, schedule_of
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.graph import free_loop
-from tensorkiln.graph.export import publish_in_place, require_room, saved_model_files, signature_of
+from tensorkiln.graph.export import publish_in_place, require_apart, saved_model_files, signature_of
 from tensorkiln.graph.mirror import text_of
 from tensorkiln.graph.run import Run, taking_part
 from tensorkiln.storage import Folder
@@ -115,12 +115,7 @@ def _global_step() -> Any:
 
 
 def _check_export(spec: ModelExportSpec) -> None:
-    target, logdir = Folder(text_of(spec.export_dir)), Folder(text_of(cfg.logdir))
-    if f"{logdir.shown}/".startswith(f"{target.shown}/"):
-        raise ArgumentError(
-            f"`export_dir` and the log folder are both in {target.shown}. Give the export its own."
-        )
-    require_room(target)
+    require_apart(spec.export_dir, cfg.logdir)
     inputs, outputs = (
         tf.nest.flatten(dict(group or {}), True) for group in (spec.input_tensors, spec.output_tensors)
     )

@@ -10,11 +10,12 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat.estimator import export
 from tensorkiln.compat.estimator.calling import call_with
-from tensorkiln.compat.estimator.core import Estimator, add_metrics, require_steps
+from tensorkiln.compat.estimator.core import Estimator, add_metrics
+from tensorkiln.compat.estimator.spec import require_steps
 from tensorkiln.compat.model_exporter import ModelExportSpec
 from tensorkiln.compat.taas_config import cfg
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.export import publish_in_place, require_room
+from tensorkiln.graph.export import publish_in_place, require_apart
 from tensorkiln.graph.mirror import text_of
 from tensorkiln.storage import Folder
 
@@ -49,7 +50,7 @@ class Experiment:
         """The chief returns the metrics."""
         spec = self.model_export_spec if cfg.is_chief else None
         if spec:
-            require_room(Folder(text_of(spec.export_dir)))
+            require_apart(spec.export_dir, self.estimator.model_dir)
         listeners = [_Validation(self)] if self.min_eval_frequency else []
         self.estimator.train(self.train_input_fn, self.train_monitors, None, cfg.max_steps, listeners)
         if not cfg.is_chief:

@@ -8,7 +8,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
-from tensorkiln.errors import StorageError
+from tensorkiln.errors import ArgumentError, StorageError
+from tensorkiln.graph.mirror import is_within, text_of
 from tensorkiln.noise import quietly
 from tensorkiln.storage import Folder, is_saved_model, versions
 
@@ -84,8 +85,17 @@ def publish_version(files: Mapping[str, bytes], base: Folder) -> Folder:
     return target
 
 
-def require_room(target: Folder) -> None:
+def require_apart(export_dir: Any, model_dir: Any) -> None:
     """Called before training, so that a bad folder costs none."""
+    target = Folder(text_of(export_dir))
+    if is_within(Folder(text_of(model_dir)), target):
+        raise ArgumentError(
+            f"`export_dir` and the log folder are both in {target.shown}. Give the export its own."
+        )
+    require_room(target)
+
+
+def require_room(target: Folder) -> None:
     names = set(target.names())
     if target.size() is not None or names - _PARTS:
         raise StorageError(

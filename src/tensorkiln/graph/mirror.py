@@ -22,6 +22,10 @@ def text_of(path: Any) -> str:
     return str(path) if isinstance(path, Folder) else os.fsdecode(path)
 
 
+def is_within(inner: Folder, outer: Folder) -> bool:
+    return f"{inner.shown}/".startswith(f"{outer.shown.rstrip('/')}/")
+
+
 def mirror_of(path: Any) -> "Mirror":
     return _mirror(Folder(text_of(path)))
 

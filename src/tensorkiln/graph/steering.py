@@ -62,9 +62,12 @@ class SyncReplicasOptimizer(tf.train.SyncReplicasOptimizer):
         try:
             # The servers outlive a session, and the next must not find its spare tokens and gradients.
             with graph.container(f"turn{steering.turn}"), tf.variable_creator_scope(create_as_usual):
-                return super().apply_gradients(grads_and_vars, global_step, name)
+                update = super().apply_gradients(grads_and_vars, global_step, name)
         finally:
             steering.is_synchronising = False
+        # Only its hook would run this, and TensorFlow logs an error for it at exit.
+        self.ready_for_local_init_op.mark_used()
+        return update
 
     def make_session_run_hook(self, is_chief: bool, num_tokens: int = -1) -> Any:
         hook = super().make_session_run_hook(is_chief, num_tokens)

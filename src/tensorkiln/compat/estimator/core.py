@@ -12,7 +12,13 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat.estimator import calling, serving
 from tensorkiln.compat.estimator.config import RunConfig, schedule_of
-from tensorkiln.compat.estimator.spec import EstimatorSpec, ModeKeys, checked_hooks, metric_operations
+from tensorkiln.compat.estimator.spec import (
+    EstimatorSpec,
+    ModeKeys,
+    checked_hooks,
+    metric_operations,
+    require_steps,
+)
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.graph import hooked_loop
 from tensorkiln.graph.events import FileWriter, summary_of
@@ -29,12 +35,6 @@ WarmStartSettings = namedtuple(
     defaults=(".*", None, None),
 )
 InputFn = Callable[..., Any]
-
-
-def require_steps(**counts: Any) -> None:
-    for name, count in counts.items():
-        if count is not None and not (count > 0 and count == int(count)):
-            raise ArgumentError(f"`{name}` must be a whole number above 0, but it is {count!r}.")
 
 
 class Estimator:

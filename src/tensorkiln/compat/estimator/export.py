@@ -11,6 +11,16 @@ from tensorkiln.compat.refusals import not_offered
 from tensorkiln.errors import ArgumentError
 from tensorkiln.graph.export import signature_of
 
+__all__ = [
+    "ClassificationOutput",
+    "ExportOutput",
+    "PredictOutput",
+    "RegressionOutput",
+    "ServingInputReceiver",
+    "TensorServingInputReceiver",
+    "build_parsing_serving_input_receiver_fn",
+    "build_raw_serving_input_receiver_fn",
+]
 _Receiver = namedtuple("_Receiver", "features receiver_tensors receiver_tensors_alternatives")
 
 

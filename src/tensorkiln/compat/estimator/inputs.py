@@ -6,8 +6,11 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat.estimator.spec import require_steps
 from tensorkiln.compat.refusals import not_offered
 from tensorkiln.errors import ArgumentError
+
+__all__ = ["numpy_input_fn", "pandas_input_fn"]
 
 
 def numpy_input_fn(
@@ -20,6 +23,7 @@ def numpy_input_fn(
     num_threads: int = 1,
 ) -> Callable[[], Any]:
     """There is no queue: `queue_capacity` rows are read ahead, and `num_threads` gather the batches."""
+    require_steps(batch_size=batch_size)
     if not isinstance(shuffle, bool):
         raise ArgumentError(
             "`shuffle` must be given: True for training, and False for evaluation and prediction."

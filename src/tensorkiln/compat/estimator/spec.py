@@ -47,6 +47,16 @@ class EstimatorSpec(_Fields):
         )
 
 
+def require_steps(**counts: Any) -> None:
+    for name, count in counts.items():
+        try:
+            is_fit = count is None or (count > 0 and count == int(count))
+        except (TypeError, OverflowError):
+            is_fit = False
+        if not is_fit:
+            raise ArgumentError(f"`{name}` must be a whole number above 0, but it is {count!r}.")
+
+
 def checked_hooks(name: str, hooks: Any) -> tuple[Any, ...]:
     hooks = (hooks,) if isinstance(hooks, tf.train.SessionRunHook) else tuple(hooks or ())
     for hook in hooks:

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat.estimator.config import TaskType, schedule_of
-from tensorkiln.compat.estimator.core import Estimator, require_steps
+from tensorkiln.compat.estimator.core import Estimator
 from tensorkiln.compat.estimator.exporters import Exporter
-from tensorkiln.compat.estimator.spec import checked_hooks
+from tensorkiln.compat.estimator.spec import checked_hooks, require_steps
 from tensorkiln.errors import ArgumentError
 from tensorkiln.graph.following import checkpoints_as_they_come
 from tensorkiln.graph.team import has_evaluator

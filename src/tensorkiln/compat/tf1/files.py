@@ -13,7 +13,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.errors import StorageError
-from tensorkiln.graph.mirror import text_of
+from tensorkiln.graph.mirror import is_within, text_of
 from tensorkiln.storage import Folder, MissingError
 
 
@@ -108,6 +108,11 @@ def _copy(source: Any, target: Any, overwrite: bool = False) -> None:
 def _rename(source: Any, target: Any, overwrite: bool = False) -> None:
     if _at(source) == _at(target):
         return
+    # The source is deleted after the copy, and must not take any of it along.
+    if is_within(_at(target), _at(source)):
+        raise tf.errors.InvalidArgumentError(None, None, f"{_at(source).shown} cannot be moved into itself.")
+    if is_within(_at(source), _at(target)):
+        raise tf.errors.FailedPreconditionError(None, None, f"{_at(target).shown} holds what is to be moved.")
     if _is_folder(source):
         for name in _at(source).sizes():
             _copy(str(_at(source) / name), str(_at(target) / name), overwrite)

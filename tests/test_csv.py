@@ -83,7 +83,7 @@ def test_windows_1252_is_read_with_a_warning(read):
         ("1,2.5,a\n2,3.5,b\n3,1.5,c\n", "no header"),
         (CLEAN + "Total,1236.75,\n", "a total: line 5"),
         ("a,b,a\n1,2,3\n", "several columns named 'a'"),
-        ('{"a": 1, "b": 2}\n', "JSON"),
+        ("<?xml version='1.0'?>\n<rows/>\n", "XML"),
         (b"PK\x03\x04\x14\0\0\0\x08\0" + bytes(range(256)), "not text"),
         ("\n\n", "empty"),
         ("0\n1.5\n2.5\n", "no header"),

@@ -34,6 +34,7 @@ def csv_of(table):
 WRITERS = {
     "csv": lambda table, path: path.write_bytes(csv_of(table)),
     "csv.gz": lambda table, path: path.write_bytes(gzip.compress(csv_of(table), 1)),
+    "jsonl": lambda table, path: table.to_pandas().to_json(path, orient="records", lines=True),
     "one row group": pq.write_table,
     "row groups": lambda table, path: pq.write_table(table, path, row_group_size=3000),
     "tfrecords": tk.write_tfrecords,

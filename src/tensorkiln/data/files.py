@@ -13,14 +13,17 @@ import pyarrow as pa
 from tensorkiln.data import parquet
 from tensorkiln.data.delimited import DelimitedSet, delimited_set
 from tensorkiln.data.image_files import ImageSet, image_set, is_image
+from tensorkiln.data.json_lines import JsonSet, is_json, json_set
 from tensorkiln.data.nesting import value_dtype
 from tensorkiln.data.pieces import FileSet, Piece
+from tensorkiln.data.text import TextFile
 from tensorkiln.data.tfrecord import is_tfrecord, tfrecord_set
 from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile, Paths, find_files
 
 _PIECES_PER_WORKER = 8
 _UNEVENNESS = 1.1
+_JSON = "JSON Lines"
 _TABLE_LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
@@ -46,7 +49,16 @@ class FileSource:
 
     @property
     def remarks(self) -> Mapping[str, str]:
-        return self.files.remarks if isinstance(self.files, DelimitedSet) else {}
+        return self.files.remarks if isinstance(self.files, DelimitedSet | JsonSet) else {}
+
+    @property
+    def row_count(self) -> int | None:
+        """None for TFRecords, whose rows only reading can count."""
+        if isinstance(self.files, parquet.ParquetSet):
+            return sum(group.rows for group in self.files.groups)
+        if isinstance(self.files, ImageSet):
+            return len(self.files.files)
+        return self.files.rows if isinstance(self.files, DelimitedSet | JsonSet) else None
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
         """Every row, in order."""
@@ -83,7 +95,7 @@ def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
         shared += 1
 
 
-def file_source(paths: Paths) -> FileSource:
+def file_source(paths: Paths, skips_corrupt: bool = False) -> FileSource:
     """The format is told by content, since part files often have no extension."""
     found = find_files(paths)
     for folder in {file.folder for file in found if file.name.endswith(".parquet")}:
@@ -98,13 +110,23 @@ def file_source(paths: Paths) -> FileSource:
     with ThreadPoolExecutor(8) as pool:
         formats = list(pool.map(_format_of, files))
     if 2 * formats.count("an image") > len(files):
-        return FileSource.of(image_set(found))
-    examples = dict(zip(formats, files, strict=True))
+        return FileSource.of(image_set(found, skips_corrupt=skips_corrupt))
+    _require_one_format(dict(zip(formats, files, strict=True)))
+    readers = {"Parquet": parquet.parquet_set, "TFRecord": tfrecord_set, "text": _text_set}
+    return FileSource.of(readers[formats[0]](files))  # type: ignore[operator]
+
+
+def _text_set(files: Sequence[InputFile]) -> FileSet:
+    texts = [TextFile.of(file) for file in files]
+    formats = {_JSON if found else "CSV": text.file for text in texts if (found := is_json(text)) is not None}
+    _require_one_format(formats)
+    return json_set(texts) if _JSON in formats else delimited_set(texts)
+
+
+def _require_one_format(examples: Mapping[str, InputFile]) -> None:
     if len(examples) > 1:
         mix = " and ".join(f"{file.shown} is {name}" for name, file in examples.items())
         raise DataError(f"The files have different formats: {mix}. Name those of one, e.g. with a glob.")
-    readers = {"Parquet": parquet.parquet_set, "TFRecord": tfrecord_set, "text": delimited_set}
-    return FileSource.of(readers[formats[0]](files))  # type: ignore[operator]
 
 
 def image_set_of(source: object) -> ImageSet | None:

@@ -3,7 +3,7 @@
 import codecs
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from tensorkiln.data.delimited.layout import Layout, count_lines, records
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.text import TextFile, changed
 from tensorkiln.errors import DataError
 
 MOST_ROW_BYTES = 64 << 20
@@ -28,6 +28,18 @@ class Block:
     start: int
     size: int
     line: int
+
+
+def read_blocks(text: TextFile, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:
+    """Blocks that follow each other. In a file that cannot seek, the first is at or near its start."""
+    start = blocks[0].start
+    with text.open(start if text.can_seek else 0) as stream:
+        stream.read(0 if text.can_seek else start)
+        for block in blocks:
+            content = stream.read(block.size)
+            if len(content) < block.size:
+                raise changed(text, "it is shorter now")
+            yield block, content
 
 
 @dataclass(frozen=True)
@@ -67,8 +79,8 @@ class Table:
                 if not more:
                     return
 
-    def parse(self, block: Block, content: bytes) -> list[pa.Array]:
-        """Every field's trimmed text, without blank rows and repeats of the header."""
+    def parse(self, block: Block, content: bytes, trims: bool = True) -> list[pa.Array]:
+        """Every field's text, without blank rows and repeats of the header."""
         layout, odd_rows = self.layout, []
 
         def note(row: csv.InvalidRow) -> str:
@@ -98,12 +110,14 @@ class Table:
                 f"{row.expected_columns}: {row.text[:80]!r}. Quote values that hold {layout.delimiter!r}, and "
                 "remove notes and totals below the rows."
             ) from None
-        columns = [pc.utf8_trim_whitespace(column.combine_chunks()) for column in table.columns]
+        written = [column.combine_chunks() for column in table.columns]
+        trimmed = [pc.utf8_trim_whitespace(column) for column in written]
+        columns = trimmed if trims else written
         if len(columns) == 1:  # Here "" is how pandas writes a null, and the name may well be a value.
-            return [columns[0].filter(pc.invert(pc.utf8_is_space(table[0].combine_chunks())))]
-        for unwanted in ([""] * len(columns), layout.names):
-            columns = _without(columns, unwanted)
-        return columns
+            unwanted = pc.utf8_is_space(written[0])
+        else:
+            unwanted = pc.or_(_equal(trimmed, [""] * len(columns)), _equal(trimmed, layout.names))
+        return [column.filter(pc.invert(unwanted)) for column in columns] if unwanted.true_count else columns
 
     def line_of(self, block: Block, content: bytes, place: int, value: str) -> int:
         rows = records(self._tidy(content).decode(), self.layout.delimiter)
@@ -160,10 +174,10 @@ def _place_of(row: bytes, content: bytes) -> int:
     return found.start() if found else 0
 
 
-def _without(columns: list[pa.Array], cells: list[str]) -> list[pa.Array]:
+def _equal(columns: list[pa.Array], cells: list[str]) -> pa.Array:
     matches = pc.equal(columns[0], cells[0])
     for column, cell in zip(columns[1:], cells[1:], strict=True):
         if not matches.true_count:
             break
         matches = pc.and_(matches, pc.equal(column, cell))
-    return [column.filter(pc.invert(matches)) for column in columns] if matches.true_count else columns
+    return matches

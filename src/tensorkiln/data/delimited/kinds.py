@@ -52,7 +52,9 @@ class Evidence:
     has_gap_words: bool = False
     lengths: set[int] = field(default_factory=set)
     is_padded: bool = False
-    """Whether an integer starts with a needless zero."""
+    """Whether a number starts with a needless zero, or an integer with a plus."""
+    is_long: bool = False
+    """Whether a number has more digits before its point than a float is sure to keep."""
     remark: str | None = None
     """Why it is text though it looks like numbers or dates."""
     marked: str | None = None
@@ -76,6 +78,11 @@ class Evidence:
             if re.fullmatch(_PATTERNS[kind], first, re.A)
             and not _matches(values, _PATTERNS[kind]).false_count
         ]
+        if POINT in fitting or COMMA in fitting:
+            odd = values.filter(_matches(values, r"-?(0\d|\d{16}).*"))
+            if len(odd):
+                self.is_padded |= _matches(odd, "-?0.*").true_count > 0
+                self.is_long |= _matches(odd, "-?[1-9].*").true_count > 0
         if INTEGER in fitting:
             self._see_integers(values, where)
             return
@@ -102,7 +109,7 @@ class Evidence:
         """The width to which its integers were written, or None if no width gives their text back."""
         if self.has_gap_words or (self.is_padded and len(self.lengths) > 1):
             return None
-        return max(self.lengths) if self.is_padded else 0
+        return max(self.lengths, default=0) if self.is_padded else 0
 
 
 def settle(columns: list[Evidence], delimiter: str) -> list[str]:

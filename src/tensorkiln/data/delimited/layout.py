@@ -64,8 +64,10 @@ def records(text: str, delimiter: str, most: int | None = None) -> list[Record]:
 
 def layout_of(sample: str, shown: str) -> Layout | None:
     """None for a file with nothing in it."""
-    if re.match(r'\s*(\{\s*"|\[\s*[\[{]|<[?!a-zA-Z][^\n>]*>(?![,;|\t]))', sample):
-        raise DataError(f"{shown} looks like JSON or XML. Pass Parquet, CSV, TSV, TFRecord or image files.")
+    if re.match(r"\s*<[?!a-zA-Z][^\n>]*>(?![,;|\t])", sample):
+        raise DataError(
+            f"{shown} looks like XML. Pass Parquet, CSV, TSV, JSON Lines, TFRecord or image files."
+        )
     stated = re.match(r'"?sep=(.)"?\s*[\r\n]', sample)  # Excel's hint
     delimiter = stated[1] if stated else _delimiter_of(sample)
     if not delimiter.isascii() or delimiter in '"\r':

@@ -4,22 +4,22 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
 
 from tensorkiln.data.delimited import kinds
-from tensorkiln.data.delimited.blocks import Block, QuoteError, Table
+from tensorkiln.data.delimited.blocks import Block, QuoteError, Table, read_blocks
 from tensorkiln.data.delimited.layout import layout_of
 from tensorkiln.data.nesting import listed
 from tensorkiln.data.partitions import Partitions
 from tensorkiln.data.tables import require_unique
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.text import TextFile, changed
 from tensorkiln.errors import DataError
-from tensorkiln.storage import InputFile
 
 _SAMPLE_BYTES = 256 << 10
+_INDEX = "column_1"
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|合计|总计):?", re.I)
 
 
@@ -29,6 +29,8 @@ class Column:
     kind: str
     digits: int | None
     remark: str | None
+    is_padded: bool
+    is_long: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,9 @@ class Scan:
     table: Table
     blocks: Sequence[Block]
     columns: Mapping[str, Column]
+    index: Column | None
+    """A first column with no name, as pandas and R write one."""
+    rows: int
 
 
 @dataclass(frozen=True)
@@ -51,23 +56,21 @@ class DelimitedPiece:
         return sum(block.size for block in self.blocks)
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        text, start = self.table.text, self.blocks[0].start
-        with text.open(start if text.can_seek else 0) as stream:
-            stream.read(0 if text.can_seek else start)
-            for block in self.blocks:
-                content = stream.read(block.size)
-                try:
-                    if len(content) < block.size:
-                        raise pa.ArrowInvalid("it is shorter now")
-                    fields = self.table.parse(block, content)
-                    arrays = [self._column(name, fields) for name in columns]
-                except pa.ArrowInvalid as error:
-                    raise DataError(
-                        f"{self.table.shown} changed while it was read ({error}). Try again."
-                    ) from None
-                yield pa.record_batch(arrays, list(columns))
+        return self.map(
+            lambda fields: pa.record_batch([self.column(n, fields) for n in columns], list(columns))
+        )
 
-    def _column(self, name: str, fields: list[pa.Array]) -> pa.Array:
+    def map(
+        self, convert: Callable[[list[pa.Array]], pa.RecordBatch], trims: bool = True
+    ) -> Iterator[pa.RecordBatch]:
+        for block, content in read_blocks(self.table.text, self.blocks):
+            try:
+                batch = convert(self.table.parse(block, content, trims))
+            except pa.ArrowInvalid as error:
+                raise changed(self.table.text, error) from None
+            yield batch
+
+    def column(self, name: str, fields: list[pa.Array]) -> pa.Array:
         if name not in self.columns:
             return pa.repeat(self.constants[name], len(fields[0])).cast(self.schema.field(name).type)
         column = self.columns[name]
@@ -96,6 +99,20 @@ class DelimitedSet:
         fields = [f.with_type(kinds.TYPES[kinds.TEXT]) if f.name in wanted else f for f in self.schema]
         return dataclasses.replace(self, schema=pa.schema(fields))
 
+    def with_index(self) -> "DelimitedSet":
+        """With the index as a column, if every file has one."""
+        indexes = [scan.index for scan in self.scans if scan.index]
+        if len(indexes) < len(self.scans) or _INDEX in self.schema.names:
+            return self
+        pairs = zip(self.scans, indexes, strict=True)
+        scans = [dataclasses.replace(scan, columns={_INDEX: index, **scan.columns}) for scan, index in pairs]
+        field = pa.field(_INDEX, kinds.common_type(index.kind for index in indexes))
+        return DelimitedSet(scans, self.partitions, self.schema.insert(0, field))
+
+    @property
+    def rows(self) -> int:
+        return sum(scan.rows for scan in self.scans)
+
     @property
     def remarks(self) -> dict[str, str]:
         """For the columns that are text against appearances, the reason."""
@@ -114,8 +131,9 @@ class DelimitedSet:
         return {name: width for name, width in only.items() if width is not None}
 
 
-def delimited_set(files: Sequence[InputFile]) -> DelimitedSet:
-    scans = [scan for file in files if (scan := _scan_file(file))]
+def delimited_set(texts: Sequence[TextFile]) -> DelimitedSet:
+    files = [text.file for text in texts]
+    scans = [scan for text in texts if (scan := _scan_file(text))]
     if not scans:
         raise DataError(f"The data set is empty: {files[0].shown} has no header and no rows.")
     first = scans[0]
@@ -132,19 +150,18 @@ def delimited_set(files: Sequence[InputFile]) -> DelimitedSet:
     return DelimitedSet(scans, partitions, partitions.added_to(pa.schema(fields)))
 
 
-def _scan_file(file: InputFile) -> Scan | None:
-    text = TextFile.of(file)
+def _scan_file(text: TextFile) -> Scan | None:
     with text.open() as stream:
         sample = stream.read(_SAMPLE_BYTES) + stream.readline(16 * _SAMPLE_BYTES)
     head = sample.decode(errors="ignore")
     try:
-        layout = layout_of(head, file.shown)
+        layout = layout_of(head, text.file.shown)
         return _scan(Table(text, layout, backslashes=False)) if layout else None
     except DataError as error:
         if not isinstance(error, QuoteError) and '\\"' not in head:
             raise
         with contextlib.suppress(DataError):
-            layout = layout_of(re.sub(r'\\["\\]', "__", head), file.shown)
+            layout = layout_of(re.sub(r'\\["\\]', "__", head), text.file.shown)
             return _scan(Table(text, layout, backslashes=True)) if layout else None
         raise DataError(str(error)) from None
 
@@ -152,7 +169,7 @@ def _scan_file(file: InputFile) -> Scan | None:
 def _scan(table: Table) -> Scan:
     names = table.layout.names
     evidence = [kinds.Evidence() for _ in names]
-    blocks = []
+    blocks, rows = [], 0
 
     def where(block: Block, content: bytes, place: int, value: str) -> str:
         return f"line {table.line_of(block, content, place, value):,} of {table.shown} has {value[:40]!r}"
@@ -160,16 +177,19 @@ def _scan(table: Table) -> Scan:
     for block, content in table.blocks():
         blocks.append(block)
         fields = table.parse(block, content)
+        rows += len(fields[0])
         for place, column in enumerate(fields):
             evidence[place].see(column, functools.partial(where, block, content, place))
     *above, last = fields[0].to_pylist() or [""] if blocks else [""]
     if above and _TOTAL.fullmatch(last) and last not in above:
         raise DataError(f"The last row is a total: {where(block, content, 0, last)}. Remove that row.")
     settled = kinds.settle(evidence, table.layout.delimiter)
-    found = []
+    found, index = [], None
     for place, (name, kind, seen) in enumerate(zip(names, settled, evidence, strict=True)):
-        # A first column with no name is the index that pandas and R write.
+        described = Column(place, kind, seen.digits, seen.remark, seen.is_padded, seen.is_long)
         if name or (place and kind != kinds.EMPTY):
-            found.append((name or f"column_{place + 1}", Column(place, kind, seen.digits, seen.remark)))
+            found.append((name or f"column_{place + 1}", described))
+        elif kind != kinds.EMPTY:
+            index = described
     require_unique([name for name, _ in found], table.shown)
-    return Scan(table, blocks, dict(found))
+    return Scan(table, blocks, dict(found), index, rows)

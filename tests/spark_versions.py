@@ -16,6 +16,31 @@ MARKED = [
 NAMES = {"spark", "sc", "sessions", "SESSION"}
 SKIPPED_ON_3 = {
     "its package has no Connect server": ["*::test_an_embedded_connect_server"],
+    "the Connect server is Spark 4, and other tests make the same calls of the client": [
+        "test_spark.py::test_shards_are_the_same_*connect*",
+        "test_spark.py::test_fewer_rows_*connect*",
+        "test_spark.py::test_repeated_rows_*connect*",
+        "test_spark.py::test_nulls_*connect*",
+        "test_spark.py::test_failures_leave_*connect*",
+        "test_spark.py::test_unshuffled_rows_*connect*",
+        "test_spark.py::test_executors_that_cannot_reach_the_client_re[cs]*",
+    ],
+    "it is long, and asks nothing of Spark that another test does not": [
+        "test_spark.py::test_repeated_rows_*1000000*",
+        "test_spark.py::test_a_long_job_*",
+        "test_executors.py::test_a_script_with_its_own_layers_*",
+        "test_executors.py::test_two_fits_at_once_*",
+        "test_failures.py::*local*",
+        "test_failures.py::*killed*",
+        "test_files_on_spark.py::test_run_hands_over_*",
+        "test_tfcluster.py::test_inference_serves_*",
+        "test_tfcluster.py::test_a_nodes_failure_*kill*",
+        "test_tfcluster.py::test_roles_*",
+        "test_tfcluster.py::test_nothing_waits_*",
+        "test_tfcluster.py::test_a_worker_that_returns_*",
+        "test_tfcluster.py::test_tensorboard_*",
+        "test_tfos_programs.py::test_keras_2_trains_*",
+    ],
 }
 
 

@@ -11,6 +11,7 @@ import pytest
 from tensorkiln.api import doctor_findings as judge
 from tensorkiln.api.doctor_probes import Devices, Installation, Visit, java_version
 from tensorkiln.cli import main
+from tensorkiln.spark.jobs import summary_of
 
 VERSIONS = {"tensorkiln": "0.1.0", "tensorflow": "2.22.0", "keras": "3.16.0", "numpy": "2.4.6"}
 VERSIONS |= {"pyarrow": "27.0.0", "cloudpickle": "3.1.3", "pyspark": "4.3.0", "tf-keras": "2.22.0"}
@@ -101,6 +102,16 @@ def test_javas_version_is_read(tmp_path, monkeypatch, says, major):
 )
 def test_the_java_that_is_needed_depends_on_spark(pyspark, master, expected):
     assert faults(judge.judge_spark_tools(having(pyspark=pyspark), (11, "java"), master)) == expected
+
+
+def test_java_21_is_too_new_for_spark_3():
+    old, new = (judge.judge_spark_tools(having(pyspark=v), (21, "java"), "local") for v in ("3.5.1", "4.3.0"))
+    assert (faults(old), faults(new)) == (["problem Java: 21 (java)"], [])
+    failure = (
+        "Job aborted due to stage failure\njava.lang.UnsupportedOperationException: "
+        "sun.misc.Unsafe or java.nio.DirectByteBuffer.<init>(long, int) not available\n\tat org.apache.arrow"
+    )
+    assert "Point JAVA_HOME at Java 17" in summary_of(RuntimeError(failure))
 
 
 def test_the_least_versions_are_the_projects():

@@ -7,6 +7,7 @@ from typing import Literal
 
 from tensorkiln.api.doctor_probes import Devices, Installation, Visit
 from tensorkiln.cluster.stage import SAME_PYTHON, python_fault
+from tensorkiln.spark.jobs import JAVA_FOR_SPARK_3
 
 _LEAST = {"tensorflow": "2.22", "keras": "3.16", "numpy": "1.26", "pyarrow": "18", "cloudpickle": "3"}
 _LEAST_SPARK = "3.5"
@@ -65,12 +66,15 @@ def judge_spark_tools(
         yield Finding("problem" if master else "note", "PySpark", _listed(own, ["pyspark"]), remedy)
     least = 8 if pyspark[:1] == (3,) else 17
     text = f"{major} ({detail})" if major else detail
-    if major and major >= least:
-        yield Finding("ok", "Java", text)
-    else:
-        is_needed = master is not None and not master.startswith("sc://")
+    if not major or major < least:
         remedy = f"To start Spark here, install Java {least} or later and set JAVA_HOME."
-        yield Finding("problem" if is_needed else "note", "Java", text, remedy)
+    elif pyspark[:1] == (3,) and major >= 21:
+        remedy = JAVA_FOR_SPARK_3
+    else:
+        yield Finding("ok", "Java", text)
+        return
+    is_needed = master is not None and not master.startswith("sc://")
+    yield Finding("problem" if is_needed else "note", "Java", text, remedy)
 
 
 def judge_executors(driver: Installation, visits: Sequence[Visit]) -> Iterator[Finding]:

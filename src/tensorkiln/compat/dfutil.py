@@ -13,7 +13,7 @@ from tensorkiln.spark.extra import no_pyspark
 try:
     from pyspark.sql import Row, types
 except ModuleNotFoundError as error:
-    raise no_pyspark(__name__, error) from None
+    raise no_pyspark(__name__) from error
 
 __all__ = ["fromTFExample", "infer_schema", "isLoadedDF", "loadTFRecords", "saveAsTFRecords", "toTFExample"]
 loadedDF: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()

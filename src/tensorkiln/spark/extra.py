@@ -7,6 +7,5 @@ class NoPySparkError(TensorkilnError, ModuleNotFoundError):
     """Also an ImportError, for programs that catch one around the import."""
 
 
-def no_pyspark(module: str, error: ModuleNotFoundError) -> NoPySparkError:
-    message = f"{module} needs PySpark ({error}). Install tensorkiln's extra `spark`."
-    return NoPySparkError(message, name=error.name)
+def no_pyspark(module: str) -> NoPySparkError:
+    return NoPySparkError(f"{module} needs PySpark. Install tensorkiln's extra `spark`.", name="pyspark")

@@ -12,6 +12,10 @@ from tensorkiln.spark.session import is_connect
 
 _CANCEL_SECONDS = 10
 _INHERITED_PROPERTIES = ("spark.scheduler.pool",)
+_JAVA_TOO_NEW = "java.nio.DirectByteBuffer.<init>(long, int) not available"
+JAVA_FOR_SPARK_3 = (
+    "Spark 3.5 cannot pass Arrow data on Java 21 or later. Point JAVA_HOME at Java 17, or use Spark 4."
+)
 
 
 class BackgroundJob:
@@ -90,6 +94,7 @@ def reading_data() -> Iterator[None]:
 
 
 def summary_of(error: BaseException) -> str:
-    """A failed job's message without its Java frames."""
+    """A failed job's message without its Java frames, and with the remedy for a Java that is too new."""
     lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
-    return "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]
+    summary = "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]
+    return f"{JAVA_FOR_SPARK_3}\n{summary}" if _JAVA_TOO_NEW in summary else summary

@@ -9,10 +9,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from tensorkiln.cli import doctor, inspect, run
+from tensorkiln.cli import doctor, inspect, predict, run, serve
 from tensorkiln.errors import TensorkilnError
 
-_COMMANDS = (run, doctor, inspect)
+_COMMANDS = (run, predict, serve, doctor, inspect)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -2,9 +2,10 @@
 
 import argparse
 import contextlib
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterator, Mapping
 
-from tensorkiln.errors import ClusterError
+from tensorkiln.errors import ClusterError, TensorkilnError
 
 _FLAGS = {"`workers`": "-n", "gpus=True": "--gpus", "`spark` to train": "--spark to run"}
 
@@ -42,3 +43,16 @@ def in_flags() -> Iterator[None]:
         yield
     except ClusterError as error:
         raise ClusterError(with_flags(str(error))) from None
+
+
+@contextlib.contextmanager
+def reworded(phrases: Mapping[str, str]) -> Iterator[None]:
+    """The same for any of our errors, with a command's own patterns and what replaces them."""
+    try:
+        yield
+    except TensorkilnError as error:
+        message = str(error)
+        for pattern, replacement in phrases.items():
+            message = re.sub(pattern, replacement, message)
+        error.args = (message,)
+        raise

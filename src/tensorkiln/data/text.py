@@ -95,10 +95,6 @@ def open_text(file: InputFile) -> Iterator[IO[bytes]]:
         yield stream
 
 
-def changed(text: TextFile, cause: object) -> DataError:
-    return DataError(f"{text.file.shown} changed while it was read ({cause}). Try again.")
-
-
 def _unmarked_encoding(as_it_is: TextFile) -> str:
     decoder = codecs.getincrementaldecoder("utf-8")()
     try:

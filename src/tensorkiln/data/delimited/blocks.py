@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from tensorkiln.data.delimited.layout import Layout, count_lines, records
-from tensorkiln.data.text import TextFile, changed
+from tensorkiln.data.text import TextFile
 from tensorkiln.errors import DataError
 
 MOST_ROW_BYTES = 64 << 20
@@ -28,6 +28,10 @@ class Block:
     start: int
     size: int
     line: int
+
+
+def changed(text: TextFile, cause: object) -> DataError:
+    return DataError(f"{text.file.shown} changed while it was read ({cause}). Try again.")
 
 
 def read_blocks(text: TextFile, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:

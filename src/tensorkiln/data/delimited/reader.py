@@ -10,12 +10,12 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from tensorkiln.data.delimited import kinds
-from tensorkiln.data.delimited.blocks import Block, QuoteError, Table, read_blocks
+from tensorkiln.data.delimited.blocks import Block, QuoteError, Table, changed, read_blocks
 from tensorkiln.data.delimited.layout import layout_of
 from tensorkiln.data.nesting import listed
 from tensorkiln.data.partitions import Partitions
 from tensorkiln.data.tables import require_unique
-from tensorkiln.data.text import TextFile, changed
+from tensorkiln.data.text import TextFile
 from tensorkiln.errors import DataError
 
 _SAMPLE_BYTES = 256 << 10

@@ -7,11 +7,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.data.delimited.blocks import Block, read_blocks
+from tensorkiln.data.delimited.blocks import Block, changed, read_blocks
 from tensorkiln.data.json_lines.kinds import Evidence, by_key, coerced
 from tensorkiln.data.json_lines.lines import CHECKING, PLAIN, SPELLING, blocks_of, lines_of, parse
 from tensorkiln.data.partitions import Partitions
-from tensorkiln.data.text import TextFile, changed
+from tensorkiln.data.text import TextFile
 from tensorkiln.errors import DataError
 
 _MOST_COLUMNS = 10_000

@@ -32,6 +32,8 @@ def _cells(row: Row, results: Results, failed: set[Side]) -> list[str]:
 
     ours, baseline, goal = values(row.ours), values(row.baseline), row.goal
     medians = [f"{number(median(side))} {row.unit}" if side else "-" for side in (ours, baseline)]
+    if goal is None:
+        return [row.work, row.against, *medians, "-", "-", "-"]
     suffix = f" {row.unit} more" if goal.measure == "excess" else "\N{MULTIPLICATION SIGN}"
     if failed & {row.ours.side, row.baseline.side}:
         ratio, verdict = "-", "FAILED"

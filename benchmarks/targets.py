@@ -50,7 +50,7 @@ class Row:
     unit: str
     ours: Figure
     baseline: Figure
-    goal: Goal
+    goal: Goal | None
 
 
 MLP = Figure(Side("mlp.ours"), "step_ms")
@@ -62,6 +62,7 @@ RECOVERY = Side("recovery.ours")
 READ, TF_DATA = Side("tfrecords.ours_read"), Side("tfrecords.tf_data")
 WRITE, LOOP = Side("tfrecords.ours_write"), Side("tfrecords.example_loop")
 SCALING, TENFOLD = Side("tfrecords.ours_scaling"), Side("tfrecords.ours_scaling_tenfold")
+SERVE, FASTAPI = Side("serving.ours"), Side("serving.fastapi")
 SESSION_STEPS = {
     "`dist_base`": Side("sessions.ours_dist_base"),
     "`Estimator`": Side("sessions.ours_estimator"),
@@ -119,5 +120,10 @@ ROWS = [
         Figure(LIVE_FEED, "rows_per_s"), OLD_FEED, Goal("ratio", "at least", 15)),
     Row("tfcluster", "`run` and `shutdown` of an empty job", "TensorFlowOnSpark", "s",
         Figure(LIVE_FEED, "empty_job_s"), Figure(OLD_FEED.side, "empty_job_s"), Goal("ratio", "at most", 0.5)),
+    *(Row("serve", f"`tensorkiln serve`, {connections}{work}", "a plain FastAPI handler", unit,
+        Figure(SERVE, f"{key}_{count}"), Figure(FASTAPI, f"{key}_{count}"), goal)
+      for count, connections, least in ((32, "32 connections", 3), (1, "1 connection", 1))
+      for key, work, unit, goal in (("per_s", "", "requests/s", Goal("ratio", "at least", least)),
+                                    ("p50", ", p50", "ms", None), ("p99", ", p99", "ms", None))),
 ]
 # fmt: on

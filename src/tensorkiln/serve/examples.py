@@ -1,0 +1,94 @@
+"""Classify and Regress: Examples in, and labelled scores or one number out."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.data.nesting import STRING, listed
+from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.serve.json_tensors import filled_list, to_array
+from tensorkiln.serve.limits import Limits, require_size
+from tensorkiln.serve.refusals import Refusal, brief
+from tensorkiln.serve.service import Service
+
+_OUTPUTS = {"classify": ("classes", "scores"), "regress": ("outputs",)}
+_LISTS = {STRING: "bytes_list", "float32": "float_list", "int64": "int64_list"}
+
+
+def outputs_for(method: str, signature: Signature) -> list[str]:
+    """As in TensorFlow Serving, the tensors' names decide, and not the signature's method."""
+    outputs = [name for name in _OUTPUTS[method] if name in signature.outputs]
+    if not outputs or list(signature.inputs) != ["inputs"] or signature.inputs["inputs"].dtype != STRING:
+        raise Refusal(
+            f"To {method}, a signature must take Examples as 'inputs' and give "
+            f"{' or '.join(map(repr, _OUTPUTS[method]))}. {signature.name!r} takes {listed(signature.inputs)} and "
+            f"gives {listed(signature.outputs)}. Choose another signature, or use predict."
+        )
+    return outputs
+
+
+def examples_of(request: dict[str, Any], signature: Signature, limits: Limits) -> np.ndarray:
+    dtypes = {feature.name: feature.dtype for feature in signature.parsed.get("inputs", ())}
+    context = _example(request.get("context", {}), "'context'", dtypes)
+    given = filled_list(request, "examples")
+    return serialised(
+        [_example(each, f"Example {n}", dtypes) for n, each in enumerate(given)], context, limits
+    )
+
+
+def serialised(examples: Sequence[Any], context: Any, limits: Limits) -> np.ndarray:
+    if not examples:
+        raise Refusal("The request has no examples.")
+    for number, example in enumerate(examples if context.features.feature else ()):
+        if both := [name for name in example.features.feature if name in context.features.feature]:
+            raise Refusal(f"Feature {brief(both[0])} is in both the context and example {number}.")
+    shared = context.SerializeToString()
+    require_size(len(shared) * len(examples), limits, "The context, repeated for each example,")
+    # Messages that are joined are read as one.
+    return np.fromiter((shared + example.SerializeToString() for example in examples), object, len(examples))
+
+
+async def results_of(service: Service, method: str, signature: Signature, examples: np.ndarray) -> Arrays:
+    """For classify, "classes" and "scores" of one shape. For regress, "outputs" with a value for each example."""
+    results = dict(await service.call(signature, {"inputs": examples}, outputs_for(method, signature)))
+    count, shape = len(examples), next(iter(results.values())).shape
+    shapes = [(count,), (count, 1)] if method == "regress" else [(count, *shape[1:2])] * (len(shape) == 2)
+    for name, values in results.items():
+        if values.shape not in shapes or ("float" not in values.dtype.name and name != "classes"):
+            raise Refusal(
+                f"Output {name!r} is {values.dtype} of shape {list(values.shape)}, which does not suit {method} for "
+                f"{count} examples. Use predict."
+            )
+    if method == "regress":
+        return {"outputs": results["outputs"].reshape(count)}
+    classes = results.get("classes", np.full(shape, ""))
+    labels = [
+        each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in classes.flat
+    ]
+    return {
+        "classes": np.array(labels, object).reshape(shape),
+        "scores": results.get("scores", np.zeros(shape)),
+    }
+
+
+def _example(features: Any, what: str, dtypes: Mapping[str, str]) -> Any:
+    if not isinstance(features, dict):
+        raise Refusal(f"{what} must be an object of features, but is {brief(features)}.")
+    example = tf.train.Example()
+    for name, value in features.items():
+        if not name.isprintable():
+            raise Refusal(f"{what} has a feature named {brief(name)}, which is not plain text.")
+        items = [
+            int(item) if type(item) is bool else item for item in (value if type(value) is list else [value])
+        ]
+        dtype = dtypes.get(name) or _dtype_of(items)
+        values = to_array(items, f"{what}'s feature {brief(name)}", dtype).ravel().tolist()
+        getattr(example.features.feature[name], _LISTS[dtype]).value.extend(values)
+    return example
+
+
+def _dtype_of(items: list[Any]) -> str:
+    kinds = set(map(type, items))
+    return "float32" if float in kinds else "int64" if int in kinds else STRING

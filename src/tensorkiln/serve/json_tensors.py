@@ -1,0 +1,184 @@
+"""Tensors as TensorFlow Serving's REST API writes them."""
+
+import base64
+import itertools
+import json
+from typing import Any
+
+import numpy as np
+import orjson
+
+from tensorkiln.data.nesting import STRING, listed
+from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.serve.limits import MOST_AXES
+from tensorkiln.serve.refusals import Refusal, brief
+from tensorkiln.serve.service import require_inputs
+
+_NUMBERS = {int, float}
+_TOO_DEEP = f"is nested more than {MOST_AXES} deep."
+
+
+def parse(body: bytes) -> dict[str, Any]:
+    try:
+        try:
+            request = orjson.loads(body)
+        except orjson.JSONDecodeError:  # It knows neither NaN nor Infinity.
+            request = json.loads(body)
+    except RecursionError:
+        raise Refusal(f"The request {_TOO_DEEP}") from None
+    except ValueError as error:
+        raise Refusal(f"The request is not JSON: {error}.") from None
+    if not isinstance(request, dict):
+        raise Refusal(f"The request must be a JSON object, but is {brief(request)}.")
+    if not isinstance(request.setdefault("signature_name", ""), str):
+        raise Refusal(f"'signature_name' must be a string, but is {brief(request['signature_name'])}.")
+    return request
+
+
+def dump(answer: Any, results: Arrays) -> bytes:
+    """Floats are written as the doubles that they equal, so that any client reads the same value."""
+    if all("float" not in each.dtype.name or np.isfinite(each).all() for each in results.values()):
+        return orjson.dumps(answer)
+    return json.dumps(answer, separators=(",", ":")).encode()
+
+
+def inputs_of(request: dict[str, Any], signature: Signature) -> Arrays:
+    if ("instances" in request) == ("inputs" in request):
+        raise Refusal("The request needs either 'instances' or 'inputs', and not both.")
+    if "instances" in request:
+        given = _by_name(filled_list(request, "instances"), signature)
+    elif _has_names(request["inputs"]):
+        given = {name: value for name, value in request["inputs"].items() if name in signature.inputs}
+        require_inputs(given, signature, "'inputs'")
+    else:
+        given = {_only_input(signature, "'inputs'"): request["inputs"]}
+    return {
+        name: to_array(value, f"Input {name!r}", str(signature.inputs[name].dtype))
+        for name, value in given.items()
+    }
+
+
+def answer_of(request: dict[str, Any], results: Arrays) -> dict[str, Any]:
+    """In the form of the request."""
+    values = {name: to_json(each, name) for name, each in results.items()}
+    if "inputs" in request:
+        return {"outputs": next(iter(values.values())) if len(values) == 1 else values}
+    counts = {each.shape[:1] for each in results.values()}
+    if len(counts) != 1 or () in counts:
+        shapes = {name: list(each.shape) for name, each in results.items()}
+        raise Refusal(
+            f"The outputs have the shapes {shapes}, which make no rows. Use 'inputs', not 'instances'."
+        )
+    if len(values) == 1:
+        return {"predictions": next(iter(values.values()))}
+    return {
+        "predictions": [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+    }
+
+
+def filled_list(request: dict[str, Any], key: str) -> list[Any]:
+    if not isinstance(request.get(key), list) or not request[key]:
+        raise Refusal(
+            f"The request needs {key!r} as a list of at least one, but has {brief(request.get(key))}."
+        )
+    return request[key]
+
+
+def to_array(value: Any, what: str, dtype: str) -> np.ndarray:
+    shape: list[int] = []
+    items = [value]
+    while items and type(items[0]) is list:
+        if len(shape) == MOST_AXES:
+            raise Refusal(f"{what} {_TOO_DEEP}")
+        shape.append(len(items[0]))
+        if len(items) > 1 and (set(map(type, items)) != {list} or len(set(map(len, items))) > 1):
+            raise Refusal(
+                f"{what} has lists of different lengths side by side. Pad them, or send each by itself."
+            )
+        items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
+    try:
+        return _typed(items, what, dtype).reshape(shape)
+    except (OverflowError, FloatingPointError):
+        raise Refusal(f"{what} has a number that {dtype} cannot hold.") from None
+
+
+def to_json(values: np.ndarray, name: str) -> Any:
+    if values.dtype.kind == "c":
+        raise Refusal(f"Output {name!r} is {values.dtype}, which JSON cannot hold. Use gRPC.")
+    if values.dtype != object:
+        return values.tolist()
+    written = np.empty(values.size, object)
+    written[:] = [_from_bytes(each, name.endswith("_bytes")) for each in values.flat]
+    return written.reshape(values.shape).tolist()
+
+
+def _by_name(instances: list[Any], signature: Signature) -> dict[str, list[Any]]:
+    if not _has_names(instances[0]):
+        return {_only_input(signature, "Each of the 'instances'"): instances}
+    names = instances[0].keys()
+    require_inputs(names, signature, "Instance 0")
+    for number, instance in enumerate(instances):
+        if type(instance) is not dict or instance.keys() != names:
+            require_inputs(instance if type(instance) is dict else (), signature, f"Instance {number}")
+            raise Refusal(f"Instance {number} must be an object with {listed(names)}, as instance 0 is.")
+    return {name: [instance[name] for instance in instances] for name in names}
+
+
+def _has_names(value: Any) -> bool:
+    return type(value) is dict and not _is_base64(value)
+
+
+def _is_base64(value: Any) -> bool:
+    return type(value) is dict and len(value) == 1 and type(value.get("b64")) is str
+
+
+def _only_input(signature: Signature, what: str) -> str:
+    names = [name for name in signature.inputs if name not in signature.defaults] or list(signature.inputs)
+    if len(names) != 1:
+        raise Refusal(f"{what} must be an object with the inputs {listed(names)}.")
+    return names[0]
+
+
+def _typed(items: list[Any], what: str, dtype: str) -> np.ndarray:
+    if dtype == STRING:
+        return np.fromiter((_to_bytes(item, what) for item in items), object, len(items))
+    if not any(family in dtype for family in ("float", "int", "bool")) or dtype.startswith("q"):
+        raise Refusal(f"{what} is {dtype}, which JSON cannot hold. Use gRPC.")
+    allowed = _NUMBERS if "float" in dtype else {bool} if dtype == "bool" else {int}
+    if not allowed.issuperset(map(type, items)):
+        wrong = next(item for item in items if type(item) not in allowed)
+        hint = " A missing number is written NaN." if wrong is None and "float" in dtype else ""
+        raise Refusal(f"{what} takes {dtype}, but has {'null' if wrong is None else brief(wrong)}.{hint}")
+    if "float" in dtype:
+        with np.errstate(over="raise"):
+            return np.fromiter(items, np.float64, len(items)).astype(dtype)
+    if (
+        dtype != "bool"
+        and items
+        and not np.iinfo(dtype).min <= min(items) <= max(items) <= np.iinfo(dtype).max
+    ):
+        raise OverflowError
+    return np.fromiter(items, dtype, len(items))
+
+
+def _to_bytes(item: Any, what: str) -> bytes:
+    try:
+        if type(item) is str:
+            return item.encode()
+        if _is_base64(item):
+            text = "".join(item["b64"].split()).rstrip("=")
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+    except ValueError:
+        raise Refusal(f"{what} has {brief(item)}, which is not valid Unicode or base64.") from None
+    raise Refusal(
+        f"""{what} takes strings or {{"b64": ...}}, but has {"null" if item is None else brief(item)}."""
+    )
+
+
+def _from_bytes(content: bytes, is_binary: bool) -> Any:
+    if not is_binary:
+        try:
+            return content.decode()
+        except UnicodeDecodeError:
+            pass
+    return {"b64": base64.b64encode(content).decode()}

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import TensorkilnError
 
 if TYPE_CHECKING:
+    from tensorkiln import ml as ml
     from tensorkiln.api.context import Context
     from tensorkiln.api.evaluate import evaluate
     from tensorkiln.api.fit import fit
@@ -34,6 +35,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # On first use, so that a worker can choose its cores before NumPy starts any thread.
+    if name == "ml":  # Not in __all__, because `import *` must work without PySpark.
+        return importlib.import_module("tensorkiln.ml")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"tensorkiln.api.{name.lower()}"), name)

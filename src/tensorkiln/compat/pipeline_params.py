@@ -8,6 +8,7 @@ from typing import Any
 from pyspark.ml.param import Param, Params, TypeConverters
 
 from tensorkiln.errors import ArgumentError
+from tensorkiln.ml.params import accessors
 
 
 class TFTypeConverters:
@@ -28,15 +29,9 @@ def _input_mode(value: Any) -> int:
 
 def _has(title: str, name: str, convert: Callable[[Any], Any], meaning: str, *bases: type) -> Any:
     """A mixin with the parameter `name`, and `set` and `get` methods for `title`."""
-
-    def set_value(self: Any, value: Any) -> Any:
-        self.set(getattr(self, name), value)
-        return self
-
     members = {
         name: Param(Params._dummy(), name, meaning, convert),
-        f"set{title}": set_value,
-        f"get{title}": lambda self: self.getOrDefault(name),
+        **accessors(title, name),
         "__doc__": meaning,
         "__module__": __name__,
     }

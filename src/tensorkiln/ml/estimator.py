@@ -1,0 +1,210 @@
+"""`KerasEstimator`: `tk.fit` as a Spark ML stage."""
+
+import contextlib
+import functools
+import inspect
+import os
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Self
+
+from pyspark.ml import Estimator
+from pyspark.ml.param import Param
+from pyspark.ml.param.shared import HasLabelCol, HasValidationIndicatorCol, HasWeightCol
+from pyspark.sql import functions as f
+
+from tensorkiln.api.fit import fit, require_build
+from tensorkiln.data.frames import quoted
+from tensorkiln.data.nesting import listed, nearest
+from tensorkiln.data.profile import require_column
+from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.ml.arguments import NAME, NotSaved, from_literals, imported, name_of, to_literals
+from tensorkiln.ml.model import KerasModel
+from tensorkiln.ml.output_types import AUTO, checked_build
+from tensorkiln.ml.params import SharedParams, count, keywords, param, require_frame, with_accessors
+from tensorkiln.ml.persistence import Persistent, passing_folder
+from tensorkiln.ml.slots import Turns, slots_of
+from tensorkiln.storage import Folder
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, require
+
+_BUILD_ARG = "buildArgs."
+_PARAM_FOR = {
+    "features": "featuresCol",
+    "label": "labelCol",
+    "weight": "weightCol",
+    "validation": "validationIndicatorCol",
+    "epochs": "epochs",
+    "batch_size": "batchSize",
+    "workers": "workers",
+    "seed": "seed",
+}
+_REFUSED = {
+    "model_dir": "Set modelDir, in which each fit gets a folder of its own.",
+    "resume": "Each fit of a stage starts afresh. To go on from a model, pass `warm_start`.",
+    "spark": "A stage trains on the Spark of its DataFrame.",
+}
+_turns = Turns()
+
+
+def _build(name: str, value: Any) -> Any:
+    if hasattr(value, "compile"):
+        require_build(value)
+    is_valid = NAME.fullmatch(value) if isinstance(value, str) else callable(value) or value == NotSaved()
+    require(is_valid, name, value, 'a function that returns a compiled Keras model, or its "module:name"')
+    return value
+
+
+def _fit_args(name: str, value: Any) -> dict[str, Any]:
+    arguments = keywords(name, value)
+    known = inspect.getfullargspec(fit).kwonlyargs
+    for key in arguments:
+        if key in _REFUSED:
+            raise ArgumentError(f"`fitArgs` cannot hold {key!r}. {_REFUSED[key]}")
+        if key not in known:
+            raise ArgumentError(f"`fitArgs` holds {key!r}, which tk.fit does not take. {nearest(key, known)}")
+    if arguments.get("export") is False:
+        raise ArgumentError("`fitArgs` cannot hold export=False: a KerasModel is made of the export.")
+    return arguments
+
+
+def _path(name: str, value: Any) -> str:
+    require(isinstance(value, str | os.PathLike), name, value, "a path or a URI")
+    return os.fspath(value)
+
+
+@with_accessors
+class KerasEstimator(
+    Estimator, SharedParams, HasLabelCol, HasWeightCol, HasValidationIndicatorCol, Persistent
+):
+    """Trains the compiled Keras model that `build(**buildArgs)` returns. docs/pipelines.md has every parameter."""
+
+    __module__ = "tensorkiln.ml"  # A saved stage names its class.
+
+    build = param("build", 'a function that returns a compiled Keras model, or its "module:name".', _build)
+    buildArgs = param("buildArgs", "keyword arguments of build. buildArg(name) is one of them.", keywords)
+    fitArgs = param("fitArgs", "further keyword arguments of tk.fit.", _fit_args)
+    epochs = param("epochs", "passes over the data. With none, and no max_steps in fitArgs, one.", count)
+    batchSize = param("batchSize", "rows in a step, over all workers.", count)
+    workers = param("workers", "processes that train, each in a task slot.", count)
+    seed = param("seed", "random seed.", functools.partial(count, least=0))
+    modelDir = param("modelDir", "where each fit keeps its run, in a new folder.", _path)
+
+    def __init__(self, **params: Any) -> None:
+        super().__init__()
+        self._setDefault(build=None, buildArgs={}, fitArgs={}, epochs=None, batchSize=DEFAULT_BATCH_SIZE)
+        self._setDefault(workers=1, seed=0, modelDir=None, outputType=AUTO)
+        self.setParams(**params)
+
+    def buildArg(self, name: str) -> Param:
+        """One entry of `buildArgs` as a parameter of its own, for a grid."""
+        return Param(self, f"{_BUILD_ARG}{name}", f"the argument {name} of build.")
+
+    def __getattr__(self, name: str) -> Any:
+        # A validator that is being loaded finds its grid's parameters as attributes.
+        if not name.startswith(_BUILD_ARG):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return self.buildArg(name.removeprefix(_BUILD_ARG))
+
+    def set(self, param: Param, value: Any) -> None:
+        if self._is_build_arg(param):
+            self.setBuildArgs(self.getBuildArgs() | {param.name.removeprefix(_BUILD_ARG): value})
+        else:
+            super().set(param, value)
+
+    def copy(self, extra: Mapping[Param, Any] | None = None) -> Self:
+        copied = super().copy(extra)
+        for each, value in (extra or {}).items():
+            if self._is_build_arg(each):
+                copied.set(each, value)
+        return copied
+
+    def _is_build_arg(self, param: Param) -> bool:
+        return param.parent == self.uid and param.name.startswith(_BUILD_ARG)
+
+    def _fit(self, dataset: Any) -> KerasModel:
+        require_frame(dataset)
+        if dataset.isStreaming:
+            raise ArgumentError(
+                "A streaming DataFrame has no end, so it cannot be trained on. Pass a static one."
+            )
+        self._require_whole()
+        build, arguments = self._bound_build(), self._fit_arguments()
+        if self._value("validationIndicatorCol"):
+            dataset, arguments["validation"] = _split(dataset, self.getValidationIndicatorCol())
+        workers = count("workers", arguments["workers"] or 1)
+        with _turns.holding(workers, slots_of(dataset.sparkSession)), self._run_folder() as folder:
+            model = KerasModel(model=fit(build, dataset, model_dir=folder, **arguments))
+        model.runDir = folder if self.getModelDir() else None
+        # As with Spark's own stages, a map of this stage's parameters then applies to the model too.
+        return self._copyValues(model._resetUid(self.uid))
+
+    def _require_whole(self) -> None:
+        if self.getBuild() == NotSaved():
+            raise ArgumentError(
+                "This estimator was saved without `build`, which had no name to import it by. Call setBuild. "
+                "A function at the top of a module other than the script is saved by its name."
+            )
+        for name in ("buildArgs", "fitArgs"):
+            if lost := [key for key, value in self.getOrDefault(name).items() if isinstance(value, NotSaved)]:
+                raise ArgumentError(
+                    f"This estimator was saved without {listed(lost)} of `{name}`, because only literals are "
+                    f"saved. Set `{name}` again."
+                )
+
+    def _bound_build(self) -> Callable[[], Any]:
+        build, arguments = self.getBuild(), self.getBuildArgs()
+        if build is None:
+            raise ArgumentError(
+                "KerasEstimator needs `build`: a function that returns a compiled Keras model."
+            )
+        build = imported(build) if isinstance(build, str) else build
+        try:
+            with contextlib.suppress(ValueError):  # a callable with no signature to look at
+                inspect.signature(build).bind(**arguments)
+        except TypeError as error:
+            raise ArgumentError(
+                f"`build` cannot be called with the `buildArgs` {listed(arguments)}: {error}."
+            ) from None
+        return functools.partial(checked_build, build, arguments, self.getOutputType())
+
+    def _fit_arguments(self) -> dict[str, Any]:
+        given = self.getFitArgs()
+        for key, name in _PARAM_FOR.items():
+            if key in given and self.isSet(name):
+                raise ArgumentError(f"`{name}` is set, and `fitArgs` holds {key!r} too. Drop one of them.")
+        return {key: self._value(name) for key, name in _PARAM_FOR.items()} | given
+
+    def _value(self, name: str) -> Any:
+        """To Spark ML, a column named "" is no column."""
+        value = self.getOrDefault(name) if self.isDefined(name) else None
+        return None if value == "" else value
+
+    @contextlib.contextmanager
+    def _run_folder(self) -> Iterator[str]:
+        """A new one each time, since a fold that resumed another would have seen its own test rows."""
+        if self.getModelDir():
+            yield str(Folder(self.getModelDir()) / (time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(6)))
+        else:
+            with passing_folder() as folder:
+                yield str(folder)
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, bytes]]:
+        params = self._set_params()
+        encoders: dict[str, Any] = {"build": name_of, "buildArgs": to_literals, "fitArgs": to_literals}
+        state = {name: encode(params.pop(name)) for name, encode in encoders.items() if name in params}
+        return params, state, {}
+
+    @classmethod
+    def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Self:
+        params = {name: from_literals(state[name]) for name in ("buildArgs", "fitArgs") if name in state}
+        return cls(build=state["build"] or NotSaved() if "build" in state else None, **params)
+
+
+def _split(dataset: Any, indicator: str) -> tuple[Any, Any]:
+    """The rows to train on, which include those where the indicator is null, and the rows to validate on."""
+    require_column(indicator, dataset.columns, {})
+    if (kind := dataset.schema[indicator].dataType.simpleString()) != "boolean":
+        raise DataError(f"validationIndicatorCol {indicator!r} is of type {kind}. Cast it to boolean.")
+    validates = f.col(quoted(indicator)).eqNullSafe(True)
+    return dataset.where(~validates).drop(indicator), dataset.where(validates).drop(indicator)

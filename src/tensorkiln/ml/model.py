@@ -1,0 +1,160 @@
+"""`KerasModel`: `tk.predict` as a Spark ML stage."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from pyspark.ml import Model
+from pyspark.sql import functions as f
+from pyspark.sql.types import ArrayType, NumericType
+
+from tensorkiln.api.predict import predict
+from tensorkiln.api.result import Location, Result, saved_model_of
+from tensorkiln.data.nesting import listed
+from tensorkiln.errors import ArgumentError, DataError, ModelError
+from tensorkiln.ml.columns import spark_columns
+from tensorkiln.ml.output_types import TENSORS, description_in, resolved
+from tensorkiln.ml.params import SharedParams, count, param, require_frame, with_accessors
+from tensorkiln.ml.persistence import Persistent, passing_folder
+from tensorkiln.model.loader import write_files
+from tensorkiln.model.manifest import GRAPH, MANIFEST
+from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.storage import Folder
+from tensorkiln.train.settings import names_in, require, selection_of
+
+_ADDED = ("rawPredictionCol", "probabilityCol", "predictionCol")
+
+
+@dataclass(frozen=True, repr=False)
+class _Export:
+    files: Mapping[str, bytes]
+    where: str
+
+
+def _name(name: str, value: Any) -> str:
+    require(value and isinstance(value, str), name, value, "a name")
+    return value
+
+
+@with_accessors
+class KerasModel(Model, SharedParams, Persistent):
+    """Scores with any SavedModel, which it reads now and keeps. docs/pipelines.md has every parameter."""
+
+    __module__ = "tensorkiln.ml"  # A saved stage names its class.
+
+    signature = param("signature", "the signature to call.", _name)
+    features = param("features", "the columns that feed the model, as tk.predict takes them.", selection_of)
+    outputs = param("outputs", "the outputs to compute, as tk.predict takes them.", selection_of)
+    scoringBatchSize = param("scoringBatchSize", "rows in a call of the model.", count)
+
+    history: dict[str, list[Any]]
+    """For each metric of training, a value per epoch. Empty for a model that was given by its path."""
+    runDir: str | None = None
+    """The folder in an estimator's `modelDir` that trained it."""
+
+    def __init__(self, *, model: Result | Location, **params: Any) -> None:
+        super().__init__()
+        self._setDefault(
+            signature=None, features=None, outputs=None, scoringBatchSize=None, outputType=TENSORS
+        )
+        self.setParams(**params)
+        self._export = model if isinstance(model, _Export) else _Export(*saved_model_of(model))
+        self.history = model.history if isinstance(model, Result) else {}
+
+    def export(self, path: Location) -> str:
+        """Writes the SavedModel into `path`, which must be new or empty. Returns where it is."""
+        files, target = self._export.files, Folder(path)
+        target.publish(files, last=GRAPH if GRAPH in files else f"{GRAPH}txt")
+        return str(target)
+
+    def _transform(self, dataset: Any) -> Any:
+        require_frame(dataset)
+        outputs, choice = self.getOutputs(), Choice(self.getSignature())
+        wanted = list(outputs) if isinstance(outputs, Mapping) else names_in(outputs)
+        scorer = Scorer.of(self._export.files, self._export.where, None, choice, wanted or None)
+        if self.getOutputType() != TENSORS:
+            return self._with_spark_columns(dataset, scorer)
+        if len(scorer.outputs) > 1 or isinstance(outputs, Mapping):
+            self._names([], dataset, "its outputs are several, or are named by `outputs`")
+            return self._scored(dataset, scorer, outputs)
+        (name,) = self._names(["predictionCol"], dataset, 'its outputType is "tensors"').values()
+        return self._scored(dataset, scorer, dict.fromkeys(scorer.outputs, name))
+
+    def _with_spark_columns(self, dataset: Any, scorer: Scorer) -> Any:
+        if isinstance(self.getOutputs(), Mapping):
+            raise ArgumentError(
+                f"With outputType={self.getOutputType()!r}, predictionCol and probabilityCol name the new columns. "
+                "Give `outputs` only the name of an output."
+            )
+        hidden = {name: f"output_{secrets.token_hex(8)}" for name in scorer.outputs}
+        scored = self._scored(dataset, scorer, hidden)
+        shapes = [_shape(name, scorer, scored.schema[column].dataType) for name, column in hidden.items()]
+        output_type = resolved(self.getOutputType(), description_in(self._export.files), shapes)
+        (output,), width = hidden.values(), (*shapes[0], 1)[0]
+        made = spark_columns(f.col(output), output_type, width)
+        # VectorAssembler needs a vector's size to take it from a stream.
+        size = {"ml_attr": {"num_attrs": max(width, 2)}}
+        added = [
+            made[key].alias(name, metadata={} if key == "predictionCol" else size)
+            for key, name in self._names(list(made), dataset, "it is a regression").items()
+        ]
+        return scored.select("*", *added).drop(output)
+
+    def _names(self, made: list[str], dataset: Any, why_no_more: str) -> dict[str, str]:
+        """The new columns' names, by parameter. As in Spark's own stages, "" leaves one out."""
+        for key in _ADDED:
+            if key not in made and self.isSet(key) and self.getOrDefault(key):
+                raise ArgumentError(f"`{key}` is set, but the model makes no such column: {why_no_more}.")
+        names = {key: self.getOrDefault(key) for key in made if self.getOrDefault(key)}
+        if made and not names:
+            raise ArgumentError(f"The model would add no column. Give a name to one of {listed(made)}.")
+        taken = {name.lower() for name in dataset.columns}  # Spark does not tell names apart by case.
+        for key, name in names.items():
+            if name.lower() in taken:
+                raise DataError(f"`{key}` is {name!r}, which is already a column. Set it to another name.")
+            taken.add(name.lower())
+        return names
+
+    def _scored(self, dataset: Any, scorer: Scorer, outputs: Any) -> Any:
+        features = self._features(scorer, dataset.columns)
+        # `predict` has read the folder when it returns.
+        with passing_folder() as folder:
+            write_files(self._export.files, folder)
+            chosen = {"signature": self.getSignature(), "features": features, "outputs": outputs}
+            return predict(folder, dataset, batch_size=self.getScoringBatchSize(), **chosen)
+
+    def _features(self, scorer: Scorer, columns: list[str]) -> Any:
+        if self.isSet("features") and self.isSet("featuresCol"):
+            raise ArgumentError("`features` and `featuresCol` are both set. Clear one of them.")
+        if self.isSet("features") or self.isSet("featuresCol"):
+            return self.getFeatures() or self.getFeaturesCol() or None
+        # An export of ours knows its columns. Another's only input has whatever name TensorFlow gave it.
+        is_unmatched = len(scorer.columns) == 1 and scorer.columns[0] not in columns and not scorer.parsed
+        is_foreign = MANIFEST not in self._export.files
+        return (
+            self.getFeaturesCol()
+            if is_foreign and is_unmatched and self.getFeaturesCol() in columns
+            else None
+        )
+
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, bytes]]:
+        return self._set_params(), {"history": self.history}, self._export.files
+
+    @classmethod
+    def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Self:
+        export: Any = _Export(files, f"in {path}")
+        model = cls(model=export)
+        model.history = state["history"]
+        return model
+
+
+def _shape(name: str, scorer: Scorer, kind: Any) -> tuple[Any, ...]:
+    """Of an output in a row, given the type of its column."""
+    is_array = isinstance(kind, ArrayType)
+    if not isinstance(kind.elementType if is_array else kind, NumericType | ArrayType):
+        raise ModelError(
+            f"Output {name!r} is of type {kind.simpleString()}, and Spark's `prediction` is a number. "
+            'Choose another with `outputs`, or set outputType="tensors".'
+        )
+    return scorer.outputs[name].shape or ((None,) if is_array else ())

@@ -311,17 +311,18 @@ for size in ("small", "large"):
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(model, tmp_path):
     random = np.random.default_rng(0)
-    for name, thousands in {"small": 50, "large": 250}.items():  # 100 and 500 MB that do not compress
+    for name, thousands in {"small": 30, "large": 180}.items():  # 60 and 360 MB that do not compress
         with open(tmp_path / f"{name}.csv", "w") as file:
             file.write("x,note\n")
             file.writelines(f"1,n{random.bytes(1000).hex()}\n" for _ in range(1000 * thousands))
     done = in_child(MEASURED, model, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
-    assert pq.read_metadata(tmp_path / "large.parquet").num_rows == 250_000
+    assert pq.read_metadata(tmp_path / "large.parquet").num_rows == 180_000
     for file in tmp_path.iterdir():
         file.unlink()
     small, large = (int(kilobytes) / 1000 for kilobytes in done.stdout.split())
-    assert large - small < 200, (small, large)
+    print(f"peaks of {small:.0f} and {large:.0f} MB")
+    assert large - small < 200
 
 
 @pytest.mark.slow

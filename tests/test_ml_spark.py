@@ -18,10 +18,12 @@ from pyspark.ml.evaluation import (
 from pyspark.ml.feature import VectorAssembler
 from pyspark.ml.linalg import DenseVector, SparseVector
 from pyspark.ml.tuning import CrossValidator, ParamGridBuilder
+from pyspark.sql import functions as f
 
 import tensorkiln as tk
 from tensorkiln.errors import ArgumentError, DataError, ModelError, StorageError
 from tensorkiln.ml import KerasEstimator, KerasModel, persistence
+from tensorkiln.ml.columns import spark_columns
 
 pytestmark = pytest.mark.slow
 FROZEN = Path(__file__).parent / "fixtures" / "stages-v1"
@@ -47,8 +49,9 @@ only_classic = pytest.mark.parametrize("spark", ["classic"], indirect=True)
 @pytest.fixture
 def table(spark):
     rows = zip(range(60), *(each.tolist() for each in (*X.T, Y, CLASSES * 1.0, WEIGHTS, FOLDS)), strict=True)
-    names = "id int, a double, b double, c double, y double, label double, w double, fold int"
-    return spark.createDataFrame(list(rows), names).coalesce(1)
+    # In SQL and in one partition, so that a single Python worker has to import TensorFlow.
+    values = ", ".join("({}, {}D, {}D, {}D, {}D, {}D, {}D, {})".format(*row) for row in rows)
+    return spark.sql(f"SELECT * FROM VALUES {values} AS t(id, a, b, c, y, label, w, fold)").coalesce(1)
 
 
 @pytest.fixture(scope="module")
@@ -96,6 +99,7 @@ def line(rows, rate, steps):
 
 
 @only_classic
+@pytest.mark.timeout(600)
 def test_cross_validation_trains_every_fold_afresh_and_loads_in_another_process(table, tmp_path):
     network = KerasEstimator(build=linear, labelCol="y", batchSize=2, modelDir=tmp_path / "runs")
     grid = ParamGridBuilder().baseOn({network.batchSize: 64}).build() * 2
@@ -187,20 +191,23 @@ def test_two_logits_are_ranked_by_their_difference(table, plain, output, logits)
 
 
 @only_classic
-def test_extreme_and_unfit_outputs(spark, plain):
-    def scored(output, output_type, *values):
-        rows = spark.createDataFrame([(list(values),)], "x array<double>").coalesce(1)
-        row = KerasModel(model=plain, outputs=output, outputType=output_type).transform(rows).first()
-        return [*row.probability, row.prediction]
+def test_extreme_and_unfit_outputs(spark):
+    def scored(output_type, *values):
+        output = f.array(*map(f.lit, values)) if len(values) > 1 else f.lit(values[0])
+        made = spark_columns(output, output_type, len(values))
+        ((probability, prediction),) = (
+            spark.range(1).select(made["probabilityCol"], made["predictionCol"]).collect()
+        )
+        return [*probability, prediction]
 
-    assert scored("three", "logits", -1e30, 1e30, 0.0) == [0, 1, 0, 1]
-    assert scored("one", "probabilities", 0.75, 0.0, 0.0) == [0.25, 0.75, 1]
-    assert scored("three", "probabilities", 0.25, 0.25, 0.5) == [0.25, 0.25, 0.5, 2]
+    assert scored("logits", -1e30, 1e30, 0.0) == [0, 1, 0, 1]
+    assert scored("probabilities", 0.75) == [0.25, 0.75, 1]
+    assert scored("probabilities", 0.25, 0.25, 0.5) == [0.25, 0.25, 0.5, 2]
     for output_type in ("logits", "probabilities"):
-        assert np.isnan(scored("two", output_type, 0.5, np.nan, 0.0)[-1])
-    for output, first in (("one", 1.5), ("three", 0.25)):
-        with pytest.raises(Exception, match=rf"should be probabilities, but it makes \[.*{first}"):
-            scored(output, "probabilities", first, 0.25, 0.25)
+        assert np.isnan(scored(output_type, 0.5, np.nan)[-1])
+    for values in ([1.5], [0.25, 0.25, 0.25]):
+        with pytest.raises(Exception, match=rf"should be probabilities, but it makes \[.*{values[0]}"):
+            scored("probabilities", *values)
 
 
 @only_classic

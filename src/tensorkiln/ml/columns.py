@@ -21,9 +21,10 @@ def spark_columns(output: Any, output_type: str, width: int) -> dict[str, Any]:
         probability = _softmax(f.array(f.lit(0.0), values) if width == 1 else values)
     else:
         raw = probability = _checked(f.array(1 - values, values) if width == 1 else values)
-    # Spark sorts NaN above all numbers, which would make a class of it.
     top = f.array_max(raw)
-    prediction = f.when(f.isnan(top), top).otherwise(f.array_position(raw, top) - 1)
+    position = f.call_function("array_position", raw, top)  # PySpark 3.5's own function takes no column
+    # Spark sorts NaN above all numbers, which would make a class of it.
+    prediction = f.when(f.isnan(top), top).otherwise(position - 1)
     return {
         "rawPredictionCol": array_to_vector(raw),
         "probabilityCol": array_to_vector(probability),

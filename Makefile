@@ -42,11 +42,11 @@ $(BIN)/python:
 	$(INSTALL) '.[spark,serve,legacy,plot,examples,dev]'
 	touch $@ .venv/.demo
 
-# PySpark 3.5 in front of .venv's packages. Their metadata must allow it, as for a user who asks pip for 3.5.
+# PySpark 3.5 in front of .venv's packages. The last pip only checks that the extra `spark` allows that mix.
 .venv-spark35/.ready: .venv/.everything
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
-	grep -v '^pyspark==' constraints.txt > $(@D)/constraints.txt
-	$(@D)/bin/python -m pip install --quiet --constraint $(@D)/constraints.txt --editable '.[spark]' 'pyspark==3.5.*'
+	$(@D)/bin/python -m pip install --quiet 'pyspark==3.5.*'
+	$(@D)/bin/python -m pip install --quiet --no-index 'tensorkiln[spark]' 'pyspark==3.5.*'
 	touch $@

@@ -102,13 +102,11 @@ def test_an_install_runs_the_readmes_first_example(origin, wheel, repository, tm
     example = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.DOTALL | re.MULTILINE)
     job = drivers.write(tmp_path / "work" / "job.py", example[1])
     out = environment.run("python", job, cwd=job.parent, java=True).stdout
-    assert float(re.search(r"'val_loss': ([^,}]+)", out)[1]) < 0.01  # the label's variance is 0.049
     assert re.search(r"\| *prediction\|", out)
-    (export,) = job.parent.rglob("saved_model.pb")
-    assert (
-        "prediction"
-        in environment.run("tensorkiln", "inspect", export.parent, cwd=tmp_path, java=True).stdout
-    )
+    shown = environment.run("tensorkiln", "inspect", "runs/first", "--json", cwd=job.parent, java=True)
+    run = json.loads(shown.stdout)
+    assert run["workers"] == 2 and run["exports"]
+    assert run["metrics"]["loss"] < 0.01  # the label's variance is 0.049
 
     assert_only_its_copy_ran(environment)
     in_tasks = {name for _, words, name, _ in environment.imports() if "pyspark.daemon" in words}

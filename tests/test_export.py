@@ -17,6 +17,9 @@ from oracle import QUICK, refusal, rows
 
 import tensorkiln as tk
 from tensorkiln.api import launch
+from tensorkiln.api.evaluate import _paired_labels
+from tensorkiln.data.convert import ColumnSpec
+from tensorkiln.model.recipe import Recipe
 
 pytestmark = pytest.mark.usefixtures("warm")
 FROZEN = Path(__file__).parent / "fixtures" / "export-v1"
@@ -186,3 +189,9 @@ def test_what_cannot_be_exported_is_refused_before_training(tmp_path):
     given = {"label": "y", "transform": through_python, "export": "last", "model_dir": tmp_path}
     refusal("calls Python.*export=False", lambda: around(Doubling()), rows(), **given)
     assert not list(tmp_path.glob("checkpoints/*"))
+
+
+def test_renamed_labels_are_paired_by_output_and_not_by_order():
+    first, second = ColumnSpec("a", "float32", fill=1), ColumnSpec("b", "float32", fill=2)
+    recipe = Recipe({}, (), "single", False, (), {"one": (first,), "two": (second,)}, "dict", None)
+    assert _paired_labels({"two": "y", "one": "x"}, recipe) == [("y", second), ("x", first)]

@@ -117,6 +117,15 @@ def test_folders_that_would_be_misread_are_refused(tmp_path):
         file_source(tmp_path)
 
 
+@pytest.mark.parametrize("named", ["", "table/day=1", "table/day=1/a.parquet"])
+def test_a_delta_table_is_refused_from_above_and_below(tmp_path, named):
+    for folder in ("table/day=1", "table/_delta_log"):
+        (tmp_path / folder).mkdir(parents=True)
+    pq.write_table(numbers(3), tmp_path / "table/day=1/a.parquet")
+    with pytest.raises(DataError, match="table is a Delta Lake"):
+        file_source(tmp_path / named)
+
+
 def zip_model():
     x, code = keras.Input((1,), name="x"), keras.Input((1,), dtype="string", name="zip")
     hot = keras.layers.StringLookup(vocabulary=["02134", "90210"], output_mode="one_hot")(code)

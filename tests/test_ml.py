@@ -19,8 +19,9 @@ import tensorkiln as tk
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.ml import KerasEstimator, KerasModel
 from tensorkiln.ml.arguments import NotSaved, from_literals, name_of, to_literals
-from tensorkiln.ml.output_types import _described, checked_build, resolved
+from tensorkiln.ml.output_types import checked_build, resolved
 from tensorkiln.ml.slots import Turns
+from tensorkiln.model.export import architecture
 
 ROOT = Path(__file__).parents[1]
 EXPORT = ROOT / "tests" / "fixtures" / "export-v1"
@@ -179,7 +180,7 @@ SPARSE = functools.partial(losses.SparseCategoricalCrossentropy, from_logits=Tru
     ],
 )
 def test_the_loss_says_what_the_output_means(build, width, expected):
-    assert resolved("auto", _described(checked_build(build, {}, "auto")), [(width,)]) == expected
+    assert resolved("auto", architecture(checked_build(build, {}, "auto")), [(width,)]) == expected
 
 
 @pytest.mark.parametrize(

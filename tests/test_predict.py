@@ -267,3 +267,29 @@ def test_a_model_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monkey
 
     monkeypatch.setattr(Folder, "read", read_then_replace)
     assert read_saved_model(Folder(old)) == expected
+
+
+def test_an_input_with_a_default_takes_its_column_if_there_is_one(tmp_path):
+    one = tf.constant([1.0])
+    save(tmp_path, serving_default=(lambda x, scale=one: x * scale, spec("float32"), spec("float32")))
+    assert scored(tmp_path, {"x": [1, 2], "scale": [10, 10]}) == {"prediction": [10, 20]}
+    assert scored(tmp_path, {"x": [1, 2], "s": [3, 3]}, features={"scale": "s"}) == {"prediction": [3, 6]}
+    assert scored(tmp_path, {"x": [1, 2]}) == {"prediction": [1, 2]}
+
+
+@pytest.mark.parametrize("column", ["Sepal.Len", "Sepal_Len"])
+def test_an_input_answers_to_its_name_as_an_argument_too(tmp_path, column):
+    save(tmp_path, serving_default=(lambda x: 2 * x, tf.TensorSpec([None], name="Sepal.Len")))
+    assert scored(tmp_path, {column: [1], "id": [7]}) == {"prediction": [2]}
+
+
+def test_examples_that_are_parsed_in_a_data_set_are_passed_as_they_are(tmp_path):
+    def serve(inputs, weight):
+        def one(example, factor):
+            return factor * tf.io.parse_single_example(example, {"size": FEATURES["size"]})["size"]
+
+        return tf.data.Dataset.from_tensor_slices((inputs, weight)).map(one).batch(100).get_single_element()
+
+    save(tmp_path, serving_default=(serve, spec("string"), spec("float32")))
+    data = {"inputs": [saved_models.example(size=3.0).SerializeToString()], "weight": [2]}
+    assert scored(tmp_path, data) == {"prediction": [6]}

@@ -20,7 +20,6 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module", params=["classic", "connect"])
 def spark(request, tmp_path_factory):
-    """With one core, one Python process runs every task."""
     folder = tmp_path_factory.mktemp("server")
     with (
         sessions.classic("local[1]")
@@ -79,9 +78,10 @@ def test_a_process_loads_the_model_once(spark, tmp_path):
         serving_default=(lambda id: 0 * tf.cast(id, "int32") + root.calls.assign_add(1), spec("int64")),
     )
     calls = [
-        row.prediction for _ in range(2) for row in tk.predict(tmp_path, spark.range(0, 3, 1, 3)).collect()
+        row.prediction for _ in range(4) for row in tk.predict(tmp_path, spark.range(0, 3, 1, 3)).collect()
     ]
-    assert calls == [1, 2, 3, 4, 5, 6]
+    # Each load counts from 1. Spark takes turns with the processes that earlier jobs left, which are at most three.
+    assert calls.count(1) <= 3 < max(calls)
 
 
 def test_a_stream_keeps_the_version_of_its_call(spark, tmp_path):

@@ -288,6 +288,7 @@ def test_the_limit_on_size(server):
         refusal(server.stub.Predict, server.request({"x": np.zeros(1 << 19, "f4")}))[0]
         == "RESOURCE_EXHAUSTED"
     )
+    assert server.ask("/versions/1:classify", {"examples": [{}] * 20_001})[0] == 413
     one_value_for_all = server.request({"x": [1.0]})
     one_value_for_all.inputs["x"].tensor_shape.dim[0].size = 10**12
     assert refusal(server.stub.Predict, one_value_for_all)[0] == "RESOURCE_EXHAUSTED"

@@ -121,6 +121,10 @@ def model(tmp_path_factory):
         tmp_path_factory.mktemp("batched"),
         lookup=(lambda x: {"y": tf.gather([10, 20, 30], x)}, spec("int32", None)),
         ranked=(lambda x: {"y": tf.argsort(x, 0)}, spec("int32", None)),
+        padded=(
+            lambda x: {"y": tf.reduce_mean(tf.strings.length(tf.strings.split(x).to_tensor()), 1)},
+            spec("string"),
+        ),
         flat=(lambda x: {"y": tf.reshape(x, [-1])}, spec("int32", None)),
     )
     return Versions(Folder(folder)).newest.model
@@ -159,7 +163,7 @@ def test_requests_of_one_shape_share_a_call(model, sizes):
         [[30]],
         [[10, 10]],
     ]
-    assert sizes == [4, 1, 1, 2, 1, 1]  # the first batches are checked at both ends
+    assert sizes == [4, 1, 2, 1, 2, 1, 1]  # the requests of the first batches are run alone too
 
 
 @pytest.mark.parametrize(("rows", "largest"), [(1, 1), (4, 4), (256, 100)])
@@ -167,7 +171,7 @@ def test_a_batch_has_a_limit(model, sizes, rows, largest):
     requests = [[[number % 3]] for number in range(100)]
     assert at_once(model.signature("lookup"), requests, rows) == [[[10 * x + 10]] for [[x]] in requests]
     assert max(sizes) == largest
-    assert rows == 1 or len(sizes) < 50
+    assert sizes.count(largest) == 100 // largest
 
 
 def test_a_bad_request_fails_alone(model):
@@ -178,6 +182,7 @@ def test_a_bad_request_fails_alone(model):
     ("signature", "requests", "answers"),
     [
         ("ranked", [[[5], [3]], [[1], [2]]], [[[1], [0]], [[0], [1]]]),
+        ("padded", [["aa bb"], ["aa"], ["cc dd"]], [[2], [2], [2]]),
         ("flat", [[[1, 2]], [[3, 4]]], [[1, 2], [3, 4]]),
     ],
 )

@@ -46,6 +46,7 @@ NEEDS = {
     "tk.read_tfrecords('.', spark='local[1]')": "spark",
     "import tensorkiln.ml": "spark",
     "from tensorkiln.compat import dfutil": "spark",
+    "from tensorkiln.compat import pipeline": "spark",
     "from tensorkiln.compat import tf1; tf1.layers.dense": "legacy",
 }
 

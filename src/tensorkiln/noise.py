@@ -7,6 +7,7 @@ import os
 import re
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Iterator
 
 _NOISE = re.compile(
@@ -29,12 +30,16 @@ def without_noise(lines: Iterable[str]) -> Iterator[str]:
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
     """TensorFlow calls deprecated what the program did not ask for."""
-    logger = logging.getLogger("tensorflow")
-    was_disabled, logger.disabled = logger.disabled, True
+    logger, thread = logging.getLogger("tensorflow"), threading.get_ident()
+
+    def is_from_elsewhere(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logger.addFilter(is_from_elsewhere)
     try:
         yield
     finally:
-        logger.disabled = was_disabled
+        logger.removeFilter(is_from_elsewhere)
 
 
 def import_tensorflow_quietly() -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensorkiln.api.display import Display
@@ -14,11 +14,13 @@ from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order
 from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, require_ours, saved_model_of, trained_of
 from tensorkiln.cluster.job import Service
+from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.files import FileSource
 from tensorkiln.data.nesting import STRING
 from tensorkiln.data.reading import reading_of
 from tensorkiln.data.sources import FunctionSource, Source, source_of
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, Manifest
+from tensorkiln.model.recipe import Recipe
 from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored
 from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
 
@@ -88,7 +90,7 @@ def _planned(
 
     # A label under another name is filled and padded as the remembered one was.
     old_labels = [spec for group in recipe.labels.values() for spec in group]
-    renamed = list(zip(names_in(label), old_labels, strict=False))
+    renamed = _paired_labels(label, recipe)
     fill = {name: spec.fill for name, spec in renamed if spec.fill is not None}
     pad = {name: spec.pad for name, spec in renamed if spec.pad is not None}
     columns = Columns(None, label, weight, fill, pad, transform)
@@ -138,6 +140,15 @@ class _Lender(Service):
 
     def deputy(self) -> Service:
         return _Lender(self._stored, None)
+
+
+def _paired_labels(label: Any, recipe: Recipe) -> list[tuple[str, ColumnSpec]]:
+    """Each column of `label`, with the spec of the column that its output was trained on."""
+    if isinstance(label, Mapping) and label.keys() <= recipe.labels.keys():
+        groups = [(label[output], recipe.labels[output]) for output in label]
+    else:
+        groups = [(label, tuple(spec for group in recipe.labels.values() for spec in group))]
+    return [pair for columns, specs in groups for pair in zip(names_in(columns), specs, strict=False)]
 
 
 def _custom_objects(config: Any) -> Iterator[tuple[str, Any]]:

@@ -43,7 +43,8 @@ def plan_scoring(
         else _names(list(outputs) if isinstance(outputs, Mapping) else outputs, "outputs")
     )
     files, where = saved_model_of(model)
-    scorer = Scorer.of(files, where, batch_size, Choice(signature), chosen)
+    offered = {*source.columns, *source.unusable, *(features if isinstance(features, Mapping) else ())}
+    scorer = Scorer.of(files, where, batch_size, Choice(signature), chosen, offered)
     if isinstance(outputs, Mapping):
         scorer = dataclasses.replace(scorer, names=_names(list(outputs.values()), "outputs"))
     scorer = _fed(scorer, source, features, is_ours=MANIFEST in files)

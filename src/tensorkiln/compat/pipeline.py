@@ -5,8 +5,13 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from pyspark.ml import Estimator, Model
-from pyspark.sql import functions
+from tensorkiln.spark.extra import no_pyspark
+
+try:
+    from pyspark.ml import Estimator, Model
+    from pyspark.sql import functions
+except ModuleNotFoundError as error:
+    raise no_pyspark(__name__) from error
 
 from tensorkiln.api.predict import score_frame
 from tensorkiln.api.result import saved_model_of
@@ -94,6 +99,11 @@ class TFModel(
     def _transform(self, dataset: Any) -> Any:
         inputs, outputs = _mapping(self, "Input", dataset), dict(sorted(_mapping(self, "Output").items()))
         scorer, files = self._scorer(list(inputs.values()), list(outputs))
+        tensors = {spec.column: name for name, spec in scorer.inputs.items()}
+        inputs = {
+            column: name if name in scorer.inputs else tensors.get(name, name)
+            for column, name in inputs.items()
+        }
         for kind, names, known in (
             ("input", inputs.values(), scorer.inputs),
             ("output", outputs, scorer.outputs),
@@ -138,11 +148,15 @@ class TFModel(
         if self.getExportDir():
             saved, where = saved_model_of(self.getExportDir())
             if key:
-                return Scorer.of(saved, where, self.getBatchSize(), Choice(key, tags)), saved
+                return Scorer.of(saved, where, self.getBatchSize(), Choice(key, tags), offered=inputs), saved
             # Used as it is where it can be: an export of TensorFlow 2 does not list its variables for a Saver.
             with contextlib.suppress(TensorkilnError):
-                scorer = Scorer.of(saved, where, self.getBatchSize(), Choice("serving_default", tags))
-                if scorer.inputs.keys() == set(inputs) and scorer.outputs.keys() >= set(outputs):
+                scorer = Scorer.of(
+                    saved, where, self.getBatchSize(), Choice("serving_default", tags), offered=inputs
+                )
+                if set(inputs) in (set(scorer.inputs), set(scorer.columns)) and scorer.outputs.keys() >= set(
+                    outputs
+                ):
                     return scorer, saved
         from tensorkiln.graph.named_tensors import export_by_names
 

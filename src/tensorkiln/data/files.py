@@ -98,12 +98,7 @@ def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
 def file_source(paths: Paths, skips_corrupt: bool = False) -> FileSource:
     """The format is told by content, since part files often have no extension."""
     found = find_files(paths)
-    for folder in {file.folder for file in found if file.name.endswith(".parquet")}:
-        for log, product in _TABLE_LOGS.items():
-            if folder.has(log):
-                raise DataError(
-                    f"{folder.shown} is a {product} table, whose files include deleted rows. Read it with Spark."
-                )
+    _refuse_tables(found)
     files = [file for file in found if not _is_empty(file)]
     if not files:
         raise DataError(f"The data set is empty: {found[0].shown} has no bytes.")
@@ -114,6 +109,22 @@ def file_source(paths: Paths, skips_corrupt: bool = False) -> FileSource:
     _require_one_format(dict(zip(formats, files, strict=True)))
     readers = {"Parquet": parquet.parquet_set, "TFRecord": tfrecord_set, "text": _text_set}
     return FileSource.of(readers[formats[0]](files))  # type: ignore[operator]
+
+
+def _refuse_tables(files: Sequence[InputFile]) -> None:
+    """A table's log is in the folder above its partitions, which may be above or below the one that was named."""
+    holders = {(file.folder / file.name).parent for file in files if file.name.endswith(".parquet")}
+    roots = {file.folder for file in files if file.name.endswith(".parquet")}
+    for folder in holders:
+        while "=" in folder.name:
+            folder = folder.parent
+        roots.add(folder)
+    for folder in roots:
+        for log, product in _TABLE_LOGS.items():
+            if folder.has(log):
+                raise DataError(
+                    f"{folder.shown} is a {product} table, whose files include deleted rows. Read it with Spark."
+                )
 
 
 def _text_set(files: Sequence[InputFile]) -> FileSet:

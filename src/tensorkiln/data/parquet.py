@@ -93,7 +93,14 @@ def _footer(file: InputFile) -> tuple[pa.Schema, list[tuple[int, int]]]:
 def _opened(file: InputFile) -> Iterator[pq.ParquetFile]:
     with file.open() as raw:
         try:
-            yield pq.ParquetFile(raw, coerce_int96_timestamp_unit="us", page_checksum_verification=True)
+            # With a buffer, a large row group is not read whole.
+            yield pq.ParquetFile(
+                raw,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            )
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):
                 raise

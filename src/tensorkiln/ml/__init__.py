@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import TensorkilnError
+from tensorkiln.spark.extra import no_pyspark
 
 if TYPE_CHECKING:
     from tensorkiln.ml.estimator import KerasEstimator
@@ -12,13 +12,8 @@ if TYPE_CHECKING:
 
 __all__ = ["KerasEstimator", "KerasModel"]
 
-
-class _NoPySparkError(TensorkilnError, ImportError):
-    pass
-
-
 if importlib.util.find_spec("pyspark") is None:
-    raise _NoPySparkError("tensorkiln.ml needs PySpark. Install tensorkiln's extra `spark`.")
+    raise no_pyspark(__name__)
 
 
 def __getattr__(name: str) -> Any:

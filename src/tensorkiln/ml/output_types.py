@@ -1,7 +1,6 @@
 """What a model's output means. Its loss tells, as Keras describes it; where that leaves doubt, the user must."""
 
 import json
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -64,18 +63,10 @@ def checked_build(build: Callable[..., Any], arguments: Mapping[str, Any], outpu
     if isinstance(model, keras.Model) and model.compiled:  # `fit` reports anything else
         outputs = getattr(model, "outputs", None)
         shapes = [tuple(each.shape[1:]) for each in outputs] if outputs else None
-        resolved(output_type, _described(model) if output_type == AUTO else None, shapes)
+        from tensorkiln.model.export import architecture
+
+        resolved(output_type, architecture(model) if output_type == AUTO else None, shapes)
     return model
-
-
-def _described(model: Any) -> Any:
-    import keras
-
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return keras.saving.serialize_keras_object(model)
-    except Exception:  # whatever a user's get_config raises
-        return None
 
 
 def _by_loss(description: Any, width: int | None) -> str:

@@ -90,7 +90,7 @@ def export_files(
         for name, tensor in signature.structured_outputs.items()
     }
     files[MANIFEST] = Manifest(recipe, arguments, outputs, batch_size, origin).to_bytes()
-    state = {"names": weight_names(model), "tables": tables, "architecture": _architecture(model)}
+    state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
     files[KERAS_STATE] = json.dumps(state).encode()
     return files
 
@@ -150,7 +150,7 @@ def _resources(holders: list[Any], signature: Any) -> list[Any]:
     return found
 
 
-def _architecture(model: Any) -> Any:
+def architecture(model: Any) -> Any:
     """Lets `evaluate` rebuild the model from a path. None if Keras cannot describe it."""
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -59,7 +59,8 @@ class _Scope:
                 edges = [edge for edge in node.input if not edge.startswith("^")]
                 # From the right, since a condition comes before the arguments of its branches.
                 pairs = zip(reversed(function.signature.input_arg), reversed(edges), strict=False)
-                given = {argument.name: self._value(edge) for argument, edge in pairs}
+                given = {argument.name: _Value(frozenset()) for argument in function.signature.input_arg}
+                given |= {argument.name: self._value(edge) for argument, edge in pairs}
                 results = [*function.ret.values(), *(f"^{name}" for name in function.control_ret.values())]
                 yield from _Scope(function.node_def, given, results, self._library).features()
 

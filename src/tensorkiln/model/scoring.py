@@ -6,7 +6,7 @@ import hashlib
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -67,7 +67,9 @@ class Scorer:
         batch_size: int | None,
         choice: Choice = _DEFAULT,
         outputs: Sequence[str] | None = None,
+        offered: Collection[str] = (),
     ) -> "Scorer":
+        """An input that has a default is fed only if its name is among the `offered`."""
         digest = hashlib.sha256(repr(choice.tags).encode())
         for name in sorted(files):
             digest.update(name.encode())
@@ -78,7 +80,7 @@ class Scorer:
             or choice.signature not in (None, SIGNATURE)
             or choice.tags not in (None, SERVE)
         ):
-            return scorer._as_stated(outputs)
+            return scorer._as_stated(outputs, offered)
         manifest = Manifest.from_bytes(files[MANIFEST], where)
         return dataclasses.replace(
             scorer,
@@ -87,18 +89,21 @@ class Scorer:
             pictures=manifest.recipe.pictures,
         )
 
-    def _as_stated(self, wanted: Sequence[str] | None) -> "Scorer":
+    def _as_stated(self, wanted: Sequence[str] | None, offered: Collection[str]) -> "Scorer":
         signature = self._signature()
         outputs = {name: signature.outputs[name] for name in _chosen(wanted, list(signature.outputs))}
         signature.require_dense(outputs)
-        inputs = {name: tensor for name, tensor in signature.inputs.items() if name not in signature.defaults}
+        columns = {name: _offered_as(name, offered) for name in signature.inputs}
+        fed = [name for name in columns if name not in signature.defaults or columns[name] in offered]
+        inputs = {name: signature.inputs[name] for name in fed or columns}
         if not inputs:
             raise ModelError(f"Signature {signature.name!r} of {self.where} has no input. Choose another.")
         takes_one = all(each.shape and each.shape[0] == 1 and len(each.shape) > 1 for each in inputs.values())
         specs = {}
         for name, tensor in inputs.items():
             row = _row_of(tensor, name, self.where, takes_one)
-            specs[name] = with_fill_and_pad(ColumnSpec(name, row.dtype, row.shape, allow_nan=True), {}, {})
+            spec = ColumnSpec(columns[name], row.dtype, row.shape, allow_nan=True)
+            specs[name] = with_fill_and_pad(spec, {}, {})
         remedy = " Or leave it out with `outputs`." if len(outputs) > 1 else ""
         return dataclasses.replace(
             self,
@@ -216,6 +221,13 @@ def _chosen(wanted: Sequence[str] | None, known: list[str]) -> Sequence[str]:
                 f"`outputs` names {name!r}, which the model does not give. {nearest(name, known)}"
             )
     return wanted or known
+
+
+def _offered_as(name: str, offered: Collection[str]) -> str:
+    """An input also answers to the name that `tf.saved_model.load` gives it as an argument."""
+    argument = "".join(letter if letter.isalnum() else "_" for letter in name)
+    argument = argument if argument[:1].isalpha() else f"arg_{argument}"
+    return argument if name not in offered and argument in offered else name
 
 
 def _row_of(tensor: Tensor, name: str, where: str, takes_one: bool, remedy: str = "") -> Output:

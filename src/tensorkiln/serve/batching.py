@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+import time
 import weakref
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -12,10 +13,13 @@ import numpy as np
 
 from tensorkiln.model.loader import Arrays, Signature
 from tensorkiln.serve.limits import Limits
+from tensorkiln.serve.refusals import Code, Refusal
 
 Outcome = Arrays | Exception
-_FIRST_CHECKS = 8
-_CHECK_EVERY = 100
+_FIRST_CHECKS = 20
+_CHECK_EVERY = 200
+# A call that never ends holds up its batch for two timeouts.
+_TIMEOUTS_IN_QUEUE = 3
 _ROUNDING = 1e-4
 _log = logging.getLogger(__name__)
 
@@ -26,7 +30,8 @@ class Call:
         self.rows = _rows(signature, inputs, outputs)
         """0 if it cannot share a call."""
         shapes = tuple((name, values.shape[1:]) for name, values in inputs.items())
-        self.kind: Hashable = (signature, outputs, shapes) if self.rows else self
+        self.kind: Hashable = (signature, outputs, shapes) if self.rows else object()
+        self.made = time.monotonic()
 
     def alone(self, seconds: int) -> Outcome:
         try:
@@ -49,13 +54,14 @@ class Runner:
         self._seconds = seconds
         self._records: weakref.WeakKeyDictionary[Signature, _Record] = weakref.WeakKeyDictionary()
 
-    def run(self, calls: Sequence[Call]) -> Sequence[Outcome]:
-        """The calls are of one kind."""
+    def run(self, calls: Sequence[Call]) -> Iterator[Sequence[Outcome]]:
+        """The calls are of one kind. Their outcomes come in order, as soon as they are known."""
         if len(calls) > 1:
             record = self._records.setdefault(calls[0].signature, _Record())
             if record.is_row_wise and (shares := self._together(calls, record)):
-                return shares
-        return [call.alone(self._seconds) for call in calls]
+                yield shares
+                return
+        yield from ([call.alone(self._seconds)] for call in calls)
 
     def _together(self, calls: Sequence[Call], record: _Record) -> list[Arrays] | None:
         first = calls[0]
@@ -79,14 +85,14 @@ class Runner:
         return None
 
     def _hold_alone(self, calls: Sequence[Call], shares: Sequence[Arrays], record: _Record) -> bool:
-        """A model may mix its rows, as by ranking or normalising them. The first batches, and some later, tell."""
+        """A model may mix its rows, as by ranking or padding them. The first batches, and some later, tell."""
         record.batches += 1
         # Copies of one request, as a load test sends, show little.
         if record.checks < _FIRST_CHECKS and _differ(calls):
             record.checks += 1
         elif record.batches % _CHECK_EVERY != 1:
             return True
-        return all(_same(calls[place].alone(self._seconds), shares[place]) for place in (0, -1))
+        return all(_same(calls[place].alone(self._seconds), shares[place]) for place in range(len(calls)))
 
 
 class Batcher:
@@ -94,6 +100,7 @@ class Batcher:
 
     def __init__(self, limits: Limits) -> None:
         self._most_rows, self._runner = limits.batch_rows, Runner(limits.seconds)
+        self._patience = _TIMEOUTS_IN_QUEUE * limits.seconds
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome]]] = deque()
         self._thread = ThreadPoolExecutor(1, "tensorkiln-model")
         self._is_busy = False
@@ -116,12 +123,16 @@ class Batcher:
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         """Takes the oldest call, and those of its kind."""
         calls: list[Call] = []
-        answers, rows = [], 0
+        answers, rows, oldest = [], 0, time.monotonic() - self._patience
         for _ in range(len(self._waiting)):
             call, answer = self._waiting.popleft()
             if answer.done():  # The client has given up.
                 continue
-            if calls and (call.kind != calls[0].kind or rows + call.rows > self._most_rows):
+            if call.made < oldest:
+                answer.set_result(
+                    Refusal(f"The request waited over {self._patience} s. Try again.", Code.BUSY)
+                )
+            elif calls and (call.kind != calls[0].kind or rows + call.rows > self._most_rows):
                 self._waiting.append((call, answer))
             else:
                 calls.append(call)
@@ -135,21 +146,18 @@ class Batcher:
         self, loop: asyncio.AbstractEventLoop, calls: list[Call], answers: list[asyncio.Future[Outcome]]
     ) -> None:
         try:
-            outcomes = self._runner.run(calls)
+            for outcomes in self._runner.run(calls):
+                loop.call_soon_threadsafe(_deliver, answers[: len(outcomes)], outcomes)
+                answers = answers[len(outcomes) :]
         except Exception as error:
-            outcomes = [error] * len(calls)
-        loop.call_soon_threadsafe(self._finish, loop, answers, outcomes)
+            loop.call_soon_threadsafe(_deliver, answers, [error] * len(answers))
+        loop.call_soon_threadsafe(self._start, loop)
 
-    def _finish(
-        self,
-        loop: asyncio.AbstractEventLoop,
-        answers: list[asyncio.Future[Outcome]],
-        outcomes: Sequence[Outcome],
-    ) -> None:
-        for answer, outcome in zip(answers, outcomes, strict=True):
-            if not answer.done():
-                answer.set_result(outcome)
-        self._start(loop)
+
+def _deliver(answers: Sequence[asyncio.Future[Outcome]], outcomes: Sequence[Outcome]) -> None:
+    for answer, outcome in zip(answers, outcomes, strict=True):
+        if not answer.done():
+            answer.set_result(outcome)
 
 
 def _rows(signature: Signature, inputs: Arrays, outputs: Sequence[str]) -> int:

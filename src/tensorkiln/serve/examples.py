@@ -1,6 +1,6 @@
 """Classify and Regress: Examples in, and labelled scores or one number out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,8 @@ import tensorflow as tf
 from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.model.loader import Arrays, Signature
 from tensorkiln.serve.json_tensors import filled_list, to_array
-from tensorkiln.serve.limits import Limits, require_size
-from tensorkiln.serve.refusals import Refusal, brief
+from tensorkiln.serve.limits import MOST_EXAMPLES, Limits, require_size
+from tensorkiln.serve.refusals import Code, Refusal, brief
 from tensorkiln.serve.service import Service
 
 _OUTPUTS = {"classify": ("classes", "scores"), "regress": ("outputs",)}
@@ -33,21 +33,24 @@ def examples_of(request: dict[str, Any], signature: Signature, limits: Limits) -
     dtypes = {feature.name: feature.dtype for feature in signature.parsed.get("inputs", ())}
     context = _example(request.get("context", {}), "'context'", dtypes)
     given = filled_list(request, "examples")
-    return serialised(
-        [_example(each, f"Example {n}", dtypes) for n, each in enumerate(given)], context, limits
-    )
+    built = (_example(each, f"Example {number}", dtypes) for number, each in enumerate(given))
+    return serialised(built, len(given), context, limits)
 
 
-def serialised(examples: Sequence[Any], context: Any, limits: Limits) -> np.ndarray:
-    if not examples:
+def serialised(examples: Iterable[Any], count: int, context: Any, limits: Limits) -> np.ndarray:
+    if not count:
         raise Refusal("The request has no examples.")
-    for number, example in enumerate(examples if context.features.feature else ()):
-        if both := [name for name in example.features.feature if name in context.features.feature]:
+    if count > MOST_EXAMPLES:
+        raise Refusal(f"The request has over {MOST_EXAMPLES:,} examples. Send fewer at once.", Code.TOO_LARGE)
+    shared, rows = context.SerializeToString(), np.empty(count, object)
+    require_size(len(shared) * count, limits, "The context, repeated for each example,")
+    for number, example in enumerate(examples):
+        if shared and (
+            both := [name for name in example.features.feature if name in context.features.feature]
+        ):
             raise Refusal(f"Feature {brief(both[0])} is in both the context and example {number}.")
-    shared = context.SerializeToString()
-    require_size(len(shared) * len(examples), limits, "The context, repeated for each example,")
-    # Messages that are joined are read as one.
-    return np.fromiter((shared + example.SerializeToString() for example in examples), object, len(examples))
+        rows[number] = shared + example.SerializeToString()  # Messages that are joined are read as one.
+    return rows
 
 
 async def results_of(service: Service, method: str, signature: Signature, examples: np.ndarray) -> Arrays:

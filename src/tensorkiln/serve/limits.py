@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tensorkiln.serve.refusals import Code, Refusal
 
 MOST_AXES = 32
+MOST_EXAMPLES = 20_000
 _FULL_BODIES = 16
 
 

@@ -22,6 +22,7 @@ _ROUTE = re.compile(
     r"/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/(\w+))?(:predict|:classify|:regress|/metadata)?",
     re.IGNORECASE | re.ASCII,
 )
+_LARGE = 1 << 16
 _JSON = (b"content-type", b"application/json")
 
 
@@ -70,11 +71,12 @@ class Rest:
         request = json_tensors.parse(body)
         signature = signature_of(version, request["signature_name"])
         if method == "predict":
-            inputs, request = json_tensors.inputs_of(request, signature), dict.fromkeys(request)
+            inputs = await _worked_out(len(body), json_tensors.inputs_of, request, signature)
+            request = dict.fromkeys(request)  # Parsed values are large, and need not wait in the queue.
             results = await self._service.call(signature, inputs)
             return json_tensors.dump(json_tensors.answer_of(request, results), results)
         examples.outputs_for(method, signature)
-        given = examples.examples_of(request, signature, self._service.limits)
+        given = await _worked_out(len(body), examples.examples_of, request, signature, self._service.limits)
         results = await examples.results_of(self._service, method, signature, given)
         if method == "regress":
             return json_tensors.dump({"results": results["outputs"].tolist()}, results)
@@ -107,6 +109,11 @@ class Rest:
         require_size(len(body), limits)
         ticket.add(len(body))
         return body
+
+
+async def _worked_out(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
+    """A large request is converted in a thread, so that small ones are answered meanwhile."""
+    return await asyncio.to_thread(function, *arguments) if size > _LARGE else function(*arguments)
 
 
 def _as_json(message: Any) -> Any:

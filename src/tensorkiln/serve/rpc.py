@@ -66,9 +66,9 @@ class _Handlers(
             signature = signature_of(version, request.model_spec.signature_name, outputs, Code.NOT_READY)
             require_inputs(list(request.inputs), signature)
             inputs = {
-                name: _array(proto, name, signature, service.limits) for name, proto in request.inputs.items()
+                name: _array(proto, name, signature, ticket, service.limits)
+                for name, proto in request.inputs.items()
             }
-            ticket.add(max(request.ByteSize(), sum(values.nbytes for values in inputs.values())))
             results = await service.call(signature, inputs, outputs)
         response = predict_pb2.PredictResponse(model_spec=self._spec(version, signature))
         for name, values in results.items():
@@ -116,7 +116,7 @@ class _Handlers(
             version = await service.version(*_wanted(request))
             signature = signature_of(version, request.model_spec.signature_name)
             given = request.input.example_list.examples or with_context.examples
-            rows = examples.serialised(given, with_context.context, service.limits)
+            rows = examples.serialised(given, len(given), with_context.context, service.limits)
             ticket.add(sum(map(len, rows)))
             return self._spec(version, signature), await examples.results_of(service, method, signature, rows)
 
@@ -130,7 +130,7 @@ def _wanted(request: Any) -> tuple[str, int | None, str]:
     return spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label
 
 
-def _array(proto: Any, name: str, signature: Signature, limits: Limits) -> np.ndarray:
+def _array(proto: Any, name: str, signature: Signature, ticket: Ticket, limits: Limits) -> np.ndarray:
     dtype, shape = tf.as_dtype(signature.inputs[name].dtype), [axis.size for axis in proto.tensor_shape.dim]
     if proto.dtype != dtype.as_datatype_enum:
         raise Refusal(f"Input {name!r} must be {dtype.name}, and the tensor has another type.")
@@ -142,6 +142,7 @@ def _array(proto: Any, name: str, signature: Signature, limits: Limits) -> np.nd
     width = max(map(len, proto.string_val[-1:]), default=0)
     count = math.prod(max(size, 1) for size in shape)
     require_size(count + width * max(count - len(proto.string_val), 0), limits, f"Input {name!r}")
+    ticket.add(max(proto.ByteSize(), count * np.dtype(dtype.as_numpy_dtype).itemsize))
     try:
         return tf.make_ndarray(proto)
     except (ValueError, TypeError, OverflowError):

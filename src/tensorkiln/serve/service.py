@@ -138,7 +138,7 @@ def _shaped(values: np.ndarray, name: str, signature: Signature) -> np.ndarray:
         return values
     # TensorFlow Serving checks no shape, so clients leave out last axes of length 1.
     if 0 < len(shape) < len(stated) and set(stated[len(shape) :]) == {1}:
-        values = values.reshape(shape + stated[len(shape) :])  # type: ignore[arg-type]
+        values = values.reshape(shape + stated[len(shape) :])
     if values.ndim != len(stated) or any(
         size not in (None, n) for size, n in zip(stated, values.shape, strict=True)
     ):

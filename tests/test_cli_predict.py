@@ -335,3 +335,25 @@ def test_the_model_the_input_and_the_output_may_be_on_s3(predict, model, s3_uri)
     assert folder.read("o.csv") == b"x,prediction\n1,2.0\n"
     error = predict(*words, code=1)
     assert "--overwrite" in error and "secret" not in error
+
+
+@pytest.mark.parametrize("written", ["9,007,199,254,740,993", "+9007199254740993", "12E345"])
+def test_what_a_float_cannot_hold_stays_text(predict, model, written):
+    Path("a.csv").write_text(f'x,code\n1,"{written}"\n2,1.5\n')
+    predict(model, "a.csv", "-o", "b.parquet")
+    assert pq.read_table("b.parquet")["code"].to_pylist() == [written, "1.5"]
+
+
+def test_a_replaced_output_stays_private_and_its_last_extension_counts(predict, model):
+    path = Path("a.jsonl.csv")
+    path.write_text("x,id\n1,a\n")
+    path.chmod(0o600)
+    predict(model, path, "-o", path, "--overwrite")
+    assert (path.read_text(), path.stat().st_mode & 0o777) == ("x,id,prediction\n1,a,2.0\n", 0o600)
+
+
+def test_a_full_disk_behind_the_printed_rows(predict, model, monkeypatch):
+    Path("a.csv").write_text("x,id\n1,a\n")
+    with open("/dev/full", "w") as full, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", full)
+        assert "No space left" in predict(model, "a.csv", code=1)

@@ -168,3 +168,10 @@ def test_what_python_writes_comes_back(tmp_path_factory, rows, is_ascii):
     path.write_text("".join(json.dumps(row, ensure_ascii=is_ascii) + "\n" for row in rows), "utf-8")
     found = table_of(file_source(path)).to_pylist()
     assert json.dumps(found, sort_keys=True) == json.dumps(rows, sort_keys=True)
+
+
+def test_objects_whose_keys_multiply_are_text(tmp_path):
+    rows = [{"map": {f"user {n % 50}": {f"item {n // 50}": 1}}} for n in range(2000)]
+    (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    batches = file_source(tmp_path).read(["map"])
+    assert [{"map": json.loads(text)} for batch in batches for text in batch["map"].to_pylist()] == rows

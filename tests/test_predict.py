@@ -271,7 +271,8 @@ def test_a_model_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monkey
 
 def test_an_input_with_a_default_takes_its_column_if_there_is_one(tmp_path):
     one = tf.constant([1.0])
-    save(tmp_path, serving_default=(lambda x, scale=one: x * scale, spec("float32"), spec("float32")))
+    serve = tf.function(lambda x, scale=one: x * scale, [spec("float32")] * 2, autograph=False)
+    tf.saved_model.save(tf.Module(), str(tmp_path), signatures=serve)
     assert scored(tmp_path, {"x": [1, 2], "scale": [10, 10]}) == {"prediction": [10, 20]}
     assert scored(tmp_path, {"x": [1, 2], "s": [3, 3]}, features={"scale": "s"}) == {"prediction": [3, 6]}
     assert scored(tmp_path, {"x": [1, 2]}) == {"prediction": [1, 2]}

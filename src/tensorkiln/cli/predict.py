@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 from tensorkiln.cli.options import at_least, reworded
 from tensorkiln.cli.progress import Progress
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, StorageError
 
 _FLAGS = {
     "overwrite=True": "--overwrite",
@@ -113,8 +113,18 @@ def _predict(arguments: argparse.Namespace, progress: Progress) -> None:
 
 def _print(blocks: Iterator[memoryview]) -> None:
     for block in blocks:
-        while block.nbytes:  # Under `python -u` a write may take only a part.
-            block = block[sys.stdout.buffer.write(block) :]
+        try:
+            while block.nbytes:  # Under `python -u` a write may take only a part.
+                block = block[sys.stdout.buffer.write(block) :]
+            sys.stdout.buffer.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            with contextlib.suppress(OSError):  # Or Python would fail again when it flushes at exit.
+                sys.stdout.close()
+            raise StorageError(
+                f"Cannot print the rows: {error}. Send them elsewhere, e.g. with -o."
+            ) from None
 
 
 def features_of(given: list[str] | None) -> dict[str, str | list[str]] | list[str] | None:

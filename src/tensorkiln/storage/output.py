@@ -1,6 +1,7 @@
 """One file of any size, which appears whole or not at all."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
@@ -27,13 +28,20 @@ class OutputFile:
         """
         folder, hidden = self._place.parent, temporary_name()
         try:
-            folder.stream(hidden, self._within_limit(blocks))
+            folder.stream(hidden, self._as_private(folder / hidden, self._within_limit(blocks)))
             self._require_free()
             if self._overwrite or not self._link(folder / hidden):
                 folder.move(hidden, self._place.name)
         finally:
             with suppress(StorageError):  # The error to report is the one that led here.
                 folder.remove(hidden)
+
+    def _as_private(self, hidden: Folder, blocks: Iterable[memoryview]) -> Iterator[memoryview]:
+        """Once the hidden file is open and before it holds anything, it takes the mode of the one to replace."""
+        if self._place.is_local:
+            with suppress(OSError):  # There may be none, and not every disk has modes.
+                shutil.copymode(self._place.path, hidden.path)
+        yield from blocks
 
     def _link(self, source: Folder) -> bool:
         """Unlike a rename, a link cannot replace a file that has only just appeared. Not every disk has them."""

@@ -15,6 +15,7 @@ GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n")
 _GAPS = pa.array(GAPS)
 _SPACERS = "\u00a0\u202f'\u2019"
 _SIGN = "[-+\u2212]?"
+_LONG = rf"{_SIGN}[1-9](\d{{15}}|\d{{0,2}}(\D\d{{3}}){{5}}).*|.*[eE][-+]?(30[89]|3[1-9]\d|[4-9]\d\d|[1-9]\d{{3,}})"
 _DAY = r"\d{4}-\d\d-\d\d"
 
 
@@ -54,7 +55,7 @@ class Evidence:
     is_padded: bool = False
     """Whether a number starts with a needless zero, or an integer with a plus."""
     is_long: bool = False
-    """Whether a number has more digits before its point than a float is sure to keep."""
+    """Whether a number has more digits before its point, or a larger exponent, than a float is sure to keep."""
     remark: str | None = None
     """Why it is text though it looks like numbers or dates."""
     marked: str | None = None
@@ -79,10 +80,10 @@ class Evidence:
             and not _matches(values, _PATTERNS[kind]).false_count
         ]
         if POINT in fitting or COMMA in fitting:
-            odd = values.filter(_matches(values, r"-?(0\d|\d{16}).*"))
+            odd = values.filter(_matches(values, rf"-?0\d.*|{_LONG}"))
             if len(odd):
-                self.is_padded |= _matches(odd, "-?0.*").true_count > 0
-                self.is_long |= _matches(odd, "-?[1-9].*").true_count > 0
+                self.is_padded |= _matches(odd, r"-?0\d.*").true_count > 0
+                self.is_long |= _matches(odd, _LONG).true_count > 0
         if INTEGER in fitting:
             self._see_integers(values, where)
             return

@@ -51,7 +51,12 @@ class Evidence:
         if dict in types and not self.is_sprawling:
             for name, column in by_key(only(dict)).items():
                 self.members.setdefault(name, Evidence(self.depth + 1)).see(column)
-            self.is_sprawling = len(self.members) > _MOST_KEYS
+            self.is_sprawling = self.width > _MOST_KEYS
+
+    @property
+    def width(self) -> int:
+        """The cells that one value takes, null or not."""
+        return 1 if self.is_sprawling else max(1, sum(member.width for member in self.members.values()))
 
     def _see_integers(self, values: list[int]) -> None:
         self.low, self.high = min(self.low, min(values)), max(self.high, max(values))

@@ -16,7 +16,7 @@ from tensorkiln.errors import DataError
 _SMALLEST, _LARGEST = 256 << 10, 1 << 20  # Python's objects take many times the size of their text.
 _PADDING = b" \t\x1a\x1e"  # DOS ends a file with Ctrl-Z, and `jq --seq` starts a line with a separator.
 _START = re.compile(rb"""[\s\x1e]*(\{\s*["'}]|\[\s*[\[{])""")
-_NAME = re.compile(r"\.(jsonl|ndjson)(\.\w+)?$", re.I)
+_NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|bz2|zstd?|lz4))?$", re.I)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
 

@@ -25,6 +25,7 @@ class JsonPiece:
     schema: pa.Schema
     coerced: frozenset[str]
     constants: Mapping[str, pa.Scalar]
+    width: int
 
     @property
     def size(self) -> int:
@@ -32,7 +33,7 @@ class JsonPiece:
 
     def lines(self) -> Iterator[dict[int, bytes]]:
         """The lines of each batch, by number."""
-        step = _CELLS_PER_BATCH // len(self.schema)
+        step = max(1, _CELLS_PER_BATCH // self.width)
         for block, content in read_blocks(self.text, self.blocks):
             lines = list(lines_of(block, content).items())
             for first in range(0, len(lines), step):
@@ -69,6 +70,8 @@ class JsonSet:
     remarks: Mapping[str, str]
     """For the columns that are text against appearances, the reason."""
     rows: int
+    width: int
+    """The cells in a row, with those of its objects."""
 
     def pieces(self, count: int) -> list[JsonPiece]:
         pieces = []
@@ -76,7 +79,9 @@ class JsonSet:
             found = self.partitions.of(text.file)
             constants = {name: value for name, value in found.items() if name not in self.keys}
             runs = [[block] for block in blocks] if text.can_seek else [list(blocks)]
-            pieces += [JsonPiece(text, run, self.schema, self.coerced, constants) for run in runs if run]
+            pieces += [
+                JsonPiece(text, run, self.schema, self.coerced, constants, self.width) for run in runs if run
+            ]
         return pieces
 
 
@@ -101,7 +106,8 @@ def json_set(texts: Sequence[TextFile]) -> JsonSet:
         for name, place in places.items()
         if (remark := columns[name].remark)
     }
-    return JsonSet(blocks, list(columns), partitions, schema, odd, remarks, count)
+    width = sum(column.width for column in columns.values())
+    return JsonSet(blocks, list(columns), partitions, schema, odd, remarks, count, width)
 
 
 def _see(columns: dict[str, Evidence], places: dict[str, str], lines: dict[int, bytes], shown: str) -> None:

@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
+from servers import serving
+
+import tensorkiln as tk
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = 1e-5
@@ -38,7 +42,7 @@ def is_same(real, ours):
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(ROOT)
         from benchmarks.launch import peer_python
@@ -51,9 +55,16 @@ def results(tmp_path_factory):
             command = [python, ROOT / "tests/oracle_programs/main.py", side, family, folder]
             done = subprocess.run(command, capture_output=True, text=True, timeout=900)
             assert done.returncode == 0, done.stderr[-4000:]
-        return [json.loads((folder / f"{side}.json").read_text()) for side in pythons]
+        return folder
 
     return of
+
+
+@pytest.fixture(scope="module")
+def results(folders):
+    return lambda family: [
+        json.loads((folders(family) / f"{side}.json").read_text()) for side in ("real", "ours")
+    ]
 
 
 @pytest.mark.slow
@@ -66,6 +77,29 @@ def test_same_as_the_real_estimator(results, family, case):
         assert result
         assert "error" not in result, result["error"]
     assert differences(real[case], ours[case]) == {}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("side", ["real", "ours"])
+@pytest.mark.parametrize("family", ["v1", "v2"])
+def test_an_estimators_export_scores_columns_and_is_served(folders, results, tmp_path, family, side):
+    row, real = {"x": [0.5, -0.25], "tags": ["a", "c"]}, results(family)[0]
+    for case in CANNED[:4]:
+        for name, signature in real[case]["signatures"].items():
+            export, expected = folders(family) / side / f"{case}_export", signature["values"]
+            data = pa.Table.from_pylist([row])
+            scored = tk.predict(export, data, signature=name, outputs={each: each for each in expected})
+            found, expected = (
+                [value for _, value in leaves([values[each] for each in expected])]
+                for values in (scored.to_pydict(), expected)
+            )
+            assert differences(expected, found) == {}, (case, name)
+    expected = real["dnn_classifier"]["signatures"]["classification"]["values"]
+    with serving(folders(family) / side / "dnn_classifier_export", tmp_path) as server:
+        _, answer = server.ask(":classify", {"examples": [row]})
+    pairs = [list(pair) for pair in zip(expected["classes"][0], expected["scores"][0], strict=True)]
+    assert differences({"results": [pairs]}, answer) == {}
 
 
 def test_the_comparison_sees_values_names_and_lengths():

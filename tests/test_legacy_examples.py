@@ -18,6 +18,7 @@ import tensorflow as tf
 from test_examples import write_noisy_patterns, write_ratings_of_taste
 from test_ranking import write_movielens
 
+import tensorkiln as tk
 from tensorkiln.graph.events import scalars_in
 from tensorkiln.storage import find_files
 
@@ -93,12 +94,16 @@ def test_the_line_reads_its_asset_from_the_export(run, served, tmp_path):
     assert served(export, x=[0.0, 3.0]) == {"y": [2, 3.5], "unit": ["metres"] * 2}
     (export / "assets/unit.txt").write_text("feet")
     assert served(export, TAAS_SIGNATURE, x=[-4.0]) == {"y": [0], "unit": ["feet"]}
+    scored = tk.predict(export, {"x": [-4.0]})
+    assert (scored["y"].tolist(), scored["unit"].tolist()) == ([0], ["feet"])
 
 
 def test_two_inputs_and_three_outputs(run, served, tmp_path):
     run("legacy/three_outputs.py", "--export_dir", "export")
     found = served(tmp_path / "export", width=[2.0, 5.0], height=[3.0, 0.5])
     assert found == {"area": [6, 2.5], "perimeter": [10, 11], "cost": [29, 15]}
+    scored = tk.predict(tmp_path / "export", {"width": [2, 5], "height": [3.0, 0.5]})
+    assert {name: scored[name].tolist() for name in found} == found
 
 
 @pytest.mark.slow
@@ -170,6 +175,8 @@ def test_the_experiment(run, served, data, tmp_path):
     (guesses,) = served(tmp_path / "export", TAAS_SIGNATURE, inputs=records).values()
     found = rmse(np.multiply(guesses, 100_000), houses["median_house_value"])
     assert found == pytest.approx(figure("Held-out RMSE", printed), rel=1e-3)
+    scored = tk.predict(tmp_path / "export", {name: houses[name] for name in HOUSE})
+    np.testing.assert_allclose(scored["prediction"], np.ravel(guesses), atol=1e-5)
 
 
 def share_in_order(records, scores):

@@ -142,7 +142,8 @@ def test_a_csv_trains_evaluates_and_scores_as_its_table_does(tmp_path):
     frame.to_csv(path, index=False, sep=";", decimal=",", encoding="utf-16")
     options = {"label": "y", "batch_size": 8, "shuffle": False, "verbose": False}
     expected = tk.fit(zip_model, frame, validation=frame, **options)
-    result = tk.fit(zip_model, path, validation=[str(path)], workers=2, **options)
+    frame.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
+    result = tk.fit(zip_model, path, validation=[str(tmp_path / "rows.jsonl")], workers=2, **options)
     assert result.metrics == pytest.approx(expected.metrics, rel=1e-5)
     assert tk.evaluate(result, path)["loss"] == pytest.approx(expected.metrics["val_loss"], rel=1e-5)
     scored = tk.predict(result, path)

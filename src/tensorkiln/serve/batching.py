@@ -147,11 +147,23 @@ class Batcher:
     ) -> None:
         try:
             for outcomes in self._runner.run(calls):
+                if len(outcomes) == len(answers):
+                    break
                 loop.call_soon_threadsafe(_deliver, answers[: len(outcomes)], outcomes)
                 answers = answers[len(outcomes) :]
         except Exception as error:
-            loop.call_soon_threadsafe(_deliver, answers, [error] * len(answers))
-        loop.call_soon_threadsafe(self._start, loop)
+            outcomes = [error] * len(answers)
+        # In one callback, so that the next batch starts before these answers are written.
+        loop.call_soon_threadsafe(self._finish, loop, answers, outcomes)
+
+    def _finish(
+        self,
+        loop: asyncio.AbstractEventLoop,
+        answers: Sequence[asyncio.Future[Outcome]],
+        outcomes: Sequence[Outcome],
+    ) -> None:
+        _deliver(answers, outcomes)
+        self._start(loop)
 
 
 def _deliver(answers: Sequence[asyncio.Future[Outcome]], outcomes: Sequence[Outcome]) -> None:

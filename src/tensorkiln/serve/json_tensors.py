@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import struct
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def parse(body: bytes) -> dict[str, Any]:
 
 def dump(answer: Any, results: Arrays) -> bytes:
     """Floats are written as the doubles that they equal, so that any client reads the same value."""
-    if all("float" not in each.dtype.name or np.isfinite(each).all() for each in results.values()):
+    if all(each.dtype.kind not in "fV" or np.isfinite(each).all() for each in results.values()):
         return orjson.dumps(answer)
     return json.dumps(answer, separators=(",", ":")).encode()
 
@@ -98,7 +99,7 @@ def to_array(value: Any, what: str, dtype: str) -> np.ndarray:
         items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
     try:
         return _typed(items, what, dtype).reshape(shape)
-    except (OverflowError, FloatingPointError):
+    except (OverflowError, FloatingPointError, struct.error):
         raise Refusal(f"{what} has a number that {dtype} cannot hold.") from None
 
 
@@ -149,6 +150,8 @@ def _typed(items: list[Any], what: str, dtype: str) -> np.ndarray:
         wrong = next(item for item in items if type(item) not in allowed)
         hint = " A missing number is written NaN." if wrong is None and "float" in dtype else ""
         raise Refusal(f"{what} takes {dtype}, but has {'null' if wrong is None else brief(wrong)}.{hint}")
+    if dtype == "float32":  # The usual case, and struct is the quickest at it.
+        return np.frombuffer(struct.pack(f"={len(items)}f", *items), np.float32)
     if "float" in dtype:
         with np.errstate(over="raise"):
             return np.fromiter(items, np.float64, len(items)).astype(dtype)

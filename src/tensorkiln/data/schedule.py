@@ -24,6 +24,16 @@ class Schedule:
     def steps(self) -> int:
         return -(-self.rows // self.batch_size)
 
+    @property
+    def is_in_turn(self) -> bool:
+        workers = len(self.shard_rows)
+        return all(rows == len(range(rank, self.rows, workers)) for rank, rows in enumerate(self.shard_rows))
+
+    def leads(self, first_step: int, steps: int) -> np.ndarray:
+        """The worker that has each step's first row, or -1 if the rows were not dealt in turn."""
+        firsts = np.arange(first_step, first_step + steps, dtype=np.int64) * self.batch_size
+        return firsts % len(self.shard_rows) if self.is_in_turn else np.full(steps, -1)
+
     def positions(self, first_step: int, steps: int) -> np.ndarray:
         """The rows that each worker has used before each of `steps + 1` steps, as [step, worker]."""
         workers, total = len(self.shard_rows), self.rows
@@ -31,7 +41,7 @@ class Schedule:
         used = np.minimum(np.arange(first_step, first_step + steps + 1) * self.batch_size, total).astype(
             object
         )
-        if all(rows == len(range(rank, total, workers)) for rank, rows in enumerate(self.shard_rows)):
+        if self.is_in_turn:
             # Rows that were dealt in turn are drawn in turn, which keeps their order when nothing is shuffled.
             columns = [(used + workers - 1 - rank) // workers for rank in range(workers)]
         else:

@@ -17,13 +17,12 @@ from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.loader import write_files
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
+from tensorkiln.model.outputs import WITHOUT_EXPORT, named_outputs
 from tensorkiln.model.pictures import decode_all
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import read, weight_names
 from tensorkiln.storage import Folder
-
-_WITHOUT_EXPORT = "To train it all the same, pass export=False."
 
 
 def export_files(
@@ -52,7 +51,7 @@ def export_files(
             given[arguments[name]] = tf.cast(
                 decode_all(given[arguments[name]], picture), recipe.features[name].dtype
             )
-        return _named(model, model(packed(model, recipe, prepare(given)), training=False))
+        return named_outputs(model, model(packed(model, recipe, prepare(given)), training=False))
 
     root = tf.Module()
     used: list[Any] = []
@@ -67,7 +66,7 @@ def export_files(
     if any("PyFunc" in node.op for node in all_nodes(signature)):
         raise ModelError(
             "The model or `transform` calls Python (tf.py_function or tf.numpy_function), which a SavedModel "
-            f"cannot hold. Use TensorFlow's operations. {_WITHOUT_EXPORT}"
+            f"cannot hold. Use TensorFlow's operations. {WITHOUT_EXPORT}"
         )
     root.keras_weights = [weight.value for weight in model.weights]
     root.used_variables = list(signature.variables)
@@ -82,7 +81,7 @@ def export_files(
         except (AssertionError, ValueError) as error:
             raise ModelError(
                 f"The model cannot be exported: {str(error)[:600]}\nKeep tables and variables as attributes of "
-                f"the model's layers. {_WITHOUT_EXPORT}"
+                f"the model's layers. {WITHOUT_EXPORT}"
             ) from error
         files = Folder(folder).read_all()
     outputs = {
@@ -107,26 +106,6 @@ def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, As
 
     snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
     return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
-
-
-def _named(model: Any, outputs: Any) -> dict[str, Any]:
-    flat = keras.tree.flatten(outputs)
-    if len(flat) == 1 and not isinstance(outputs, Mapping):
-        names = ["prediction"]
-    elif isinstance(model, keras.Function) and not isinstance(outputs, Mapping):
-        names = list(model.output_names)
-    else:
-        paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
-        names = ["_".join(map(str, ("output", *p) if isinstance(p[0], int) else p)) for p in paths]
-    if len(set(names)) < len(flat):  # one layer or nested model gave several
-        names = [f"{name}_{number}" for number, name in enumerate(names)]
-    named = {}
-    for name, tensor in zip(names, flat, strict=True):
-        if not isinstance(tensor, tf.Tensor) or not tensor.shape.rank:
-            raise ModelError(f"Output {name!r} is not a dense tensor with a row axis. {_WITHOUT_EXPORT}")
-        # Spark and pandas have no half-precision numbers.
-        named[name] = tf.cast(tensor, tf.float32) if tensor.dtype in (tf.float16, tf.bfloat16) else tensor
-    return named
 
 
 def _resources(holders: list[Any], signature: Any) -> list[Any]:

@@ -32,8 +32,14 @@ class Piece:
     shares: np.ndarray
     widths: dict[str, np.ndarray]
     """For padded arrays, each step's row shape: that of the longest lists in the global batch."""
-    rows: int
-    """Of all workers."""
+    totals: np.ndarray
+    """Each step's rows in all workers."""
+    leads: np.ndarray
+    """The worker that has each step's first row, if they hold its rows in turn. -1 if one after another."""
+
+    @property
+    def rows(self) -> int:
+        return int(self.totals.sum())
 
 
 class Reader(abc.ABC):
@@ -78,7 +84,7 @@ class Feed(abc.ABC):
         """One real row, the same in every worker."""
         return {key: to_numpy(self._stand_in[spec.column], spec) for key, spec in self.specs.items()}
 
-    def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray) -> Piece:
+    def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> Piece:
         """`sizes` are this worker's row counts by step, and `totals` all workers'."""
         varying = {key: spec for key, spec in self.specs.items() if spec.varies}
         widths = {
@@ -102,7 +108,14 @@ class Feed(abc.ABC):
             arrays[key] = values[0]
         bounds = np.concatenate([[0], np.cumsum(np.maximum(sizes, 1))]).astype(np.int32)
         widths = {key: value.astype(np.int32) for key, value in widths.items()}
-        return Piece(arrays, bounds, (sizes / totals).astype(np.float32), widths, int(totals.sum()))
+        return Piece(
+            arrays,
+            bounds,
+            (sizes / totals).astype(np.float32),
+            widths,
+            totals.astype(np.int32),
+            leads.astype(np.int32),
+        )
 
     @abc.abstractmethod
     def read(self, seed: tuple[int, ...] | None = None, first_step: int = 0) -> Reader: ...
@@ -168,7 +181,8 @@ class _ShardReader(Reader):
         steps = min(most_steps, self._most_steps, schedule.steps - self._step)
         sizes = np.diff(schedule.positions(self._step, steps), axis=0)
         own = sizes[:, self._feed.ring.rank]
+        leads = schedule.leads(self._step, steps)
         self._step += steps
         return self._feed.piece(
-            self._cursor.take(int(own.sum())) if own.any() else None, own, sizes.sum(axis=1)
+            self._cursor.take(int(own.sum())) if own.any() else None, own, sizes.sum(axis=1), leads
         )

@@ -12,15 +12,16 @@ import tensorflow as tf
 from tensorkiln.collective.tensors import Exchange
 from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.errors import ArgumentError, DataError, ModelError
-from tensorkiln.model.inputs import Assemble, join, packed
+from tensorkiln.model.inputs import Assemble
 from tensorkiln.model.layers import all_layers, watching_adaptables
-from tensorkiln.model.recipe import Input, Recipe, feature_key, label_key
+from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train.feed import Feed
 from tensorkiln.train.lockstep import Lockstep
 from tensorkiln.train.metrics import Logs, MetricState, kept
 from tensorkiln.train.part import NeedsExchange
 from tensorkiln.train.steps import Step, Steps
+from tensorkiln.train.wired import WiredModel
 
 
 def built_by(build: Callable[[], Any], seed: int) -> Any:
@@ -36,41 +37,16 @@ def built_by(build: Callable[[], Any], seed: int) -> Any:
     return model
 
 
-class Trainee:
+class Trainee(WiredModel):
     def __init__(
         self, model: Any, recipe: Recipe, assemble: Assemble, exchange: Exchange, say: Callable[[str], None]
     ) -> None:
-        self.model, self.recipe, self.assemble, self.ring = model, recipe, assemble, exchange.ring
+        super().__init__(model, recipe, assemble)
+        self.ring = exchange.ring
         self.lockstep = Lockstep(model, exchange)
         self.metrics = MetricState(model, self.ring, self.lockstep.global_metrics)
-        self.is_callable = type(model).call is not keras.Model.call
-        """False for a model that only trains, such as a GAN with no `call`."""
         self._say = say
         self._testing: Steps | None = None
-
-    def inputs(self, arrays: Mapping[str, Any]) -> Any:
-        columns = {name: arrays[feature_key(name)] for name in self.recipe.features}
-        return packed(self.model, self.recipe, self.assemble(columns))
-
-    def forward(self, arrays: Mapping[str, Any]) -> Any:
-        return self.model(self.inputs(arrays), training=False)
-
-    def data(self, arrays: Mapping[str, Any], class_weight: Mapping[int, float] | None = None) -> Any:
-        """What `fit` would hand to `train_step`."""
-        x, labels = self.inputs(arrays), {}
-        for output, group in self.recipe.labels.items():
-            tensors = [arrays[label_key(spec)] for spec in group]
-            stacked = Input(output or "label", tuple(spec.column for spec in group), "float32", (len(group),))
-            labels[output] = tensors[0] if len(group) == 1 else join(tensors, stacked)
-        y: Any = labels if self.recipe.label_form == "dict" else tuple(labels.values())
-        y = y[0] if labels and self.recipe.label_form == "single" else y
-        weight = arrays.get("weight")
-        if class_weight:
-            by_class = _class_weights(y, class_weight)
-            weight = by_class if weight is None else by_class * tf.reshape(weight, tf.shape(by_class))
-        if not labels and weight is not None:
-            raise ArgumentError("`weight` needs a `label`. Without one, pass the weights as a feature.")
-        return x if not labels else (x, y) if weight is None else (x, y, weight)
 
     def rehearse(self, sample: Mapping[str, np.ndarray]) -> list[Any]:
         """Builds the model, its loss and its metrics on one row. Returns the adaptable layers that it called."""
@@ -206,15 +182,3 @@ class Trainee:
                     f"Weight {weight.path!r} has aggregation='sum', but several workers average what a step "
                     "assigns. Keep the sum in a metric, or use workers=1."
                 )
-
-
-def _class_weights(y: Any, class_weight: Mapping[int, float]) -> Any:
-    if not isinstance(y, tf.Tensor):
-        raise ArgumentError("`class_weight` needs a single label. For several, use a `weight` column.")
-    if y.shape.rank > 1 and y.shape[-1] not in (1, None):
-        classes = tf.argmax(y, axis=-1)
-    else:
-        classes = tf.cast(tf.round(y[..., 0] if y.shape.rank > 1 and y.shape[-1] == 1 else y), tf.int64)
-    table = np.ones(int(max(class_weight)) + 2, np.float32)
-    table[[int(index) for index in class_weight]] = list(class_weight.values())
-    return tf.gather(table, tf.where((classes >= 0) & (classes < len(table)), classes, len(table) - 1))

@@ -1,0 +1,1 @@
+"""What happens in a worker before the first step."""

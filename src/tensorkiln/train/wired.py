@@ -1,0 +1,55 @@
+"""A model together with the way from a batch's arrays to the (x, y, weight) that Keras takes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.errors import ArgumentError
+from tensorkiln.model.inputs import Assemble, join, packed
+from tensorkiln.model.recipe import Input, Recipe, feature_key, label_key
+
+
+class WiredModel:
+    def __init__(self, model: Any, recipe: Recipe, assemble: Assemble) -> None:
+        self.model, self.recipe, self.assemble = model, recipe, assemble
+        self.is_callable = type(model).call is not keras.Model.call
+        """False for a model that only trains, such as a GAN with no `call`."""
+
+    def inputs(self, arrays: Mapping[str, Any]) -> Any:
+        columns = {name: arrays[feature_key(name)] for name in self.recipe.features}
+        return packed(self.model, self.recipe, self.assemble(columns))
+
+    def forward(self, arrays: Mapping[str, Any]) -> Any:
+        return self.model(self.inputs(arrays), training=False)
+
+    def data(self, arrays: Mapping[str, Any], class_weight: Mapping[int, float] | None = None) -> Any:
+        """What `fit` would hand to `train_step`."""
+        x, labels = self.inputs(arrays), {}
+        for output, group in self.recipe.labels.items():
+            tensors = [arrays[label_key(spec)] for spec in group]
+            stacked = Input(output or "label", tuple(spec.column for spec in group), "float32", (len(group),))
+            labels[output] = tensors[0] if len(group) == 1 else join(tensors, stacked)
+        y: Any = labels if self.recipe.label_form == "dict" else tuple(labels.values())
+        y = y[0] if labels and self.recipe.label_form == "single" else y
+        weight = arrays.get("weight")
+        if class_weight:
+            by_class = _class_weights(y, class_weight)
+            weight = by_class if weight is None else by_class * tf.reshape(weight, tf.shape(by_class))
+        if not labels and weight is not None:
+            raise ArgumentError("`weight` needs a `label`. Without one, pass the weights as a feature.")
+        return x if not labels else (x, y) if weight is None else (x, y, weight)
+
+
+def _class_weights(y: Any, class_weight: Mapping[int, float]) -> Any:
+    if not isinstance(y, tf.Tensor):
+        raise ArgumentError("`class_weight` needs a single label. For several, use a `weight` column.")
+    if y.shape.rank > 1 and y.shape[-1] not in (1, None):
+        classes = tf.argmax(y, axis=-1)
+    else:
+        classes = tf.cast(tf.round(y[..., 0] if y.shape.rank > 1 and y.shape[-1] == 1 else y), tf.int64)
+    table = np.ones(int(max(class_weight)) + 2, np.float32)
+    table[[int(index) for index in class_weight]] = list(class_weight.values())
+    return tf.gather(table, tf.where((classes >= 0) & (classes < len(table)), classes, len(table) - 1))

@@ -1,0 +1,208 @@
+"""One operation with what is known of its inputs, and the axis bookkeeping that all rules share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.values import (
+    ROWS,
+    Axis,
+    Extent,
+    Kind,
+    Length,
+    Symbol,
+    Unproven,
+    Value,
+    axis_of,
+    leaks_of,
+    lengths_in,
+    with_axes,
+)
+
+if TYPE_CHECKING:
+    from tensorkiln.model.analysis.interpreter import Scope
+
+Labels = Sequence[Hashable]
+Fills = Callable[[list[Any]], Any]
+"""Takes the value that each operand has in the padding, or None where that is unknown."""
+
+
+def unknown(fills: list[Any]) -> None:
+    return None
+
+
+def common(fills: list[Any]) -> Any:
+    """For operations that only move items."""
+    return fills[0] if all(fill is not None and fill == fills[0] for fill in fills) else None
+
+
+class Call:
+    """An input that a rule does not ask for must be shared, so a rule that overlooks one is still safe."""
+
+    def __init__(self, node: Node, inputs: list[Value], scope: "Scope") -> None:
+        self.node, self.inputs, self.scope = node, inputs, scope
+        self.unclaimed = set(range(len(inputs)))
+        self.data = set(self.unclaimed)
+        """The inputs whose items reach the result, and with them their leaks."""
+        self.leaks: dict[Symbol, str] = {}
+
+    def operand(self, number: int) -> Value:
+        if self.inputs[number].kind not in (Kind.SHARED, Kind.ROWS):
+            raise Unproven
+        self.unclaimed.discard(number % len(self.inputs))
+        return self.inputs[number]
+
+    def handled(self, number: int) -> Value:
+        """An input whose kind and leaks the rule answers for."""
+        self.unclaimed.discard(number % len(self.inputs))
+        self.data.discard(number % len(self.inputs))
+        return self.inputs[number]
+
+    def constant(self, number: int) -> np.ndarray:
+        value = self.inputs[number]
+        if value.content is None or value.is_symbolic:
+            raise Unproven
+        return value.content
+
+    def axes(self, number: int, rank: int) -> list[int]:
+        """An input that names axes."""
+        return [int(axis) % max(rank, 1) for axis in self.constant(number).flat]
+
+    def extents(self, number: int) -> list[Any]:
+        """An input that gives lengths, as numbers and Extents."""
+        content = as_extents(self.inputs[number])
+        if content is None:
+            raise Unproven
+        self.handled(number)
+        return [item if isinstance(item, Extent) else int(item) for item in content.flat]
+
+    def consume(self, *axes: Axis) -> None:
+        """Notes that the operation combines or picks the items along these axes."""
+        if ROWS in lengths_in(axes):
+            raise Unproven
+        self.leaks |= leaks_of(axes, str(self.node))
+
+    def fresh(self, position: int, output: int = 0) -> Axis:
+        """An axis of the result that is none of the inputs'."""
+        shape = self.node.shape(output)
+        size = shape[position] if shape else None
+        if size is not None:
+            return axis_of([size])
+        leaks: dict[Symbol, str] = {}
+        for each in self.inputs:
+            leaks |= leaks_of(each.axes, str(self.node)) | dict(each.leaks)
+        return (Length(Symbol(leaks=leaks)),)
+
+    def fresh_axes(self, output: int = 0) -> tuple[Axis, ...] | None:
+        shape = self.node.shape(output)
+        return None if shape is None else tuple(self.fresh(n, output) for n in range(len(shape)))
+
+    def combine(
+        self,
+        operands: Sequence[tuple[Value, Labels]],
+        result: Labels,
+        fill: Fills = unknown,
+        *,
+        ignores: Callable[[list[Any]], bool] = lambda fills: False,
+        adds: bool = False,
+        broadcasts: bool = True,
+        output: int = 0,
+    ) -> Value:
+        """The result of an operation whose axes are labelled as for einsum.
+
+        Args:
+            operands: Each value with a label for each of its axes.
+            result: The result's labels. Along a label that it lacks, items are combined or picked.
+            fill: Gives the result's value in the padding.
+            ignores: Tells whether such padding leaves unchanged what is combined.
+            adds: Whether items are combined by adding, so that combined rows give a total.
+            broadcasts: Whether an axis of length 1 meets any other.
+            output: Which of the operation's results this is.
+        """
+        if any(value.rank != len(labels) for value, labels in operands):
+            raise Unproven
+        axes: dict[Hashable, Axis] = {}
+        is_total = False
+        for label in dict.fromkeys(label for _, labels in operands for label in labels):
+            met = [
+                value.shape[labels.index(label)] if label in labels else None for value, labels in operands
+            ]
+            axis, fills = self._meet(met, [value for value, _ in operands], broadcasts)
+            if label in result:
+                axes[label] = tuple(
+                    replace(factor, fill=fill(fills[n])) if n in fills else factor
+                    for n, factor in enumerate(axis)
+                )
+                continue
+            for n, factor in enumerate(axis):
+                if factor == ROWS and adds:
+                    is_total = True
+                elif not (n in fills and ignores(fills[n])):
+                    self.consume((factor,))
+        value = with_axes(
+            axes[each] if each in axes else self.fresh(n, output) for n, each in enumerate(result)
+        )
+        if is_total and value.kind is Kind.ROWS:
+            raise Unproven
+        return replace(value, kind=Kind.TOTAL) if is_total else value
+
+    def along(self, value: Value, axes: Sequence[int], fill: Fills = unknown, output: int = 0) -> Value:
+        """The result of an operation that works along some axes, and keeps the others."""
+        kept = range(value.rank)
+        return self.combine(
+            [(value, kept)], [("new", n) if n in axes else n for n in kept], fill, output=output
+        )
+
+    def _meet(
+        self, met: list[Axis | None], values: list[Value], broadcasts: bool
+    ) -> tuple[Any, dict[int, list[Any]]]:
+        """The axis that several share, and the operands' fills for each of its padded factors."""
+        present = [axis for axis in met if axis is not None and (axis or not broadcasts)]
+        if not present:
+            return (), {}
+        first = present[0]
+        if not all(_paired(first, other) for other in present[1:]):
+            # Axes that begin with the rows and are equally long have each row's items in the same places.
+            if any(ROWS in axis for axis in present) and not all(axis[:1] == (ROWS,) for axis in present):
+                raise Unproven
+            self.leaks |= leaks_of(present, str(self.node))
+            return tuple(replace(f, fill=None) if isinstance(f, Length) else f for f in first), {}
+        fills = {
+            n: [_fill(axis[n]) if axis else value.uniform for axis, value in zip(met, values, strict=True)]
+            for n, factor in enumerate(first)
+            if isinstance(factor, Length) and factor.symbol.is_padded
+        }
+        return first, fills
+
+
+Rule = Callable[[Call], Value | list[Value]]
+
+
+def as_extents(value: Value) -> np.ndarray | None:
+    """A shape vector's items. Those of a shared one that is computed as the graph runs become new symbols."""
+    if value.content is not None or value.kind is not Kind.SHARED or value.axes is None:
+        return value.content
+    shape: list[Any] = [Extent.of(axis) for axis in value.axes]
+    if len(shape) > 1 or not all(isinstance(size, int) and size <= 16 for size in shape) or value.is_drawn:
+        return None
+    items = [Extent(1, [Length(Symbol(leaks=value.leaks))]) for _ in range(shape[0] if shape else 1)]
+    return np.array(items, object).reshape(shape)
+
+
+def _fill(factor: Any) -> Any:
+    return factor.fill
+
+
+def _paired(first: Axis, second: Axis) -> bool:
+    """Whether two axes have the same factors, given that lists which meet item by item are equally long."""
+    if len(first) != len(second):
+        return False
+    pairs: list[Any] = [pair for pair in zip(first, second, strict=True) if pair[0] != pair[1]]
+    if not all(isinstance(each, Length) and each.symbol.origin for pair in pairs for each in pair):
+        return False
+    for one, other in pairs:
+        one.symbol.pair_with(other.symbol)
+    return True

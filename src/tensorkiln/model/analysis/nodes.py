@@ -1,0 +1,134 @@
+"""One view of operations, whether they are being traced, stored in a GraphDef or the body of a function."""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+Shape = tuple[int | None, ...] | None
+
+
+@functools.cache
+def _definition(op: str) -> Any:
+    try:
+        return tf.Graph().op_def_for_type(op)
+    except tf.errors.NotFoundError:
+        return None
+
+
+class Node:
+    def __init__(self, node_def: Any, inputs: list[str], shapes: list[Shape] | None = None) -> None:
+        """`inputs` are named "node:number", and control inputs "^node"."""
+        self.name: str = node_def.name
+        self.op: str = node_def.op
+        self.inputs = [name for name in inputs if not name.startswith("^")]
+        self.controls = [name[1:] for name in inputs if name.startswith("^")]
+        self._attributes, self._definition = node_def.attr, _definition(node_def.op)
+        if shapes is None and self.has("_output_shapes"):
+            shapes = [_shape(tf.TensorShape(each)) for each in self._attributes["_output_shapes"].list.shape]
+        self._shapes = shapes or []
+
+    def __str__(self) -> str:
+        return f"{self.op} at {self.name!r}"
+
+    @property
+    def is_stateful(self) -> bool:
+        if self._definition is None:
+            return True
+        return self._definition.is_stateful or any(each.is_ref for each in self._definition.input_arg)
+
+    @functools.cached_property
+    def output_starts(self) -> dict[str, int]:
+        """The number of each named output's first tensor, and under "" the count of all."""
+        starts, count = {}, 0
+        for output in self._definition.output_arg if self._definition else ():
+            starts[output.name] = count
+            if output.type_list_attr:
+                count += len(self.attribute(output.type_list_attr).list.type)
+            else:
+                count += self.attribute(output.number_attr).i if output.number_attr else 1
+        return starts | {"": count}
+
+    def shape(self, output: int = 0) -> Shape:
+        return self._shapes[output] if output < len(self._shapes) else None
+
+    def has(self, name: str) -> bool:
+        return name in self._attributes
+
+    def attribute(self, name: str) -> Any:
+        """An AttrValue. Stored graphs leave out those that have their default."""
+        if self.has(name):
+            return self._attributes[name]
+        return next(each.default_value for each in self._definition.attr if each.name == name)
+
+    def dtype(self, name: str = "T") -> Any:
+        return tf.as_dtype(self.attribute(name).type)
+
+
+class Body:
+    """Nodes by name, and the functions that they can call."""
+
+    def __init__(self, node: Callable[[str], Node], functions: Callable[[str], Any]) -> None:
+        self.node, self.function = functools.cache(node), functools.cache(functions)
+
+    @classmethod
+    def traced(cls, graph: Any) -> "Body":
+        """Of a graph that may still grow."""
+        library: dict[str, Any] = {}
+
+        def node(name: str) -> Node:
+            operation = graph.get_operation_by_name(name)
+            inputs = [tensor.name for tensor in operation.inputs]
+            inputs += [f"^{each.name}" for each in operation.control_inputs]
+            return Node(operation.node_def, inputs, [_shape(tensor.shape) for tensor in operation.outputs])
+
+        def function(name: str) -> Function:
+            if name not in library:
+                library.update(_by_name(graph.as_graph_def(add_shapes=True).library.function))
+            return Function(library[name], body.function)
+
+        body = cls(node, function)
+        return body
+
+    @classmethod
+    def stored(cls, graph_def: Any) -> "Body":
+        nodes, library = {each.name: each for each in graph_def.node}, _by_name(graph_def.library.function)
+        body: Body = cls(
+            lambda name: Node(nodes[name], [tensor_name(each) for each in nodes[name].input]),
+            lambda name: Function(library[name], body.function),
+        )
+        return body
+
+
+class Function(Body):
+    def __init__(self, definition: Any, functions: Callable[[str], Any]) -> None:
+        nodes = {each.name: each for each in definition.node_def}
+        bare = {name: Node(each, []) for name, each in nodes.items()}
+
+        def numbered(name: str) -> str:
+            node, *output = name.split(":")
+            if not output:
+                return name if name.startswith("^") else f"<{name}>:0"
+            return f"{node}:{bare[node].output_starts.get(output[0], 0) + int(output[1])}"
+
+        super().__init__(lambda name: Node(nodes[name], [*map(numbered, nodes[name].input)]), functions)
+        self.names = list(nodes)
+        self.arguments = [numbered(each.name) for each in definition.signature.input_arg]
+        self.results = [numbered(definition.ret[each.name]) for each in definition.signature.output_arg]
+
+
+def tensor_name(name: str) -> str:
+    return name if name.startswith("^") or ":" in name else f"{name}:0"
+
+
+def node_name(tensor: str) -> str:
+    return tensor.rpartition(":")[0]
+
+
+def _by_name(functions: Iterable[Any]) -> Mapping[str, Any]:
+    return {each.signature.name: each for each in functions}
+
+
+def _shape(shape: Any) -> Shape:
+    return None if shape.rank is None else tuple(shape)

@@ -1,0 +1,171 @@
+"""Calls, branches and loops, which are analysed within, and the lists that loops read and write."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.values import (
+    ROWS,
+    Axis,
+    Kind,
+    Length,
+    Symbol,
+    Unproven,
+    Value,
+    as_axis,
+    leaks_of,
+    lengths_in,
+    refilled,
+    with_axes,
+)
+
+_MOST_ROUNDS = 8
+
+
+def _arguments(call: Call, first: int = 0) -> list[Value]:
+    return [call.handled(n) for n in range(first, len(call.inputs))]
+
+
+def _call(call: Call) -> list[Value]:
+    return call.scope.apply(call.node.attribute("f").func.name, _arguments(call))
+
+
+def _decided_by(call: Call, condition: Value, values: Sequence[Value]) -> list[Value]:
+    """What a branch or a loop does with its values depends on its condition."""
+    if condition.kind is not Kind.SHARED:
+        return [call.scope.mixed(call.node, [condition, value]) for value in values]
+    return [
+        replace(
+            value, leaks={**value.leaks, **condition.leaks}, is_drawn=value.is_drawn or condition.is_drawn
+        )
+        for value in values
+    ]
+
+
+def _branch(call: Call) -> list[Value]:
+    node, condition = call.node, call.handled(0)
+    if node.op.endswith("Case"):
+        names = [each.name for each in node.attribute("branches").list.func]
+    else:
+        names = [node.attribute(each).func.name for each in ("else_branch", "then_branch")]
+        if condition.uniform is not None and not condition.rank:
+            names = [names[bool(condition.uniform)]]
+    arguments = _decided_by(call, condition, _arguments(call, 1))
+    first, *others = (call.scope.apply(name, arguments) for name in names)
+    for results in others:
+        first = [_either(call, *pair) for pair in zip(first, results, strict=True)]
+    return _decided_by(call, condition, first)
+
+
+def _loop(call: Call) -> list[Value]:
+    test, body = (call.node.attribute(each).func.name for each in ("cond", "body"))
+    values = _arguments(call)
+    for _ in range(_MOST_ROUNDS):
+        (condition,) = call.scope.apply(test, values)
+        results = call.scope.apply(body, _decided_by(call, condition, values))
+        if condition.kind is not Kind.SHARED:
+            return _decided_by(call, condition, values)
+        joined = [_either(call, *pair) for pair in zip(values, results, strict=True)]
+        if all(_is_alike(*pair) for pair in zip(values, joined, strict=True)):
+            return _decided_by(call, condition, joined)
+        values = joined
+    raise Unproven
+
+
+def _either(call: Call, first: Value, second: Value) -> Value:
+    """What is known of a tensor that is one of two."""
+    if _is_unwritten(first) or _is_unwritten(second):
+        written = second if _is_unwritten(first) else first
+        return replace(written, leaks={**first.leaks, **second.leaks})
+    leaks = {**first.leaks, **second.leaks}
+    known = {"is_drawn": first.is_drawn or second.is_drawn, "is_stored": first.is_stored and second.is_stored}
+    is_same = _same_content(first, second)
+    if (first.kind, first.power) != (second.kind, second.power) or first.kind is Kind.MIXED:
+        return call.scope.mixed(call.node, [first, second])
+    if first.kind is Kind.COUNT and first.rank and not is_same:
+        return call.scope.mixed(call.node, [first, second])
+    axes = None
+    if first.axes is not None and second.axes is not None and first.rank == second.rank:
+        axes = tuple(_either_axis(call, *pair, leaks) for pair in zip(first.axes, second.axes, strict=True))
+    else:
+        leaks |= leaks_of([*(first.axes or ()), *(second.axes or ())], str(call.node))
+    if first.kind is Kind.ROWS and ROWS not in lengths_in(axes):
+        return call.scope.mixed(call.node, [first, second])
+    return Value(first.kind, axes, first.power, first.content if is_same else None, leaks, **known)  # type: ignore[arg-type]
+
+
+def _either_axis(call: Call, first: Axis, second: Axis, leaks: dict[Symbol, str]) -> Axis:
+    if first == second:
+        return refilled([first])[0]
+    leaks |= leaks_of([first, second], str(call.node))
+    return (Length(Symbol(leaks=dict(leaks))),)
+
+
+def _same_content(first: Value, second: Value) -> bool:
+    if first.content is None or second.content is None:
+        return first.content is second.content
+    return first.content.shape == second.content.shape and bool((first.content == second.content).all())
+
+
+def _is_alike(first: Value, second: Value) -> bool:
+    def traits(value: Value) -> tuple[object, ...]:
+        fills = [each.fill is None for each in lengths_in(value.axes)]
+        return value.kind, value.power, value.axes, fills, set(value.leaks), value.is_drawn, value.is_stored
+
+    return traits(first) == traits(second) and _same_content(first, second)
+
+
+# A list is described as the tensor that stacking it would give.
+_UNWRITTEN = "a list with no item yet"
+
+
+def _is_unwritten(value: Value) -> bool:
+    return value.reason == _UNWRITTEN
+
+
+def _reserve(call: Call) -> Value:
+    call.handled(0)
+    return replace(_not_over_rows([as_axis(call.extents(1)[0])]), reason=_UNWRITTEN)
+
+
+def _not_over_rows(axes: Sequence[Axis]) -> Value:
+    if not axes or ROWS in axes[0]:
+        raise Unproven
+    return with_axes(refilled(axes))
+
+
+def _restack(call: Call) -> Value:
+    call.handled(1)
+    if _is_unwritten(call.inputs[0]):
+        raise Unproven
+    return _not_over_rows(call.operand(0).shape)
+
+
+def _get_item(call: Call) -> Value:
+    call.handled(2)
+    first, *rest = call.operand(0).shape
+    if _is_unwritten(call.inputs[0]):
+        raise Unproven
+    call.consume(first)
+    return with_axes(rest)
+
+
+def _set_item(call: Call) -> Value:
+    items, item = call.operand(0), call.operand(2)
+    if call.node.attribute("resize_if_index_out_of_bounds").b:
+        raise Unproven
+    call.consume(items.shape[0])
+    written = with_axes(refilled([items.shape[0], *item.shape]))
+    return written if _is_unwritten(items) else _either(call, items, written)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _call),
+    **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
+    **dict.fromkeys(["While", "StatelessWhile"], _loop),
+    "TensorListReserve": _reserve,
+    **dict.fromkeys(["TensorListFromTensor", "TensorListStack"], _restack),
+    "TensorListGetItem": _get_item,
+    "TensorListSetItem": _set_item,
+}
+CONTAINERS = {op for op, rule in RULES.items() if rule in (_call, _branch, _loop)}

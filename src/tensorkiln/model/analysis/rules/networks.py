@@ -1,0 +1,74 @@
+"""Convolutions, pooling and other operations on each image or signal of a batch, which is their first axis."""
+
+import math
+
+from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.values import (
+    Axis,
+    Extent,
+    Unproven,
+    Value,
+    as_axis,
+    axis_of,
+    refilled,
+    with_axes,
+)
+
+_ON_EACH = """
+    AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative
+    Dilation2D ExtractImagePatches ExtractVolumePatches HSVToRGB LRN MaxPool MaxPool3D MaxPoolV2 RGBToHSV ResizeArea
+    ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate SpaceToDepth
+"""
+
+
+def _from(call: Call, source: Value, first: Axis, least_rank: int = 4) -> Value:
+    if source.rank < least_rank:
+        raise Unproven
+    call.consume(*source.shape[1:])
+    return with_axes([*refilled([first]), *(call.fresh(n) for n in range(1, source.rank))])
+
+
+def _on_each(call: Call) -> Value:
+    source = call.operand(0)
+    return _from(call, source, source.shape[0] if source.rank else ())
+
+
+def _transposed_convolution(call: Call) -> Value:
+    source, (first, *rest) = call.operand(2), call.extents(0)
+    if first != Extent.of(source.shape[0]):
+        raise Unproven
+    call.consume(*map(as_axis, rest))
+    return _from(call, source, source.shape[0])
+
+
+def _batch_norm(call: Call) -> list[Value]:
+    """Its other results serve the gradient."""
+    if call.node.attribute("is_training").b:
+        raise Unproven
+    return [_on_each(call)]
+
+
+def _projective(call: Call) -> Value:
+    images, transforms = call.operand(0), call.operand(1)
+    first = call.combine([(images, "rhwc"), (transforms, "rt")], "r").shape[0]
+    return _from(call, images, first)
+
+
+def _space_to_batch(call: Call) -> Value:
+    """A dilated convolution stacks its phases outside of the rows."""
+    source, blocks = call.operand(0), math.prod(map(int, call.constant(1).flat))
+    first = source.shape[0]
+    if call.node.op == "SpaceToBatchND":
+        return _from(call, source, axis_of([blocks, *first]), 3)
+    if blocks > 1 and first[:1] != (blocks,):
+        raise Unproven
+    return _from(call, source, first[blocks > 1 :], 3)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(_ON_EACH.split(), _on_each),
+    **dict.fromkeys(["Conv2DBackpropInput", "Conv3DBackpropInputV2"], _transposed_convolution),
+    **dict.fromkeys(["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"], _batch_norm),
+    **dict.fromkeys(["SpaceToBatchND", "BatchToSpaceND"], _space_to_batch),
+    "ImageProjectiveTransformV3": _projective,
+}

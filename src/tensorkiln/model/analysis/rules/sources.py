@@ -1,0 +1,74 @@
+"""Operations that make tensors from shapes, and shapes from tensors."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.folding import MOST_ITEMS, constant
+from tensorkiln.model.analysis.values import (
+    Extent,
+    Kind,
+    Unproven,
+    Value,
+    as_axis,
+    from_content,
+    refilled,
+    with_axes,
+)
+
+RANDOM = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
+_SEEDED = [
+    *("StatelessRandomUniformV2", "StatelessRandomUniformIntV2", "StatelessRandomNormalV2"),
+    *("StatelessTruncatedNormalV2", "StatelessRandomUniform", "StatelessRandomNormal"),
+]
+
+
+def _constant(call: Call) -> Value:
+    content = constant(call.node)
+    if content is not None:
+        return from_content(content, "")
+    sizes = [dim.size for dim in call.node.attribute("value").tensor.tensor_shape.dim]
+    return with_axes(map(as_axis, sizes))
+
+
+def _shape(call: Call) -> list[Value]:
+    results = []
+    for number in range(len(call.inputs)):
+        sizes = [Extent.of(axis) for axis in call.handled(number).shape]
+        found = {"Size": math.prod(sizes), "Rank": len(sizes)}.get(call.node.op, sizes)
+        is_known = call.node.op == "Rank" or not any(isinstance(size, Extent) for size in sizes)
+        results.append(from_content(np.array(found, np.int64 if is_known else object), str(call.node)))
+    return results
+
+
+def _fill(call: Call) -> Value:
+    sizes, item = call.extents(0), call.inputs[1].uniform
+    if item is not None and all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= MOST_ITEMS:
+        return from_content(np.full(sizes, item, item.dtype), "")
+    return with_axes(refilled(map(as_axis, sizes), item))
+
+
+def _range(call: Call) -> Value:
+    """The positions in a list. Those in the batch are no property of a row."""
+    result = with_axes(map(as_axis, call.extents(1)))
+    if call.constant(0) != 0 or call.constant(2) != 1 or result.kind is Kind.ROWS or len(result.shape[0]) > 1:
+        raise Unproven
+    return result
+
+
+def _random(call: Call) -> Value:
+    """Under a seed that never changes, a row's numbers would depend on its place in the batch."""
+    if call.node.op not in RANDOM and not (call.inputs[1].is_stored or call.inputs[1].is_drawn):
+        raise Unproven
+    return replace(with_axes(map(as_axis, call.extents(0))), is_drawn=True)
+
+
+RULES: dict[str, Rule] = {
+    "Const": _constant,
+    **dict.fromkeys(["Shape", "ShapeN", "Size", "Rank"], _shape),
+    "Fill": _fill,
+    "Range": _range,
+    **dict.fromkeys([*RANDOM, *_SEEDED], _random),
+}

@@ -8,7 +8,9 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tensorkiln.data.markers import marker
 from tensorkiln.data.nesting import STRING, Level, is_list, single, take_apart, value_dtype
 from tensorkiln.errors import ArgumentError, DataError
 
@@ -29,6 +31,13 @@ class ColumnSpec:
     fill: Scalar | None = None
     pad: Scalar | None = None
     allow_nan: bool = False
+    marked: bool = False
+    """The array holds markers in the place of `pad`, so that the model's side can tell where each list ends."""
+
+    @property
+    def padding(self) -> Scalar | None:
+        """What follows the items of a row's outermost list in the array."""
+        return marker(self.dtype) if self.marked else self.pad
 
     @property
     def varies(self) -> bool:
@@ -52,6 +61,8 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
     if null_lists and spec.fill is None:
         raise missing_values(spec.column, null_lists, "nulls")
     values = _values(leaves, spec)
+    if spec.marked:
+        _refuse_markers(leaves, values, spec)
     if len(levels) == len(spec.shape):
         return _nest(values, levels, spec.shape, len(array), spec)
     return _refold(values, levels, len(array), spec)
@@ -155,14 +166,26 @@ def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:
             raise DataError(f"Column {spec.column!r} has values too large for {target}. Scale it.") from None
 
 
+def _refuse_markers(leaves: pa.Array, values: np.ndarray, spec: ColumnSpec) -> None:
+    is_text = value_dtype(leaves.type) == STRING
+    for reserved in (marker(spec.dtype, level) for level in range(len(spec.shape))):
+        if pc.equal(leaves, reserved).true_count if is_text else (values == reserved).any():
+            raise DataError(
+                f"Column {spec.column!r} holds {reserved!r}, which is reserved for padding. Pass the lists "
+                "unpadded, and replace that value."
+            )
+
+
 def _nest(values: np.ndarray, levels: list[Level], shape: Shape, rows: int, spec: ColumnSpec) -> np.ndarray:
     sizes = [_size(level, wanted, spec) for level, wanted in zip(levels, shape, strict=True)]
     if len(values) == rows * math.prod(sizes):
         return values.reshape(rows, *sizes)
     places = np.arange(rows)
-    for level, size in zip(levels, sizes, strict=True):
+    dense = np.full(rows * math.prod(sizes), spec.fill if spec.pad is None else spec.padding, values.dtype)
+    for depth, (level, size) in enumerate(zip(levels, sizes, strict=True)):
+        if spec.marked and depth:
+            dense.reshape(-1, math.prod(sizes[depth:]))[places] = marker(spec.dtype, depth)
         places = np.repeat(places, level.lengths) * size + level.positions()
-    dense = np.full(rows * math.prod(sizes), spec.fill if spec.pad is None else spec.pad, values.dtype)
     dense[places] = values
     return dense.reshape(rows, *sizes)
 

@@ -1,5 +1,6 @@
 """From columns, as tensors, to what the model takes. The same code runs in training and in the export."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -10,7 +11,9 @@ import tensorflow as tf
 from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
 from tensorkiln.errors import DataError, ModelError
-from tensorkiln.model.recipe import Input, Recipe
+from tensorkiln.model import marked
+from tensorkiln.model.counting import skip_markers
+from tensorkiln.model.recipe import Input, Path, Recipe, nested
 
 Transform = Callable[[dict[str, Any]], Mapping[str, Any]]
 Assemble = Callable[[dict[str, Any]], list[Any]]
@@ -27,17 +30,37 @@ def declared_inputs(model: Any) -> dict[str, Any] | None:
     return {tensor.name: tensor for tensor in keras.tree.flatten(structure)}
 
 
+def declared_paths(model: Any) -> dict[Path, str]:
+    """The name of the declared input at each place of the model's structure of inputs."""
+    places = keras.tree.flatten_with_path(_input_structure(model))
+    names = {id(tensor): name for name, tensor in (declared_inputs(model) or {}).items()}
+    return {path: names[id(tensor)] for path, tensor in places}
+
+
 def assembler(recipe: Recipe, transform: Transform | None) -> Assemble:
     def assemble(columns: dict[str, Any]) -> list[Any]:
-        tensors = dict(columns)
+        columns = {name: marked.at_full_length(t, recipe.features[name]) for name, t in columns.items()}
+        tensors = {name: marked.unmarked(t, recipe.features[name]) for name, t in columns.items()}
         if transform:
             rows = tf.shape(next(iter(columns.values())))[0]
             for spec in recipe.unused:
                 tensors[spec.column] = tf.zeros([rows, *(size or 1 for size in spec.shape)], spec.dtype)
             tensors = transformed(transform, tensors)
-        return [join([tensors[name] for name in each.sources], each) for each in recipe.inputs]
+        return [_input(each, [tensors[name] for name in each.sources], columns) for each in recipe.inputs]
 
     return assemble
+
+
+def _input(target: Input, sources: list[Any], columns: Mapping[str, Any]) -> Any:
+    if target.lists == "padded":
+        return join(sources, target)
+    likes = [[columns[name] for name in names] for names in target.padded_like]
+    if target.lists == "counted":
+        cast = [_cast(tensor, name, target) for tensor, name in zip(sources, target.sources, strict=True)]
+        return join(list(map(marked.marked_like, cast, likes)), target)
+    values = join(sources, target)
+    gaps = join(list(map(marked.gaps, sources, likes)), dataclasses.replace(target, dtype="int32"))
+    return marked.ragged(values, gaps, target.shape)
 
 
 def transformed(transform: Transform, columns: dict[str, Any]) -> dict[str, Any]:
@@ -47,12 +70,22 @@ def transformed(transform: Transform, columns: dict[str, Any]) -> dict[str, Any]
     return dict(result)
 
 
+def ready_for(model: Any, recipe: Recipe) -> None:
+    """Has the model's counting layers skip markers, if the recipe gives them any."""
+    skip_markers(model, any(each.lists == "counted" for each in recipe.inputs))
+
+
 def packed(model: Any, recipe: Recipe, tensors: Sequence[Any]) -> Any:
+    """The tensors in the structure that the model takes. It also readies the model for the markers in them."""
+    if not any(map(keras.backend.is_keras_tensor, tensors)):
+        ready_for(model, recipe)
     if recipe.input_form == "single":
         return tensors[0]
     by_name = {each.name: tensor for each, tensor in zip(recipe.inputs, tensors, strict=True)}
     if recipe.input_form == "dict":
         return by_name
+    if recipe.input_form == "nested":
+        return nested(by_name)
     structure = _input_structure(model)
     if isinstance(structure, dict) and structure.keys() == by_name.keys():
         return by_name
@@ -87,7 +120,7 @@ def join(tensors: Sequence[Any], target: Input) -> Any:
             )
         if None not in target.shape:
             joined = tf.reshape(joined, [-1, *target.shape])
-    return tf.ensure_shape(joined, (None, *target.shape))
+    return tf.ensure_shape(joined, (tensors[0].shape[0], *target.shape))
 
 
 def _layout(shapes: list[Shape], target: Shape) -> str | None:

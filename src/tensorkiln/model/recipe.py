@@ -2,6 +2,7 @@
 
 import base64
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -11,8 +12,10 @@ from tensorkiln.data.nesting import STRING
 
 Picture = tuple[int, int, int]
 """The height, width and channels to which an image is decoded."""
-Form = Literal["single", "list", "dict", "declared"]
-"""How tensors are handed to Keras. "declared" is the structure of a functional model's own inputs."""
+Form = Literal["single", "list", "dict", "declared", "nested"]
+"""How tensors are handed to Keras. "declared" is the structure of a functional model's own inputs, and
+"nested" is tuples and dicts in which each tensor is named by its path: see `path_name`."""
+Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Input:
     """Columns or, if there is a transform, its results."""
     dtype: str
     shape: Shape
+    lists: Literal["padded", "ragged", "counted"] = "padded"
+    """How it gets lists. "counted" is dense, with markers that the counting layers skip."""
+    padded_like: tuple[tuple[str, ...], ...] = ()
+    """Unless "padded": for each source, the marked columns that tell where its lists end."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +47,36 @@ class Recipe:
     """The features that arrive as encoded images. Their specs describe the pixels."""
     classes: tuple[str, ...] = ()
     """The name for each number of the label."""
+    exact: tuple[str, ...] = ()
+    """The features whose padding has no effect, as they feed only ragged inputs and counting layers."""
+    lengths: Mapping[str, Shape] = field(default_factory=dict)
+    """By key of `specs`, the row shape to which shorter lists are padded, where the model reads padding."""
 
     @property
     def given(self) -> dict[str, ColumnSpec]:
         """The features as a caller of the export passes them."""
-        return {**self.features, **{name: ColumnSpec(name, STRING) for name in self.pictures}}
+        unpadded = {
+            name: dataclasses.replace(spec, shape=(None,))
+            for name, spec in self.features.items()
+            if name in self.exact and len(spec.shape) == 1
+        }
+        return {**self.features, **unpadded, **{name: ColumnSpec(name, STRING) for name in self.pictures}}
+
+    @property
+    def needs_version_3(self) -> bool:
+        """Whether a reader of earlier manifests would misread it."""
+        is_marked = any(spec.marked for spec in self.features.values())
+        return is_marked or "nested" in (self.input_form, self.label_form)
+
+    def without_markers(self, keeps_ragged: bool = False) -> "Recipe":
+        """The recipe less what follows from the model's layers, by which a run knows its checkpoints."""
+        inputs = tuple(
+            each if keeps_ragged and each.lists == "ragged" else Input(*dataclasses.astuple(each)[:4])
+            for each in self.inputs
+        )
+        kept = {column for each in inputs for columns in each.padded_like for column in columns}
+        features = {name: dataclasses.replace(s, marked=name in kept) for name, s in self.features.items()}
+        return dataclasses.replace(self, features=features, inputs=inputs, exact=())
 
     @property
     def specs(self) -> dict[str, ColumnSpec]:
@@ -60,26 +92,29 @@ class Recipe:
     def to_json(self) -> dict[str, Any]:
         # Left out if unused, since the digest of this is how a run knows its checkpoints.
         images = {"pictures": self.pictures, "classes": self.classes} if self.pictures or self.classes else {}
-        return images | {
-            "features": [_spec_to_json(spec) for spec in self.features.values()],
-            "inputs": [dataclasses.asdict(each) for each in self.inputs],
-            "input_form": self.input_form,
-            "has_transform": self.has_transform,
-            "unused": [_spec_to_json(spec) for spec in self.unused],
-            "labels": [
-                [name, [_spec_to_json(spec) for spec in group]] for name, group in self.labels.items()
-            ],
-            "label_form": self.label_form,
-            "weight": _spec_to_json(self.weight) if self.weight else None,
-        }
+        lists = {name: value for name, value in (("exact", self.exact), ("lengths", self.lengths)) if value}
+        return (
+            images
+            | lists
+            | {
+                "features": [_spec_to_json(spec) for spec in self.features.values()],
+                "inputs": [_input_to_json(each) for each in self.inputs],
+                "input_form": self.input_form,
+                "has_transform": self.has_transform,
+                "unused": [_spec_to_json(spec) for spec in self.unused],
+                "labels": [
+                    [name, [_spec_to_json(spec) for spec in group]] for name, group in self.labels.items()
+                ],
+                "label_form": self.label_form,
+                "weight": _spec_to_json(self.weight) if self.weight else None,
+            }
+        )
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Recipe":
         return cls(
             {spec.column: spec for spec in map(_spec_from_json, stored["features"])},
-            tuple(
-                Input(i["name"], tuple(i["sources"]), i["dtype"], tuple(i["shape"])) for i in stored["inputs"]
-            ),
+            tuple(map(_input_from_json, stored["inputs"])),
             stored["input_form"],
             stored["has_transform"],
             tuple(map(_spec_from_json, stored["unused"])),
@@ -88,6 +123,8 @@ class Recipe:
             _spec_from_json(stored["weight"]) if stored["weight"] else None,
             {name: tuple(shape) for name, shape in stored.get("pictures", {}).items()},
             tuple(stored.get("classes", ())),
+            tuple(stored.get("exact", ())),
+            {key: tuple(shape) for key, shape in stored.get("lengths", {}).items()},
         )
 
 
@@ -99,17 +136,53 @@ def label_key(spec: ColumnSpec) -> str:
     return f"label:{spec.column}"
 
 
+def path_name(path: Path) -> str:
+    """The name of an input or label in the form "nested". Its numbers index tuples, and its strings dicts."""
+    return json.dumps(path, ensure_ascii=False)
+
+
+def nested(by_name: Mapping[str, Any]) -> Any:
+    """The tuples and dicts that hold each value at the path that names it."""
+
+    def below(entries: list[tuple[list[str | int], Any]]) -> Any:
+        if not entries[0][0]:
+            return entries[0][1]
+        keys = dict.fromkeys(path[0] for path, _ in entries)
+        parts = {key: below([(path[1:], value) for path, value in entries if path[0] == key]) for key in keys}
+        return parts if isinstance(entries[0][0][0], str) else tuple(parts[n] for n in range(len(parts)))
+
+    return below([(json.loads(name), value) for name, value in by_name.items()])
+
+
+def _input_to_json(each: Input) -> dict[str, Any]:
+    stored = dataclasses.asdict(each)
+    if each.lists == "padded":
+        del stored["lists"], stored["padded_like"]
+    return stored
+
+
+def _input_from_json(stored: Mapping[str, Any]) -> Input:
+    lists, like = stored.get("lists", "padded"), tuple(map(tuple, stored.get("padded_like", ())))
+    return Input(
+        stored["name"], tuple(stored["sources"]), stored["dtype"], tuple(stored["shape"]), lists, like
+    )
+
+
 def _spec_to_json(spec: ColumnSpec) -> dict[str, Any]:
     def plain(value: Any) -> Any:
         return {"b64": base64.b64encode(value).decode()} if isinstance(value, bytes) else value
 
     stored = {"column": spec.column, "dtype": spec.dtype, "shape": list(spec.shape)}
-    return stored | {"fill": plain(spec.fill), "pad": plain(spec.pad)}
+    return (
+        stored
+        | {"fill": plain(spec.fill), "pad": plain(spec.pad)}
+        | ({"marked": True} if spec.marked else {})
+    )
 
 
 def _spec_from_json(stored: Mapping[str, Any]) -> ColumnSpec:
     def value(plain: Any) -> Any:
         return base64.b64decode(plain["b64"]) if isinstance(plain, dict) else plain
 
-    shape = tuple(stored["shape"])
-    return ColumnSpec(stored["column"], stored["dtype"], shape, value(stored["fill"]), value(stored["pad"]))
+    shape, fill, pad = tuple(stored["shape"]), value(stored["fill"]), value(stored["pad"])
+    return ColumnSpec(stored["column"], stored["dtype"], shape, fill, pad, marked=stored.get("marked", False))

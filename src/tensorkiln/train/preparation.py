@@ -9,7 +9,7 @@ from tensorkiln.data.nesting import nearest
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.model.export import export_files
 from tensorkiln.model.graphs import tensor_spec
-from tensorkiln.model.inputs import assembler
+from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train import resume
 from tensorkiln.train.dataset_feed import DatasetFeed
@@ -22,6 +22,7 @@ from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import Summaries
 from tensorkiln.train.trainee import Trainee, built_by
+from tensorkiln.train.wired import WiredModel
 from tensorkiln.train.wiring import make_recipe
 from tensorkiln.train.worker import Worker
 
@@ -60,7 +61,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         resume.VALIDATION: {
             d.prefix: f.identity()[0] for d, f in zip(training.sets[1:], validation, strict=True)
         },
-        resume.COLUMNS: digest(recipe.to_json() | {"unused": None}),
+        resume.COLUMNS: digest(recipe.without_markers().to_json() | {"unused": None}),
         "class_weight": sorted([int(k), float(v)] for k, v in (settings.class_weight or {}).items()) or None,
         **{name: getattr(settings, name) for name in ("batch_size", "seed", "shuffle", "ema_decay")},
     }
@@ -101,19 +102,25 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
 
     identity[resume.CODE] = None
     if (has_own_code or recipe.has_transform) and not model.run_eagerly:
-        identity |= worker.agreed({resume.CODE: _code_of(trainee)})
+        identity |= worker.agreed({resume.CODE: _code_of(trainee, training.columns.transform)})
     prepared.changed = changes()
     _rehearse_the_end(worker, training, prepared, has_own_code)
     return prepared
 
 
-def _code_of(trainee: Trainee) -> str:
-    def both(arrays: dict[str, Any]) -> Any:
-        logs = trainee.model.train_step(trainee.data(arrays))
-        # A branch that only scoring takes is part of the export.
-        return logs, trainee.forward(arrays) if trainee.is_callable else None
+def _code_of(trainee: Trainee, transform: Any) -> str:
+    recipe = trainee.recipe.without_markers(keeps_ragged=True)
+    wired = WiredModel(trainee.model, recipe, assembler(recipe, transform))
 
-    return computation_digest(both, {key: tensor_spec(spec) for key, spec in trainee.recipe.specs.items()})
+    def both(arrays: dict[str, Any]) -> Any:
+        logs = trainee.model.train_step(wired.data(arrays))
+        # A branch that only scoring takes is part of the export.
+        return logs, wired.forward(arrays) if wired.is_callable else None
+
+    try:
+        return computation_digest(both, {key: tensor_spec(spec) for key, spec in recipe.specs.items()})
+    finally:
+        ready_for(trainee.model, trainee.recipe)
 
 
 def _wired(
@@ -128,8 +135,9 @@ def _wired(
             )
     for name in (*columns.fill, *columns.pad) if isinstance(feed, DatasetFeed) else ():
         feed.profile.column(name)
+    image, others = training.sets[0].reading.image, [each.profile for each in feeds[1:]]
     recipe = make_recipe(
-        model, feed.profile, columns, training.build, worker.say, training.sets[0].reading.image
+        model, feed.profile, columns, training.build, worker.say, image, settings.batch_size, others
     )
     pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
     recipe = replace(recipe, pictures=pictures, classes=refinement.classes)

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from tensorkiln.errors import ArgumentError
 
-Selection = str | Sequence[str] | Mapping[str, str | Sequence[str]]
+Selection = str | Sequence[Any] | Mapping[Any, Any]
 DEFAULT_BATCH_SIZE = 32
 DEFAULT_CHECKPOINT_SECONDS = 600
 _LOWER_IS_BETTER = (
@@ -41,22 +41,23 @@ def names_in(selection: Selection | None) -> list[str]:
     return [] if selection is None else [selection] if isinstance(selection, str) else list(selection)
 
 
-def selection_of(name: str, value: Any, nested: bool = True) -> Any:
-    """Plain strings, lists and dicts, from whatever collection of names the user has."""
+def selection_of(name: str, value: Any) -> Any:
+    """Plain strings, lists of strings and dicts, from whatever collection of names the user has.
+
+    A tuple of inputs or labels becomes a dict by position.
+    """
     if value is None or isinstance(value, str):
         return value
-    expected = "a column's name, a list of names, or a dict of those"
-    if isinstance(value, Mapping) and nested:
-        require(
-            value and all(isinstance(k, str) and v is not None for k, v in value.items()),
-            name,
-            value,
-            expected,
-        )
-        return {key: selection_of(name, group, nested=False) for key, group in value.items()}
-    is_ordered = isinstance(value, Sequence) or hasattr(value, "tolist")
-    require(is_ordered and len(value) and all(isinstance(item, str) for item in value), name, value, expected)
-    return [str(item) for item in value]
+    expected = "a column's name, a list of names, or a list or dict of those"
+    if not isinstance(value, Mapping):
+        is_ordered = isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
+        require(is_ordered and not isinstance(value, bytes) and len(value), name, value, expected)
+        if all(isinstance(item, str) for item in value):
+            return [str(item) for item in value]
+        value = dict(enumerate(value))
+    has_keys = all(isinstance(key, str) for key in value) or set(value) == set(range(len(value)))
+    require(value and has_keys and all(part is not None for part in value.values()), name, value, expected)
+    return {k if isinstance(k, str) else int(k): selection_of(name, part) for k, part in value.items()}
 
 
 @dataclass(frozen=True)

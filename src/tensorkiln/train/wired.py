@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from tensorkiln.errors import ArgumentError
 from tensorkiln.model.inputs import Assemble, join, packed
-from tensorkiln.model.recipe import Input, Recipe, feature_key, label_key
+from tensorkiln.model.recipe import Input, Recipe, feature_key, label_key, nested
 
 
 class WiredModel:
@@ -32,15 +32,16 @@ class WiredModel:
             tensors = [arrays[label_key(spec)] for spec in group]
             stacked = Input(output or "label", tuple(spec.column for spec in group), "float32", (len(group),))
             labels[output] = tensors[0] if len(group) == 1 else join(tensors, stacked)
-        y: Any = labels if self.recipe.label_form == "dict" else tuple(labels.values())
-        y = y[0] if labels and self.recipe.label_form == "single" else y
+        form = self.recipe.label_form
+        y: Any = nested(labels) if form == "nested" else labels if form == "dict" else tuple(labels.values())
+        y = y[0] if labels and form == "single" else y
         weight = arrays.get("weight")
         if class_weight:
             by_class = _class_weights(y, class_weight)
             weight = by_class if weight is None else by_class * tf.reshape(weight, tf.shape(by_class))
         if not labels and weight is not None:
             raise ArgumentError("`weight` needs a `label`. Without one, pass the weights as a feature.")
-        return x if not labels else (x, y) if weight is None else (x, y, weight)
+        return keras.utils.pack_x_y_sample_weight(x, y if labels else None, weight)
 
 
 def _class_weights(y: Any, class_weight: Mapping[int, float]) -> Any:

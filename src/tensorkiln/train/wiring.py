@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -13,10 +13,14 @@ from tensorkiln.data.nesting import STRING, listed, nearest
 from tensorkiln.data.profile import Profile, with_fill_and_pad
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.graphs import tensor_spec, trace, upstream
-from tensorkiln.model.inputs import declared_inputs, transformed
-from tensorkiln.model.recipe import Form, Input, Recipe
-from tensorkiln.train.probe import keys_read
-from tensorkiln.train.settings import Columns, Selection, names_in
+from tensorkiln.model.inputs import declared_inputs, declared_paths, transformed
+from tensorkiln.model.outputs import output_names
+from tensorkiln.model.recipe import Form, Input, Path, Recipe, path_name
+from tensorkiln.model.weights import has_own_train_step
+from tensorkiln.train.probe import Spares, keys_read
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns, Selection, names_in
+from tensorkiln.train.setup.item_flow import columns_in_line
+from tensorkiln.train.setup.padded import Source, without_padding
 
 _ONLY = "input"
 
@@ -28,7 +32,10 @@ def make_recipe(
     rebuild: Callable[[], Any],
     say: Callable[[str], None],
     image: str | None = None,
+    batch_size: int | None = None,
+    validation: Sequence[Profile] = (),
 ) -> Recipe:
+    spares = Spares(model, rebuild, batch_size or DEFAULT_BATCH_SIZE)
     named = names_in(columns.features)
     offered = [name for name in profile.columns if name not in columns.targets or name in named]
     features = columns.features
@@ -36,7 +43,7 @@ def make_recipe(
         if not isinstance(features, Mapping) and named and set(named) <= set(offered):
             offered = named
         handed = {name: _widened(profile.natural_spec(name), columns) for name in offered}
-        available, reads = _trace_transform(columns.transform, handed)
+        available, made_of = _trace_transform(columns.transform, handed)
         if not isinstance(features, Mapping) and offered == named and not set(named) <= set(available):
             features = None  # they chose the transform's columns, and it made new ones of them
         offered = list(available)
@@ -45,7 +52,10 @@ def make_recipe(
 
     declared = declared_inputs(model)
     if declared is None and features is None and not isinstance(model, keras.Sequential):
-        features = {name: name for name in keys_read(rebuild(), available, offered)} or None
+        features = {name: name for name in keys_read(spares, available, offered)} or None
+    is_nested = _is_nested(features)
+    if is_nested:
+        features = _by_input(model, declared, _leaves(features))
     is_open = declared is None or (len(declared) == 1 and not declared.keys() & available.keys())
     if features is None and is_open and image in offered:
         features = image
@@ -61,16 +71,19 @@ def make_recipe(
 
     unused: tuple[ColumnSpec, ...] = ()
     if columns.transform:
-        needed = {column for each in inputs for source in each.sources for column in reads[source]}
+        needed = {column for each in inputs for source in each.sources for column in made_of[source].reads}
         specs = {name: spec for name, spec in handed.items() if name in needed}
         unused = tuple(spec for name, spec in handed.items() if name not in needed)
         if not specs:
             raise ArgumentError("The results of `transform` that feed the model depend on no column.")
     else:
         specs = _feature_specs(inputs, available, columns)
-    form: Form = "declared" if declared else "dict" if isinstance(features, Mapping) else "single"
+        made_of = {n: Source(frozenset([n]), () if s.pad is None else (n,)) for n, s in specs.items()}
+    by_name: Form = "nested" if is_nested else "dict"
+    form: Form = "declared" if declared else by_name if isinstance(features, Mapping) else "single"
     labels, label_form, weight = targets(model, profile, columns)
-    return Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
+    recipe = Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
+    return without_padding(model, recipe, made_of, columns.transform, [profile, *validation], spares)
 
 
 def targets(
@@ -92,23 +105,69 @@ def targets(
     weight = spec_of(columns.weight) if columns.weight else None
     if weight and weight.dtype == STRING:
         raise DataError(f"Weight {weight.column!r} holds text, but a weight is a number. Cast the column.")
-    if not isinstance(columns.label, Mapping):
-        group = tuple(map(spec_of, names_in(columns.label)))
-        return ({"": group} if group else {}), "single", weight
-    labels = {output: tuple(map(spec_of, names_in(group))) for output, group in columns.label.items()}
+    groups, form = _by_output(model, columns.label)
+    return {output: tuple(map(spec_of, names_in(group))) for output, group in groups.items()}, form, weight
+
+
+def _by_output(model: Any, label: Any) -> tuple[Mapping[str, Any], Form]:
+    """The column or columns for each output that has a label."""
+    needed = _labels_needed(model)
+    if not isinstance(label, Mapping) and len(names_in(label)) == needed > 1:
+        label = dict(enumerate(label))
+    if not isinstance(label, Mapping):
+        return ({"": label} if label else {}), "single"
+    if _is_nested(label):
+        return {path_name(path): group for path, group in _leaves(label).items()}, "nested"
     if not isinstance(model, keras.Function):
-        return (
-            labels,
-            "single" if isinstance(model, keras.Sequential) and len(labels) == 1 else "dict",
-            weight,
-        )
+        return label, "single" if isinstance(model, keras.Sequential) and len(label) == 1 else "dict"
     by_key = isinstance(model.output, dict)
     outputs = list(model.output if by_key else model.output_names)
-    for output in labels:
+    if not by_key and (not label.keys() <= set(outputs) or len(label) < needed):
+        outputs = output_names(model)  # which differ if two outputs share a name
+    for output in label:
         if output not in outputs:
             raise ArgumentError(f"`label` names {output!r}, which is no output. {nearest(output, outputs)}")
     form: Form = "dict" if by_key else "list" if len(outputs) > 1 else "single"
-    return {output: labels[output] for output in outputs if output in labels}, form, weight
+    return {output: label[output] for output in outputs if output in label}, form
+
+
+def _labels_needed(model: Any) -> int:
+    """How many labels Keras's own `compute_loss` takes in a tuple. 0 if that cannot be told."""
+    if has_own_train_step(model) or type(model).compute_loss is not keras.Model.compute_loss:
+        return 0
+    loss, is_functional = getattr(model, "loss", None), isinstance(model, keras.Function)
+    if is_functional and isinstance(model.output, dict):
+        return 0
+    if not keras.tree.is_nested(loss):
+        return len(model.outputs) if is_functional and loss is not None else 0
+    count = sum(each is not None for each in keras.tree.flatten(loss))
+    # Several losses may also share one output.
+    return min(count, len(model.outputs)) if is_functional else 0
+
+
+def _is_nested(selection: Any) -> bool:
+    return isinstance(selection, Mapping) and any(
+        isinstance(key, int) or isinstance(group, Mapping) for key, group in selection.items()
+    )
+
+
+def _leaves(selection: Any, path: Path = ()) -> dict[Path, Any]:
+    if not isinstance(selection, Mapping):
+        return {path: selection}
+    return {p: group for key, part in selection.items() for p, group in _leaves(part, (*path, key)).items()}
+
+
+def _by_input(model: Any, declared: Mapping[str, Any] | None, groups: Mapping[Path, Any]) -> dict[str, Any]:
+    """Columns by the name of the input, from columns by its place."""
+    if declared is None:
+        return {path_name(path): group for path, group in groups.items()}
+    names = {path or (0,): name for path, name in declared_paths(model).items()}
+    for path in groups.keys() - names.keys():
+        raise ArgumentError(
+            f"`features` or the dataset has an input at {path_name(path)}, but the model has its inputs at "
+            f"{', '.join(map(path_name, names))}. Give it the model's structure, or a dict by input name."
+        )
+    return {names[path]: group for path, group in groups.items()}
 
 
 def _match(
@@ -210,10 +269,10 @@ def _widened(spec: ColumnSpec, columns: Columns) -> ColumnSpec:
 
 def _trace_transform(
     transform: Callable[..., Any], handed: Mapping[str, ColumnSpec]
-) -> tuple[dict[str, ColumnSpec], dict[str, set[str]]]:
-    """The transform's results, and the columns on which each depends."""
+) -> tuple[dict[str, ColumnSpec], dict[str, Source]]:
+    """The transform's results, and the columns of which each is made."""
     results: dict[str, ColumnSpec] = {}
-    reads: dict[str, set[str]] = {}
+    made_of: dict[str, Source] = {}
 
     def look(*tensors: Any) -> None:
         given = dict(zip(handed, tensors, strict=True))
@@ -233,7 +292,9 @@ def _trace_transform(
                 )
             results[name] = ColumnSpec(name, tensor.dtype.name, tuple(tensor.shape[1:]))
             behind = upstream([tensor])
-            reads[name] = {column for column, placeholder in given.items() if placeholder.op in behind}
+            reads = frozenset(column for column, placeholder in given.items() if placeholder.op in behind)
+            padded = {column: given[column] for column, spec in handed.items() if spec.pad is not None}
+            made_of[name] = Source(reads, columns_in_line(tensor, padded))
 
     trace(look, *map(tensor_spec, handed.values()))
-    return results, reads
+    return results, made_of

@@ -13,7 +13,7 @@ from tensorkiln.collective.ring import Ring
 from tensorkiln.data.profile import Profile
 from tensorkiln.data.tables import to_arrow
 from tensorkiln.errors import ArgumentError, DataError
-from tensorkiln.model.recipe import feature_key
+from tensorkiln.model.recipe import Path, feature_key
 from tensorkiln.train.feed import Feed, Piece, Reader, Rows
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns
 
@@ -64,21 +64,20 @@ class DatasetFeed(Feed):
         self.profile = _with_open_lengths(Profile.total(found), _as_columns(dataset.element_spec))
 
     def columns_from(self, given: Columns) -> Columns:
+        """What the user said, with the structure of the dataset's elements."""
         if not isinstance(self._element, tuple):
             return given
         if given.label or given.weight:
             raise ArgumentError(
                 "The dataset yields (x, y) tuples, so it needs no `label` or `weight`. Drop them."
             )
-        x, y, weight = (*self._element, None, None)[:3]
-        if isinstance(x, tuple) and given.features is None:
-            raise ArgumentError(
-                "The dataset yields several inputs as a tuple. Yield a dict by input name instead."
-            )
-        label: Any = (
-            None if y is None else {key: f"{_LABEL}/{key}" for key in y} if isinstance(y, dict) else _LABEL
+        x, y, weight = _parts(self._element)
+        is_nested = isinstance(x, tuple) or any(len(path) > 1 for path, _ in _leaves(x, ()))
+        if is_nested and given.features is None and not given.transform:
+            given = dataclasses.replace(given, features=_selection(x, ()))
+        return dataclasses.replace(
+            given, label=_selection(y, (_LABEL,)), weight=_selection(weight, (_WEIGHT,))
         )
-        return dataclasses.replace(given, label=label, weight=None if weight is None else _WEIGHT)
 
     def read(self, seed: tuple[int, ...] | None = None, first_step: int = 0) -> Reader:
         return _DatasetReader(self, self._batches(first_step))
@@ -106,7 +105,7 @@ class DatasetFeed(Feed):
         columns = _as_columns(element)
         x = element[0] if isinstance(element, tuple) and isinstance(element[0], Mapping) else {}
         for name, feature in x.items():
-            is_replaced = columns[name] is not feature and feature_key(name) in self.specs
+            is_replaced = columns.get(name, feature) is not feature and feature_key(name) in self.specs
             if is_replaced and not np.array_equal(_flat(feature), _flat(columns[name])):
                 raise DataError(
                     f"The model reads a feature named {name!r}, but in a dataset of (x, y, weight) tuples that name "
@@ -150,16 +149,45 @@ def _flat(tensor: Any) -> np.ndarray:
 
 
 def _as_columns(element: Any) -> dict[str, Any]:
-    if not isinstance(element, tuple):
-        return dict(element) if isinstance(element, Mapping) else {"features": element}
-    x, y, weight = (*element, None, None)[:3]
-    if len(element) > 3 or isinstance(y, tuple):
+    x, y, weight = _parts(element)
+    leaves = [*_leaves(x, ()), *_leaves(y, (_LABEL,)), *_leaves(weight, (_WEIGHT,))]
+    return {_column_name(path): part for path, part in leaves}
+
+
+def _parts(element: Any) -> tuple[Any, Any, Any]:
+    x, y, weight, *more = (*element, None, None) if isinstance(element, tuple) else (element, None, None)
+    if len(more) > 2 or isinstance(weight, Mapping | tuple):
         raise DataError(
-            "A dataset must yield dicts, or (x, y, weight) tuples whose x and y are tensors or dicts."
+            "A dataset must yield dicts, or (x, y, weight) tuples whose weight is one tensor for all outputs."
         )
-    columns = {f"_{n + 1}": part for n, part in enumerate(x)} if isinstance(x, tuple) else _as_columns(x)
-    labels = {f"{_LABEL}/{key}": part for key, part in y.items()} if isinstance(y, Mapping) else {_LABEL: y}
-    return columns | {name: part for name, part in (labels | {_WEIGHT: weight}).items() if part is not None}
+    return x, y, weight
+
+
+def _children(structure: Any) -> Mapping[Any, Any] | None:
+    """A tuple's parts by position, or a dict's by key. None for a tensor."""
+    if isinstance(structure, tuple):
+        return dict(enumerate(structure))
+    return structure if isinstance(structure, Mapping) else None
+
+
+def _leaves(structure: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+    children = _children(structure)
+    if children is None and structure is not None:
+        yield path, structure
+    for key, part in (children or {}).items():
+        yield from _leaves(part, (*path, key))
+
+
+def _selection(structure: Any, path: Path) -> Any:
+    """The `features` or `label` that put the columns back into this structure."""
+    children = _children(structure)
+    if children is None:
+        return None if structure is None else _column_name(path)
+    return {key: _selection(part, (*path, key)) for key, part in children.items()}
+
+
+def _column_name(path: Path) -> str:
+    return "/".join(f"_{key + 1}" if isinstance(key, int) else key for key in path) or "features"
 
 
 def _with_open_lengths(profile: Profile, specs: Mapping[str, Any]) -> Profile:

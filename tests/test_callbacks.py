@@ -5,7 +5,9 @@ import keras
 import linear
 import numpy as np
 import pytest
-from stateful import At, rank
+from stateful import At, assert_same_run, rank
+
+import tensorkiln as tk
 
 pytestmark = pytest.mark.usefixtures("warm")
 
@@ -138,3 +140,120 @@ def test_callbacks_know_the_direction_of_a_named_sets_metric():
 def test_keras_own_tensorboard_callback_writes_once(tmp_path):
     linear.fit(validation=linear.rows(), workers=2, callbacks=[keras.callbacks.TensorBoard(tmp_path)])
     assert sorted(path.parent.name for path in tmp_path.glob("*/events*")) == ["train", "validation"]
+
+
+def layered():
+    base, head = (
+        keras.layers.Dense(units, name=name, kernel_initializer=keras.initializers.GlorotUniform(units))
+        for name, units in (("base", 3), ("head", 1))
+    )
+    model = keras.Sequential([keras.Input((2,)), base, head])
+    model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse", metrics=["mae"])
+    return model
+
+
+def acting(**hooks):
+    """A callback whose hooks are called with the model, and then with their own arguments."""
+
+    def method(hook):
+        return lambda self, *arguments, **keywords: hook(self.model, *arguments, **keywords)
+
+    return type("Acting", (keras.callbacks.Callback,), {name: method(hook) for name, hook in hooks.items()})()
+
+
+def freeze(model, *_):
+    model.get_layer("base").trainable = False
+
+
+def recompile(model, *_):
+    freeze(model)
+    model.compile(keras.optimizers.Adam(0.02), "mae")
+    model.make_train_function(force=True)
+
+
+def look(model, epoch, logs):
+    logs["earlier"] = sum(model.history.history.get("loss", [])) + sum(model.history.epoch)
+    logs["held"] = float(model.get_metrics_result()["mae"])
+
+
+def steer_by_metrics(model, batch, logs):
+    model.optimizer.learning_rate = 0.02 * float(model.get_metrics_result()["mae"])
+    if batch == 1:
+        model.reset_metrics()
+
+
+def squash(model, logs):
+    model.get_layer("head").activation = keras.activations.tanh
+
+
+ACTS = {
+    "reads the history and the metrics": {"on_epoch_end": look},
+    "reads and resets the running metrics": {"on_train_batch_end": steer_by_metrics},
+    "freezes as training begins": {"on_train_begin": freeze},
+    "compiles as training begins": {"on_train_begin": recompile},
+    "freezes when that has no effect": {"on_epoch_end": lambda model, epoch, logs: epoch and freeze(model)},
+    "changes what validation computes": {"on_test_begin": squash},
+    "stops evaluating": {
+        "on_test_batch_end": lambda model, batch, logs: setattr(model, "stop_evaluating", batch)
+    },
+    "stops as an epoch begins": {
+        "on_epoch_begin": lambda model, epoch, logs: setattr(model, "stop_training", epoch)
+    },
+    "evaluates by itself": {
+        "on_epoch_end": lambda model, epoch, logs: logs.update(
+            own=model.evaluate(np.eye(2), np.ones(2), verbose=0)[0]
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("act", ACTS)
+def test_a_callback_sees_and_changes_the_model_as_in_plain_keras(act):
+    data = linear.rows()
+    pair = np.stack([data["a"], data["b"]], 1), data["y"]
+    arguments = {"epochs": 3, "batch_size": 10, "shuffle": False, "verbose": False}
+    plain = layered()
+    expected = plain.fit(*pair, validation_data=pair, callbacks=[acting(**ACTS[act])], **arguments).history
+    result = linear.fit(
+        None, layered, validation=data, workers=2, callbacks=[acting(**ACTS[act])], **arguments
+    )
+
+    assert result.history == {name: pytest.approx(values, 1e-4) for name, values in expected.items()}
+    weights = np.concatenate([array.ravel() for array in plain.get_weights()])
+    assert linear.weights(result) == pytest.approx(weights, abs=1e-5)
+
+
+def test_the_history_and_a_compile_as_training_begins_survive_a_resume(tmp_path):
+    def with_mae(model, logs):
+        freeze(model)
+        model.compile(keras.optimizers.Adam(0.02), "mse", metrics=["mae"])
+
+    def fit(name, **total):
+        callback = acting(on_train_begin=with_mae, on_epoch_end=look)
+        return linear.fit(tmp_path / name, layered, callbacks=[callback], **total)
+
+    expected = fit("whole", epochs=3)
+    fit("stopped", max_steps=6)
+    assert fit("stopped", epochs=3).history == expected.history
+    assert_same_run(tmp_path / "stopped", tmp_path / "whole")
+
+
+@pytest.mark.parametrize(
+    ("hooks", "words"),
+    [
+        ({"on_epoch_end": recompile}, "Acting compiles the model again in on_epoch_end.*warm_start"),
+        ({"on_test_end": lambda model, logs: model.make_test_function(force=True)}, "force=True"),
+        ({"on_epoch_begin": freeze}, "changes what the model computes.*on_train_begin"),
+        (
+            {"on_train_batch_begin": lambda model, *_: setattr(model.optimizer, "momentum", 0.9)},
+            "keras.Variable",
+        ),
+        (
+            {"on_train_begin": lambda model, logs: model.get_layer("base").enable_lora(1)},
+            "adds or replaces weights",
+        ),
+    ],
+)
+def test_a_change_that_the_steps_would_miss_is_refused(hooks, words):
+    with pytest.raises(tk.TensorkilnError, match=words):
+        linear.fit(None, layered, validation=linear.rows(), epochs=2, callbacks=[acting(**hooks)])

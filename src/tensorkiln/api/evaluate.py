@@ -12,15 +12,19 @@ from tensorkiln.api.gang import keras_job
 from tensorkiln.api.joined import Team, team_for
 from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order
 from tensorkiln.api.remarks import with_remarks
-from tensorkiln.api.result import Location, Result, require_ours, saved_model_of, trained_of
+from tensorkiln.api.result import Location, Result, final_in, require_ours, saved_model_of, trained_of
 from tensorkiln.cluster.job import Service
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.files import FileSource
 from tensorkiln.data.nesting import STRING
 from tensorkiln.data.reading import reading_of
 from tensorkiln.data.sources import FunctionSource, Source, source_of
+from tensorkiln.errors import ArgumentError
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, Manifest
 from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.train import keras_settings
+from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored
 from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
 
@@ -73,20 +77,30 @@ def _planned(
 ) -> tuple[Stored, Evaluation, list[Mixed]]:
     """The model is the chief's, which alone may reach its path."""
     stored: Stored
+    transform = architecture = None
+    is_own_build = build is not None
     if isinstance(model, Result):
         trained = trained_of(model)
-        stored, recipe, trained_size = team.from_chief(
-            lambda: (trained.snapshot, trained.recipe, trained.batch_size)
+        stored, recipe, trained_size, trained_with = team.from_chief(
+            lambda: (trained.snapshot, trained.recipe, trained.batch_size, trained.keras_settings)
         )
-        build, transform, custom_objects = build or trained.build, trained.transform, {}
+        build, transform = build or trained.build, trained.transform
+    elif final := team.from_chief(lambda: final_in(model)):
+        stored, recipe = Snapshot.from_arrays(final.arrays), Recipe.from_json(final.state["recipe"])
+        trained_size, architecture = final.state["batch_size"], final.state["architecture"]
+        trained_with = final.state["origin"].get("keras_settings", {})
+        if recipe.has_transform:
+            raise ArgumentError(
+                "The run's last fit had a `transform` and export=False, so its folder lacks the transform. Pass "
+                'that fit\'s result, or repeat the call with export="last", which trains no step.'
+            )
     else:
         stored, where = team.from_chief(lambda: saved_model_of(model))
         require_ours(stored, where, "model")
         manifest = Manifest.from_bytes(stored[MANIFEST], where)
-        recipe, transform, trained_size = manifest.recipe, None, manifest.batch_size
-        custom_objects = (
-            {} if build else dict(_custom_objects(json.loads(stored[KERAS_STATE])["architecture"]))
-        )
+        recipe, trained_size = manifest.recipe, manifest.batch_size
+        architecture = json.loads(stored[KERAS_STATE])["architecture"]
+        trained_with = manifest.origin.get("keras_settings", {})
 
     # A label under another name is filled and padded as the remembered one was.
     old_labels = [spec for group in recipe.labels.values() for spec in group]
@@ -111,13 +125,23 @@ def _planned(
     function = source.function if isinstance(source, FunctionSource) else None
     task = Evaluation(
         build,
-        custom_objects,
+        {} if build else dict(_custom_objects(architecture)),
         recipe,
         columns,
         DataSet("the data", "", function, reading),
         batch_size or trained_size,
+        _settings_for(trained_with, is_own_build),
+        architecture if isinstance(stored, Snapshot) else None,
     )
     return stored, task, sets
+
+
+def _settings_for(trained_with: KerasSettings, is_own_build: bool) -> KerasSettings:
+    """Returns the model's settings, but the driver's where it has changed one that plain Keras would read now."""
+    own = keras_settings.current()
+    changed = keras_settings.unusual(own)
+    read_now = {name: value for name, value in changed.items() if is_own_build or name == "epsilon"}
+    return {**own, **keras_settings.OF_MODELS, **trained_with, **read_now}
 
 
 class _Lender(Service):

@@ -1,9 +1,10 @@
 """`tk.fit`: from data to a trained, exported model."""
 
 import contextlib
+import dataclasses
 import inspect
 import os
-import sys
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
@@ -22,6 +23,7 @@ from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import RunFolder
 from tensorkiln.storage import scratch_folder
+from tensorkiln.train import keras_settings
 from tensorkiln.train.messages import Outcome, Training
 from tensorkiln.train.settings import (
     DEFAULT_BATCH_SIZE,
@@ -110,6 +112,7 @@ def fit(
         summaries=summaries,
         summary_steps=summary_steps,
     )
+    settings = _within_keras_limits(settings)
     if validation is None and (evaluate_checkpoints or monitor == "val_loss"):
         raise ArgumentError('`evaluate_checkpoints`, and export="best" by val_loss, need `validation`.')
     chosen = selection_of("features", features), selection_of("label", label)
@@ -120,7 +123,9 @@ def fit(
         raise ArgumentError(
             f'export="best" must know which validation set decides. Pass monitor="{prefixes[0]}loss", for one.'
         )
-    training = Training(build, columns, settings, sets, _checked_callbacks(callbacks))
+    training = Training(
+        build, columns, settings, sets, _checked_callbacks(callbacks), keras_settings.current()
+    )
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
     team = team_for("fit", sources, spark, workers)
     job = keras_job(
@@ -155,6 +160,8 @@ def fit(
                 display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
             with contextlib.closing(keeper), with_remarks(sources):
                 outcome: Outcome = team.launch(job, keeper, mixed)[0]
+            if model_dir is not None and not outcome.was_terminated:
+                keeper.keep_final_weights(outcome)
         if outcome.was_terminated:
             display.say(
                 f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}."
@@ -182,7 +189,7 @@ def fit(
             f"Another node got SIGTERM, so training stopped, and step {outcome.progress.step} is saved. "
             "Start every node again to resume."
         )
-    trained = Trained(build, transform, outcome.recipe, snapshot, settings.batch_size)
+    trained = Trained(build, transform, outcome.recipe, snapshot, settings.batch_size, outcome.keras_settings)
     return Result(outcome.progress, export_dir, trained, prefixes, team.is_chief)
 
 
@@ -202,20 +209,37 @@ def require_build(build: Any) -> None:
         return
 
 
-def _checked_callbacks(callbacks: Sequence[Any] | None) -> list[Any]:
+def _checked_callbacks(callbacks: Any) -> list[Any]:
+    """Returns them as one flat list."""
     if callbacks is None:
         return []
+    keras = keras_settings.keras_3()
+    if keras and type(callbacks) is keras.callbacks.CallbackList:
+        callbacks = callbacks.callbacks
     require(isinstance(callbacks, list | tuple), "callbacks", callbacks, "a list of Keras callbacks")
+    flat = []
     for callback in callbacks:
-        kinds = sys.modules["keras"].callbacks if "keras" in sys.modules else None
-        require(
-            kinds and isinstance(callback, kinds.Callback),
-            "callbacks",
-            callback,
-            "a list of Keras 3 callbacks",
+        is_callback = keras and isinstance(callback, keras.callbacks.Callback)
+        require(is_callback, "callbacks", callback, "a list of Keras 3 callbacks")
+        for kind in (keras.callbacks.BackupAndRestore, keras.callbacks.OrbaxCheckpoint):
+            if isinstance(callback, kind):
+                raise ArgumentError(
+                    f"{kind.__name__} would compete with tensorkiln's checkpoints. Use `model_dir` instead."
+                )
+        flat += _checked_callbacks(callback) if type(callback) is keras.callbacks.CallbackList else [callback]
+    return flat
+
+
+def _within_keras_limits(settings: Settings) -> Settings:
+    """Applies the limits that keras.config puts on every `fit`."""
+    keras = keras_settings.keras_3()
+    if keras and keras.config.max_steps_per_epoch():
+        raise ArgumentError(
+            "keras.config.max_steps_per_epoch is set, but an epoch of tk.fit takes every row. Unset it, and "
+            "pass `max_steps` or fewer rows."
         )
-        if kinds and isinstance(callback, kinds.BackupAndRestore):
-            raise ArgumentError(
-                "BackupAndRestore would compete with tensorkiln's checkpoints. Use `model_dir` instead."
-            )
-    return list(callbacks)
+    most = keras and keras.config.max_epochs()
+    if most and most < settings.totals[0]:
+        warnings.warn(f"keras.config.max_epochs limits this run to {most} epochs.", stacklevel=3)
+        return dataclasses.replace(settings, epochs=most)
+    return settings

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tensorkiln.api.context import Context, joined_ring
+from tensorkiln.api.custom_objects import CustomObjects
 from tensorkiln.cluster.job import Job
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN
@@ -18,14 +19,20 @@ _KERAS_3["TENSORKILN_KERAS_3"] = "1"  # for compat.tf1, should the user's module
 def keras_job(
     task: Training | Evaluation, parts: Mapping[str, Any], workers: int, gpus: bool, restarts: int
 ) -> Job:
-    program = Parcel.of(functools.partial(_on_node, task), parts)
+    program = Parcel.of(
+        functools.partial(_on_node, Parcel.of(task, parts), CustomObjects.of_this_process()), {}
+    )
     return Job(program, workers, gpus=gpus, max_restarts=restarts, environment=_KERAS_3, exits_at_once=True)
 
 
-def _on_node(task: Training | Evaluation, node: Node) -> Any:
+def _on_node(parcel: Parcel, custom_objects: CustomObjects, node: Node) -> Any:
+    custom_objects.install()  # first, because the task may hold a model that names them
+    task = parcel.open()
     from tensorkiln.train import programs
     from tensorkiln.train.worker import Worker
 
     ring = joined_ring(node)
     worker = Worker(node, ring, Context(node, ring, {}))
-    return programs.train(worker, task) if isinstance(task, Training) else programs.evaluate(worker, task)
+    if isinstance(task, Training):
+        return programs.train(worker, task, custom_objects.registered)
+    return programs.evaluate(worker, task)

@@ -14,7 +14,7 @@ from tensorkiln.model.manifest import Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint, RunFolder
 from tensorkiln.storage import Files
-from tensorkiln.train.messages import Start, Status, Stored
+from tensorkiln.train.messages import Outcome, Start, Status, Stored
 from tensorkiln.train.settings import Settings
 
 
@@ -66,17 +66,27 @@ class Keeper(Service):
         """Returns whether to export: not if the newest export is this very model."""
         self._settle()
         self.snapshot, self.export_dir = snapshot, None
-        newest = self._folder.latest_export() if origin else None
-        try:
-            manifest = Manifest.of(newest) if newest else None
-        except StorageError:  # a damaged export is no reason not to write a whole one
-            manifest = None
-        if manifest and manifest.origin == origin:
-            self.export_dir = str(newest)
+        if origin:
+            self.export_dir = self._export_of(origin)
         return origin is not None and self.export_dir is None
 
     def on_export(self, files: Files) -> None:
         self.export_dir = self.export_dir or self._folder.publish_export(files)
+
+    def keep_final_weights(self, outcome: Outcome) -> None:
+        """Stores the weights that `fit` returns unless an export holds them. A checkpoint has those of training."""
+        if self.snapshot is None or self.export_dir or self._export_of(outcome.origin):
+            self._folder.drop_final()
+            return
+        state = {
+            "recipe": outcome.recipe.to_json(),
+            "batch_size": self._settings.batch_size,
+            "origin": outcome.origin,
+            "architecture": outcome.architecture,
+        }
+        self._folder.save_final(
+            Checkpoint(self._run, outcome.progress.step, state, self.snapshot.to_arrays())
+        )
 
     def say(self, text: str, stream: str = "stderr") -> None:
         self._display.say(text, stream)
@@ -103,6 +113,15 @@ class Keeper(Service):
         """Returns when everything is committed."""
         self._writer.shutdown()
         self._settle()
+
+    def _export_of(self, origin: Mapping[str, Any]) -> str | None:
+        """Returns the newest export if it holds these very weights."""
+        newest = self._folder.latest_export()
+        try:
+            manifest = Manifest.of(newest) if newest else None
+        except StorageError:  # a damaged export is no reason not to write a whole one
+            manifest = None
+        return str(newest) if manifest and manifest.origin == origin else None
 
     def _starting_from(self, checkpoint: Checkpoint | None) -> Start:
         self._folder.rewind_summaries(self._run, checkpoint)

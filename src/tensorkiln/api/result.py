@@ -1,18 +1,21 @@
 """What `fit` returns."""
 
+import contextlib
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
+from tensorkiln.errors import ArgumentError, ModelError, StorageError, TensorkilnError
 from tensorkiln.model.manifest import GRAPH, KERAS_STATE
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.noise import import_tensorflow_quietly
-from tensorkiln.runs import RunFolder
-from tensorkiln.storage import Folder, find_saved_model, read_saved_model
+from tensorkiln.runs import Checkpoint, RunFolder
+from tensorkiln.storage import Folder, find_saved_model, is_saved_model, read_saved_model
+from tensorkiln.train import keras_settings
+from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import Stored
 from tensorkiln.train.resume import Progress
 
@@ -29,12 +32,16 @@ class Trained:
     recipe: Recipe
     snapshot: Snapshot
     batch_size: int | None
+    keras_settings: KerasSettings
 
-    def model(self) -> Any:
+    @contextlib.contextmanager
+    def revived(self) -> Iterator[Any]:
+        """Makes the model. Until the block ends, Keras has the global settings that it was trained with."""
         import_tensorflow_quietly()
         from tensorkiln.model.weights import revive
 
-        return revive(self.build(), self.recipe, self.snapshot, _REBUILD)
+        with keras_settings.using(self.keras_settings):
+            yield revive(self.build(), self.recipe, self.snapshot, _REBUILD)
 
 
 class Result:
@@ -80,7 +87,8 @@ class Result:
     @functools.cached_property
     def model(self) -> Any:
         """The trained Keras model, made in this process on first use."""
-        return self._trained.model()
+        with self._trained.revived() as model:
+            return model
 
     def export(self, path: Location) -> str:
         """Writes the SavedModel into `path`, which must be new or empty. Returns where it is."""
@@ -111,31 +119,57 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
     # Only the chief is sure to reach the export.
     location = (model.export_dir if model.is_chief else None) if isinstance(model, Result) else model
     if location is not None:
-        folder = find_saved_model(location)
+        folder = export_in(location)
         return read_saved_model(folder), folder.shown
     assert isinstance(model, Result)
     trained = trained_of(model)
-    revived = trained.model()
-    from tensorkiln.model.export import export_files
-    from tensorkiln.model.inputs import assembler
+    origin: dict[str, Any] = {"step": model.step}
+    if unusual := keras_settings.unusual(trained.keras_settings):
+        origin["keras_settings"] = unusual
+    with trained.revived() as revived:
+        from tensorkiln.model.export import export_files
+        from tensorkiln.model.inputs import assembler
 
-    assemble = assembler(trained.recipe, trained.transform)
-    origin = {"step": model.step}
-    return export_files(
-        revived, trained.recipe, assemble, trained.snapshot.tables, trained.batch_size, origin
-    ), "of this result"
+        assemble = assembler(trained.recipe, trained.transform)
+        files = export_files(
+            revived, trained.recipe, assemble, trained.snapshot.tables, trained.batch_size, origin
+        )
+    return files, "of this result"
+
+
+def export_in(location: Location) -> Folder:
+    """Finds the SavedModel that a path means. A run's folder never means one that its last `fit` outdated."""
+    run = RunFolder(location)
+    if not is_saved_model(run.folder) and run.has_final():
+        older = run.latest_export()
+        raise StorageError(
+            f"{run.folder.shown} holds no finished SavedModel of its last fit, which had export=False. Pass that "
+            'fit\'s result, or repeat the call with export="last", which trains no step.'
+            + (f" For the earlier model, pass {older.shown}." if older else "")
+        )
+    return find_saved_model(location)
+
+
+def final_in(location: Any) -> Checkpoint | None:
+    """Returns the weights of the last `fit` that finished in a run's folder, if no export holds them."""
+    if not isinstance(location, str | os.PathLike):
+        return None
+    run = RunFolder(location)
+    return None if is_saved_model(run.folder) else run.final()
 
 
 def weights_of(source: Result | Location, argument: str) -> Stored:
-    """The newest weights in a result, an export, or a run that may have no export yet."""
+    """Returns the weights of a result, an export, or a run: its last `fit`'s, or an unfinished one's so far."""
     if isinstance(source, Result):
         return trained_of(source).snapshot
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(
             f"`{argument}` is a {type(source).__name__}. Pass what tk.fit returned, or a path."
         )
-    run = RunFolder(source)
-    checkpoint = run.latest() if run.latest_export() is None and run.holds_run() else None
+    run, checkpoint = RunFolder(source), final_in(source)
+    is_final = checkpoint is not None and run.is_at(checkpoint.run, checkpoint.step)
+    if not is_final and run.latest_export() is None and run.holds_run():
+        checkpoint = run.latest() or checkpoint
     if checkpoint:
         return Snapshot.from_arrays(checkpoint.arrays)
     files, where = saved_model_of(source)

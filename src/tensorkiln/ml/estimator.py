@@ -5,6 +5,7 @@ import functools
 import inspect
 import os
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Self
@@ -26,6 +27,7 @@ from tensorkiln.ml.params import SharedParams, count, keywords, param, require_f
 from tensorkiln.ml.persistence import Persistent, passing_folder
 from tensorkiln.ml.slots import Turns, slots_of
 from tensorkiln.storage import Folder
+from tensorkiln.train import keras_settings
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, require
 
 _BUILD_ARG = "buildArgs."
@@ -114,10 +116,25 @@ class KerasEstimator(
 
     def copy(self, extra: Mapping[Param, Any] | None = None) -> Self:
         copied = super().copy(extra)
+        copied._copied_under = self._users_policy()
         for each, value in (extra or {}).items():
             if self._is_build_arg(each):
                 copied.set(each, value)
         return copied
+
+    def _users_policy(self) -> tuple[int, dict[str, Any]]:
+        """Returns the user's thread, and its dtype policy as a setting. Keras keeps one for each thread.
+
+        A validator copies the stage in the user's thread, and fits the copy in another.
+        """
+        here = threading.get_ident()
+        if not keras_settings.keras_3():
+            return here, {}
+        policy = keras_settings.current_policy()
+        thread, inherited = getattr(self, "_copied_under", (here, {}))
+        if thread != here and policy == keras_settings.plain_settings()["floatx"]:
+            return thread, inherited
+        return here, {keras_settings.POLICY: policy}
 
     def _is_build_arg(self, param: Param) -> bool:
         return param.parent == self.uid and param.name.startswith(_BUILD_ARG)
@@ -133,7 +150,12 @@ class KerasEstimator(
         if self._value("validationIndicatorCol"):
             dataset, arguments["validation"] = _split(dataset, self.getValidationIndicatorCol())
         workers = count("workers", arguments["workers"] or 1)
-        with _turns.holding(workers, slots_of(dataset.sparkSession)), self._run_folder() as folder:
+        _, settings = self._users_policy()
+        with (
+            keras_settings.using(settings) if settings else contextlib.nullcontext(),
+            _turns.holding(workers, slots_of(dataset.sparkSession)),
+            self._run_folder() as folder,
+        ):
             model = KerasModel(model=fit(build, dataset, model_dir=folder, **arguments))
         model.runDir = folder if self.getModelDir() else None
         # As with Spark's own stages, a map of this stage's parameters then applies to the model too.

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from tensorkiln.errors import ArgumentError, StorageError
@@ -29,6 +30,7 @@ class RunFolder:
         self._leases = self._private / "leases"
         self._exports = self.folder / "export"
         self._commits = Commits(self.folder / "checkpoints")
+        self._finals = Commits(self._private / "final")
         self._summaries = Summaries(self.folder / "logs", self._private)
         self._lease: Lease | None = None
 
@@ -47,6 +49,7 @@ class RunFolder:
             lease.acquire()
             self._lease = lease
             self._commits.sweep()
+            self._finals.sweep()
             exports.sweep(self._exports, self._private)
             self._private.sweep()
             yield self
@@ -73,6 +76,32 @@ class RunFolder:
     def latest(self, run: str | None = None) -> Checkpoint | None:
         """The newest whole checkpoint of `run`, or of the newest run. None only if it has no commit."""
         return self._commits.latest(run)
+
+    def save_final(self, final: Checkpoint) -> None:
+        """Commits the weights that a `fit` returned and did not export, in place of any earlier ones."""
+        self._check_lease()
+        state = final.state | {"newest_export": self._newest_export_version()}
+        self._finals.prune(self._finals.add(replace(final, state=state)), keep=1)
+
+    def drop_final(self) -> None:
+        self._check_lease()
+        for commit in reversed(self._finals.finished()):
+            self._finals.remove(commit)
+
+    def final(self) -> Checkpoint | None:
+        """Returns what `save_final` stored, unless an export has been written since."""
+        return self._finals.latest(None) if self.has_final() else None
+
+    def has_final(self) -> bool:
+        """Whether the last `fit` that finished here has weights that no export holds. It reads no arrays."""
+        for commit in self._finals.finished()[:1]:
+            return self._finals.manifest(commit)["state"]["newest_export"] >= self._newest_export_version()
+        return False
+
+    def is_at(self, run: str, step: int) -> bool:
+        """Whether the newest checkpoint is that of this run and step."""
+        own = self._commits.of_run(run)[:1]
+        return own == self._commits.finished()[:1] and all(commit.step == step for commit in own)
 
     def publish_export(self, files: Files) -> str:
         self._check_lease()
@@ -138,6 +167,10 @@ class RunFolder:
             "leased": holder is not None,
             "holder": holder,
         }
+
+    def _newest_export_version(self) -> int:
+        newest = self.latest_export()
+        return int(newest.name) if newest else 0
 
     def _check_lease(self) -> None:
         if self._lease is not None:

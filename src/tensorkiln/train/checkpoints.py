@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.model.snapshot import numbered, unnumbered
+from tensorkiln.model.weights import read
 from tensorkiln.runs import Checkpoint
 from tensorkiln.train import resume
-from tensorkiln.train.callbacks import Callbacks
+from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.messages import Start
 from tensorkiln.train.preparation import Prepared
 from tensorkiln.train.resume import Progress
@@ -26,13 +27,14 @@ class Checkpoints:
         self.run, self._stored = start.run, start.checkpoint
         self.progress = Progress.from_state(self._stored.state) if self._stored else Progress()
         self.best_weights: list[np.ndarray] = unnumbered("best", self._stored.arrays) if self._stored else []
+        self._scored: list[np.ndarray] = unnumbered("scored", self._stored.arrays) if self._stored else []
+        self._scored_at = self.progress.step
         self.saved_at = time.monotonic()
         self._lacks_slots = False
         self._scores_compare = resume.scores_compare(prepared.changed, bool(prepared.validation))
         if self._stored:
             self._announce(self._stored)
             prepared.summaries.skip(self._stored.step, self._stored.state["summarised"])
-            callbacks.prepare_to_resume()
 
     def restore(self) -> None:
         """Called after the hooks that begin training, and again after those that begin a half-done epoch.
@@ -48,8 +50,8 @@ class Checkpoints:
             resume.keeps_rates(changed),
             keeps_slots=resume.OPTIMIZER not in changed,
         )
-        if self._scores_compare or self.progress.is_finished(self._settings.totals):
-            self._callbacks.restore(stored.state["callbacks"], stored.arrays)
+        is_finished = self.progress.is_finished(self._settings.totals)
+        self._callbacks.restore(stored, self._scores_compare or is_finished, has_slots)
         self._lacks_slots = not has_slots
 
     def enter_epoch(self) -> None:
@@ -72,6 +74,8 @@ class Checkpoints:
         prepared.state.check(progress.step)
         counters, kept = self._callbacks.capture()
         arrays = prepared.state.capture() | kept | numbered("best", self.best_weights)
+        if progress.offset and self._scored_at == progress.step:  # a resumed run judges this step again
+            arrays |= numbered("scored", self._scored)
         best = progress.best
         yield
         if self._worker.is_chief:
@@ -80,12 +84,18 @@ class Checkpoints:
                 "identity": prepared.identity,
                 "arrangement": prepared.arrangement,
                 "callbacks": counters,
+                "has_raw_weights": True,
                 "best": best,
                 "summarised": prepared.summaries.written_at(progress.step),
             }
             prepared.summaries.send()
             self._worker.node.ask("checkpoint", Checkpoint(self.run, progress.step, state, arrays))
         self.saved_at = time.monotonic()
+
+    def note_scored(self) -> None:
+        """Called within a validation, where a callback may have put other weights in the model."""
+        if self._worker.is_chief and self._callbacks.may_swap_weights:
+            self._scored, self._scored_at = read(self._prepared.trainee.model.weights), self.progress.step
 
     def consider(self, logs: dict[str, Any]) -> None:
         """Keeps the weights that the logs were measured with, if they are the best so far."""
@@ -101,7 +111,9 @@ class Checkpoints:
                 "value": logs[monitor.name],
                 "step": self.progress.step,
             }
-            if self._worker.is_chief:
+            if self._scored and self._scored_at == self.progress.step:
+                self.best_weights = self._scored
+            elif self._worker.is_chief:
                 with self._prepared.averages.in_use():
                     self.best_weights = list(self._prepared.state.snapshot().weights)
 

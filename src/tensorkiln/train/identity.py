@@ -9,11 +9,14 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.model.graphs import is_from_keras, trace
+from tensorkiln.model.graphs import is_from_keras, tensor_spec, trace
+from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
 from tensorkiln.train.resume import FROZEN, OPTIMIZER, VOCABULARIES
 from tensorkiln.train.state import optimizers_of
+from tensorkiln.train.trainee import Trainee
+from tensorkiln.train.wired import WiredModel
 
 _VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
 
@@ -52,9 +55,28 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     return identity, not (is_described and all(map(is_from_keras, all_layers(model))))
 
 
-def computation_digest(step: Callable[..., Any], *specs: Any) -> str:
-    """Of the operations that a step traces to. It changes with whatever the user's code reads or does."""
-    traced = trace(step, *specs)
+def code_digest(trainee: Trainee, transform: Any) -> str:
+    """Of what the user's code computes, without what tensorkiln adds to mark padding."""
+    recipe = trainee.recipe.without_markers(keeps_ragged=True)
+    try:
+        return computation_digest(traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform))))
+    finally:
+        ready_for(trainee.model, trainee.recipe)
+
+
+def traced_code(wired: WiredModel) -> Any:
+    """Traces the model's step and its forward pass, as one worker alone would run them."""
+
+    def both(arrays: dict[str, Any]) -> Any:
+        logs = wired.model.train_step(wired.data(arrays))
+        # A branch that only scoring takes is part of the export.
+        return logs, wired.forward(arrays) if wired.is_callable else None
+
+    return trace(both, {key: tensor_spec(spec) for key, spec in wired.recipe.specs.items()})
+
+
+def computation_digest(traced: Any) -> str:
+    """Of a traced function's operations. It changes with whatever the user's code reads or does."""
     graph = traced.graph.as_graph_def()
     functions = [_nodes(each.node_def, each.signature.input_arg) for each in graph.library.function]
     # Only small tensors become constants of the graph.

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.train.callbacks import Callbacks
+from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.feed import Feed, Reader
 from tensorkiln.train.messages import Status
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.pace import Meter, Verdict, next_round, steps_until_due
-from tensorkiln.train.preparation import Prepared
+from tensorkiln.train.preparation import Prepared, retrace
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.state import diverged
 from tensorkiln.train.worker import Worker
@@ -48,7 +48,11 @@ class Loop:
 
     def run(self) -> None:
         signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_signalled", True))
-        self._callbacks.call("on_train_begin", {})
+        self._callbacks.begin_training(
+            self._progress,
+            self._progress.is_finished(self._settings.totals),
+            lambda: retrace(self._worker, self._settings, self._prepared),
+        )
         self._checkpoints.restore()
         if self._progress.unfinished and self._progress.is_finished(self._settings.totals):
             self._checkpoints.consider(self._progress.unfinished)
@@ -58,8 +62,10 @@ class Loop:
 
     def _epoch(self) -> None:
         progress, settings = self._progress, self._settings
-        self._callbacks.call("on_epoch_begin", progress.epoch, {})
+        self._model.reset_metrics()
+        self._callbacks.begin_epoch(progress.epoch)
         self._checkpoints.enter_epoch()
+        self._prepared.state.tolerate_constants()
         if progress.offset == 0:
             self._model.reset_metrics()
             progress.running = {}
@@ -68,12 +74,14 @@ class Loop:
         reader, saves = self._prepared.feed.read(seed, progress.offset), False
         if progress.offset and not reader.is_done:
             self._catch_up()
-        while not (reader.is_done or self._model.stop_training or progress.step >= settings.totals[1]):
+        while not (reader.is_done or progress.step >= settings.totals[1]):
             if saves:
                 if settings.evaluate_checkpoints:
                     self._checkpoints.consider(self._validate())
                 self._checkpoints.save()
             saves = self._train_round(reader)
+            if self._model.stop_training:  # as in Keras, this is asked only after a step
+                break
         self._end_epoch(reader.is_done, saves)
 
     def _catch_up(self) -> None:
@@ -91,10 +99,12 @@ class Loop:
         """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""
         progress, settings, steps = self._progress, self._settings, self._prepared.steps
         due = steps_until_due(progress.step, settings.checkpoint_steps, settings.totals[1])
-        first, last = progress.step, progress.step + int(min(self._steps_each or self._round, due))
+        most = 1 if self._model.stop_training else self._steps_each or self._round
+        first, last = progress.step, progress.step + int(min(most, due))
         began = time.perf_counter()
         if self._steps_each:
             self._callbacks.call("on_train_batch_begin", progress.offset, {})
+        self._callbacks.before_steps()
         while progress.step < last and not reader.is_done:
             started = time.perf_counter()
             piece = reader.take(last - progress.step)
@@ -120,6 +130,7 @@ class Loop:
 
     def _end_epoch(self, is_whole: bool, saves: bool) -> None:
         progress, settings, epoch = self._progress, self._settings, self._progress.epoch
+        self._prepared.state.check(progress.step)
         logs = progress.running | self._validate()
         self._summarise(logs)
         if settings.summaries == "histograms":
@@ -132,11 +143,12 @@ class Loop:
             # This part of an epoch is judged after the state is taken, so that a longer run continues unchanged.
             with self._checkpoints.saving():
                 self._checkpoints.consider(logs)
-                self._callbacks.call("on_epoch_end", epoch, logs)
+                self._callbacks.end_epoch(epoch, logs)
                 progress.unfinished = _numbers_in(logs)
             return
         self._checkpoints.consider(logs)
-        self._callbacks.call("on_epoch_end", epoch, logs)
+        self._callbacks.end_epoch(epoch, logs)
+        self._prepared.state.tolerate_constants()
         progress.epochs.append(_numbers_in(logs))
         progress.epoch, progress.offset = epoch + 1, 0
         progress.stopped_at = list(settings.totals) if self._model.stop_training else None
@@ -162,21 +174,33 @@ class Loop:
     def _evaluate(self, feed: Feed) -> Logs | None:
         """None if SIGTERM cut it short."""
         trainee, each = self._prepared.trainee, self._callbacks.has_batch_hooks("test")
+        so_far: Logs = {}
+        terminates = False
 
         def before_piece(done: int) -> None:
             if each:
                 self._callbacks.call("on_test_batch_begin", done, {})
 
         def after_piece(done: int) -> bool:
+            nonlocal terminates
             if each:
                 self._callbacks.call("on_test_batch_end", done - 1, trainee.testing.logs())
-            return not self._poll(self._round, feed.name).terminates
+            self._callbacks.note_validation_metrics()
+            terminates = self._poll(self._round, feed.name).terminates
+            if terminates or self._model.stop_evaluating:
+                so_far.update(trainee.testing.logs())
+                return False
+            return True
 
+        self._model.stop_evaluating = False
         self._callbacks.call("on_test_begin", {})
-        results = trainee.evaluate(feed, before_piece, after_piece, 1 if each else self._round)
-        if results is not None:
-            self._callbacks.call("on_test_end", dict(results))
-        return results
+        most = 1 if each or self._model.stop_evaluating else self._round
+        results = trainee.evaluate(feed, before_piece, after_piece, most) or so_far
+        if not terminates:
+            self._checkpoints.note_scored()
+        # Also before SIGTERM's checkpoint, so that callbacks put back the weights that they swapped out.
+        self._callbacks.call("on_test_end", dict(results))
+        return None if terminates else results
 
     def _agree(self, steps: int) -> Verdict:
         verdict = self._poll(steps)

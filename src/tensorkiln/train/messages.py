@@ -8,6 +8,7 @@ from tensorkiln.data.reading import Reading
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
+from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import Columns, Settings
 
@@ -33,6 +34,7 @@ class Training:
     sets: Sequence[DataSet]
     """The training data, then the validation sets."""
     callbacks: Sequence[Any]
+    keras_settings: KerasSettings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Evaluation:
     """The transform, and the label and weight if they are not the remembered ones."""
     data: DataSet
     batch_size: int | None
+    keras_settings: KerasSettings = field(default_factory=dict)
+    architecture: Any = None
+    """Keras's description of a model that is stored as a snapshot, if there is no `build`."""
 
 
 @dataclass(frozen=True)
@@ -73,3 +78,9 @@ class Outcome:
     progress: Progress
     recipe: Recipe
     was_terminated: bool = False
+    keras_settings: KerasSettings = field(default_factory=dict)
+    """Those under which `build` makes the trained model again."""
+    origin: Mapping[str, Any] = field(default_factory=dict)
+    """Tells the final weights from any others, as in an export's manifest."""
+    architecture: Any = None
+    """Keras's description of the model, where no export holds it."""

@@ -1,28 +1,31 @@
 """Everything before the first step: builds the model, and adapts, warm-starts or restores it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import keras
 
-from tensorkiln.data.nesting import nearest
+from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.model.export import export_files
-from tensorkiln.model.graphs import tensor_spec
-from tensorkiln.model.inputs import assembler, ready_for
+from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.inputs import assembler
 from tensorkiln.model.weights import has_own_train_step
-from tensorkiln.train import resume
+from tensorkiln.train import keras_settings, resume
 from tensorkiln.train.dataset_feed import DatasetFeed
 from tensorkiln.train.feed import Feed
-from tensorkiln.train.identity import computation_digest, digest, model_identity
+from tensorkiln.train.identity import code_digest, digest, model_identity
+from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.metrics import kept
 from tensorkiln.train.refining import Refinement, plan, refined
+from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.initialise import initialise
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import Summaries
 from tensorkiln.train.trainee import Trainee, built_by
-from tensorkiln.train.wired import WiredModel
 from tensorkiln.train.wiring import make_recipe
 from tensorkiln.train.worker import Worker
 
@@ -41,12 +44,21 @@ class Prepared:
     arrangement: list[int]
     changed: dict[str, str]
     """How this call differs from the run that it continues."""
+    keras_settings: KerasSettings
+    """Those under which `build` makes this model again."""
 
 
 def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     settings, ring, checkpoint = training.settings, worker.ring, start.checkpoint
+    adopted = _adopt_keras_settings(worker, training, start)
+    before = keras_settings.plain_settings()
     model = built_by(training.build, settings.seed)
+    after = keras_settings.plain_settings()
+    policy = adopted[POLICY] if adopted and keras_settings.fixes_policy(adopted) else after["floatx"]
+    in_force = before | {"epsilon": after["epsilon"], POLICY: policy}
     identity, has_own_code = model_identity(model)
+    if adopted is not None:
+        identity[resume.KERAS_SETTINGS] = keras_settings.unusual(adopted) or None
     feeds = worker.feeds(training.sets, settings.batch_size)
     refinement = plan(model, feeds[0], training.sets[0].reading, training.columns)
     feed, *validation = (
@@ -77,14 +89,46 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     tables = initialise(worker, trainee, feed, start)
     # From here on, what draws from a global source of randomness differs between the workers.
     keras.utils.set_random_seed(settings.seed + ring.rank)
-    averages = Averages(model, settings.ema_decay)
     folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
     summaries = Summaries(folder, settings.summary_steps, lambda events: worker.node.ask("summaries", events))
+    steps, state, averages = _traced(trainee, settings, tables, summaries)
+    state.separate_seeds()
+    by_prefix = {each.prefix: one for each, one in zip(training.sets[1:], validation, strict=True)}
+    prepared = Prepared(
+        trainee, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}, in_force
+    )
+
+    identity[resume.CODE] = None
+    if (has_own_code or recipe.has_transform) and not model.run_eagerly:
+        identity |= worker.agreed({resume.CODE: code_digest(trainee, training.columns.transform)})
+    prepared.changed = changes()
+    _rehearse_the_end(worker, training, prepared, has_own_code)
+    return prepared
+
+
+def retrace(worker: Worker, settings: Settings, prepared: Prepared) -> None:
+    """Traces the steps again, with the model as it is now."""
+    old = prepared.trainee
+    trainee = prepared.trainee = Trainee(
+        old.model, old.recipe, old.assemble, worker.exchange, lambda text: None
+    )
+    with kept(old.model.non_trainable_variables):
+        trainee.rehearse(prepared.feed.sample())
+    prepared.steps, prepared.state, prepared.averages = _traced(
+        trainee, settings, prepared.state.tables, prepared.summaries
+    )
+
+
+def _traced(
+    trainee: Trainee, settings: Settings, tables: Sequence[Any], summaries: Summaries
+) -> tuple[Steps, State, Averages]:
+    model = trainee.model
+    averages = Averages(model, settings.ema_decay)
 
     def wrap(step: Step) -> Step:
-        def wrapped(data: Any, share: Any, number: Any) -> Any:
+        def wrapped(data: Any, part: Any, number: Any) -> Any:
             with summaries.recording(number + 1):
-                logs = step(data, share, number)
+                logs = step(data, part, number)
             averages.update()
             return logs
 
@@ -93,34 +137,23 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     steps = trainee.steps("train_step", wrap, settings.class_weight)
     if not model.run_eagerly and not (trainee.lockstep.optimizers or has_own_train_step(model)):
         raise ModelError("The model has no trainable weights, so there is nothing to train.")
-    state = State(trainee, tables, averages, steps.variables)
-    state.separate_seeds()
-    by_prefix = {each.prefix: one for each, one in zip(training.sets[1:], validation, strict=True)}
-    prepared = Prepared(
-        trainee, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}
-    )
-
-    identity[resume.CODE] = None
-    if (has_own_code or recipe.has_transform) and not model.run_eagerly:
-        identity |= worker.agreed({resume.CODE: _code_of(trainee, training.columns.transform)})
-    prepared.changed = changes()
-    _rehearse_the_end(worker, training, prepared, has_own_code)
-    return prepared
+    return steps, State(trainee, tables, averages, steps.variables), averages
 
 
-def _code_of(trainee: Trainee, transform: Any) -> str:
-    recipe = trainee.recipe.without_markers(keeps_ragged=True)
-    wired = WiredModel(trainee.model, recipe, assembler(recipe, transform))
-
-    def both(arrays: dict[str, Any]) -> Any:
-        logs = trainee.model.train_step(wired.data(arrays))
-        # A branch that only scoring takes is part of the export.
-        return logs, wired.forward(arrays) if wired.is_callable else None
-
-    try:
-        return computation_digest(both, {key: tensor_spec(spec) for key, spec in recipe.specs.items()})
-    finally:
-        ready_for(trainee.model, trainee.recipe)
+def _adopt_keras_settings(worker: Worker, training: Training, start: Start) -> KerasSettings | None:
+    """Gives this worker the driver's settings. Returns None if the run goes on without them."""
+    given = training.keras_settings
+    # A checkpoint that names no settings was trained with the workers' own, and so is the rest of its run.
+    lacks_them = start.checkpoint and resume.KERAS_SETTINGS not in start.checkpoint.state["identity"]
+    changed = keras_settings.unusual(given, keras_settings.DEFAULTS)
+    if lacks_them and changed and training.settings.resume is not True:
+        worker.say(
+            f"The run in model_dir began without the driver's {listed(changed)}, and goes on as it began. "
+            "Pass resume=True to change that."
+        )
+        return None
+    keras_settings.adopt(given)
+    return given
 
 
 def _wired(
@@ -151,8 +184,12 @@ def _wired(
 def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, has_own_code: bool) -> None:
     """Raises now what would otherwise be raised after the first epoch, or after the last."""
     settings, trainee = training.settings, prepared.trainee
-    names = [prefix + name for prefix in prepared.validation for name in trainee.testing.names]
-    names += prepared.steps.names
+    names = list(prepared.steps.names)
+    if prepared.validation:
+        # Keras traces validation after its first on_test_begin, so a trace from before such a hook is not kept.
+        is_steered = any(not is_from_keras(callback.on_test_begin) for callback in training.callbacks)
+        testing = trainee.steps("test_step") if is_steered else trainee.testing
+        names = [*(prefix + name for prefix in prepared.validation for name in testing.names), *names]
     if settings.monitor and prepared.steps.names and settings.monitor.name not in names:
         raise ArgumentError(f"`monitor` names no metric of this run. {nearest(settings.monitor.name, names)}")
     if settings.export and not trainee.is_callable:

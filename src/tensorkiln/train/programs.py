@@ -2,18 +2,20 @@
 
 import dataclasses
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tensorkiln.errors import ModelError
-from tensorkiln.model.export import export_files, read_export
+from tensorkiln.model.export import architecture, export_files, read_export
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
-from tensorkiln.train.callbacks import Callbacks, settle_directions
+from tensorkiln.train import keras_settings
+from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.identity import digest, model_identity
 from tensorkiln.train.loop import Loop, Terminated
@@ -21,6 +23,7 @@ from tensorkiln.train.messages import Evaluation, Outcome, Status, Training
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.preparation import Prepared, prepare
 from tensorkiln.train.refining import Refinement, refined
+from tensorkiln.train.resume import KERAS_SETTINGS
 from tensorkiln.train.settings import Settings, names_in
 from tensorkiln.train.trainee import Trainee, built_by
 from tensorkiln.train.wiring import targets
@@ -30,31 +33,39 @@ _STEPS_BETWEEN_REPORTS = 100
 _PASS_BUILD = "Pass build=, the function that made the model."
 
 
-def train(worker: Worker, training: Training) -> Outcome:
+def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outcome:
+    """`registered` are the custom objects that the driver's Keras saves under a name of their own."""
     settings = training.settings
     start = worker.start()
     prepared = prepare(worker, training, start)
-    model = prepared.trainee.model
-    params = {"verbose": 0, "epochs": settings.most_epochs(prepared.feed.steps), "steps": prepared.feed.steps}
-    settle_directions(training.callbacks, prepared.validation)
-    callbacks = Callbacks(training.callbacks, model, worker.ring, prepared.state, prepared.averages, params)
+    _register(registered)  # only now, because the names would be part of the run's identity
+    callbacks = Callbacks(training.callbacks, prepared, settings.most_epochs(prepared.feed.steps))
     checkpoints = Checkpoints(worker, settings, prepared, callbacks, start)
     del start  # it holds a copy of the weights
-    progress = checkpoints.progress
+    progress, recipe = checkpoints.progress, prepared.trainee.recipe
     try:
         Loop(worker, settings, prepared, callbacks, checkpoints).run()
     except Terminated:
-        return Outcome(progress, prepared.trainee.recipe, was_terminated=True)
-    prepared.averages.adopt()
-    if isinstance(model.optimizer, keras.optimizers.Optimizer):
-        model.optimizer.finalize_variable_values(model.trainable_weights)
-    callbacks.call("on_train_end", progress.metrics)
-    if worker.is_chief:
-        _hand_over(worker, settings, prepared, checkpoints)
-    return Outcome(progress, prepared.trainee.recipe)
+        return Outcome(progress, recipe, was_terminated=True)
+    callbacks.end_training(progress)
+    if not worker.is_chief:
+        return Outcome(progress, recipe)
+    origin = _hand_over(worker, settings, prepared, checkpoints)
+    described = None if settings.export else architecture(prepared.trainee.model)
+    return Outcome(progress, recipe, False, prepared.keras_settings, origin, described)
 
 
-def _hand_over(worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints) -> None:
+def _register(names: Iterable[str]) -> None:
+    """A class from the driver's script arrives without its decorator's effect, which a saved model needs."""
+    known = keras.saving.get_custom_objects()
+    for name in known.keys() & names:
+        keras.saving.register_keras_serializable(*name.split(">", 1))(known[name])
+
+
+def _hand_over(
+    worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints
+) -> dict[str, Any]:
+    """Sends the driver the final weights and the export. Returns their origin."""
     trainee, progress = prepared.trainee, checkpoints.progress
     step = progress.step
     if settings.monitor:
@@ -69,7 +80,10 @@ def _hand_over(worker: Worker, settings: Settings, prepared: Prepared, checkpoin
         worker.say(f"The best {settings.monitor.name} was {progress.best['value']:.4g}, at step {step}.")
     snapshot = prepared.state.snapshot()
     checksums = [zlib.crc32(weight.tobytes()) for weight in snapshot.weights]
-    origin = {"run": checkpoints.run, "step": step, "state": digest(prepared.identity, checksums)}
+    identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
+    origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
+    if unusual := keras_settings.unusual(prepared.keras_settings):
+        origin["keras_settings"] = unusual
     if worker.node.ask("trained", snapshot, origin if settings.export else None):
         files = export_files(
             trainee.model,
@@ -81,14 +95,16 @@ def _hand_over(worker: Worker, settings: Settings, prepared: Prepared, checkpoin
             worker.node.scratch,
         )
         worker.node.ask("export", files)
+    return origin
 
 
 def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     stored, recipe, columns = worker.node.ask("model"), evaluation.recipe, evaluation.columns
-    snapshot, assemble, architecture = (stored, None, None)
+    keras_settings.adopt(evaluation.keras_settings)
+    snapshot, assemble, described = (stored, None, evaluation.architecture)
     if not isinstance(stored, Snapshot):
-        snapshot, assemble, architecture = read_export(stored, worker.node.scratch)
-    model = built_by(evaluation.build or (lambda: _deserialised(architecture, evaluation.custom_objects)), 0)
+        snapshot, assemble, described = read_export(stored, worker.node.scratch)
+    model = built_by(evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects)), 0)
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])
     revive(model, recipe, snapshot, _PASS_BUILD)
@@ -115,12 +131,12 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     return trainee.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)
 
 
-def _deserialised(architecture: Any, custom_objects: Any) -> Any:
+def _deserialised(described: Any, custom_objects: Any) -> Any:
     try:
-        if architecture is None:
+        if described is None:
             raise ValueError("it has no config")
         # Safe mode: an export is data, and no code in it is run.
-        return keras.saving.deserialize_keras_object(architecture, dict(custom_objects), safe_mode=True)
+        return keras.saving.deserialize_keras_object(described, dict(custom_objects), safe_mode=True)
     except (TypeError, ValueError, NotImplementedError, tf.errors.OpError) as error:
         causes: list[BaseException] = [error]
         while causes[-1].__context__:

@@ -14,8 +14,9 @@ OPTIMIZER = "the optimizer"
 VALIDATION = "the validation data"
 COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"
 CODE = "what the model, its loss, its metrics or `transform` compute"
+KERAS_SETTINGS = "Keras's global settings"
 _ORDERING = (DATA, "batch_size", "seed", "shuffle")
-_SCORING = (VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
+_SCORING = (KERAS_SETTINGS, VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
 
 
 @dataclass

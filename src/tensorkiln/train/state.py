@@ -25,7 +25,7 @@ class Averages:
     def __init__(self, model: Any, decay: float | None) -> None:
         self._decay = decay
         self._weights = list(model.trainable_weights) if decay else []
-        if decay and getattr(model.optimizer, "use_ema", False):
+        if decay and getattr(getattr(model.optimizer, "inner_optimizer", model.optimizer), "use_ema", False):
             raise ModelError(
                 "Both `ema_decay` and the optimizer's use_ema average the weights. Use one of them."
             )
@@ -50,12 +50,16 @@ class State:
         self, trainee: Trainee, tables: Sequence[Any], averages: Averages, captured: Sequence[Any]
     ) -> None:
         """`captured` are the variables that the traced step uses."""
-        self._trainee, self._tables, self._averages, self._captured = trainee, tables, averages, captured
+        self._trainee, self.tables, self._averages, self._captured = trainee, tables, averages, captured
         self._model, self._ring = trainee.model, trainee.ring
+        # An optimizer that a callback assigns later is no part of the traced step.
+        self._held = list(optimizers_of(self._model).values())
+        self._tolerated: dict[int, tuple[int, int]] = {}
+        self.tolerate_constants()
 
     @property
     def optimizers(self) -> list[Any]:
-        found = [*optimizers_of(self._model).values(), *self._trainee.lockstep.optimizers.values()]
+        found = [*self._held, *self._trainee.lockstep.optimizers.values()]
         return list({id(each): each for each in found}.values())
 
     @property
@@ -63,7 +67,7 @@ class State:
         return [v for optimizer in self.optimizers for v in optimizer.variables if v.name == "learning_rate"]
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(weight_names(self._model), read(self._model.weights), self._tables)
+        return Snapshot(weight_names(self._model), read(self._model.weights), self.tables)
 
     def capture(self) -> dict[str, np.ndarray]:
         """Every worker must call this. The chief gets the arrays."""
@@ -100,14 +104,21 @@ class State:
             state[0] = (int(state[0]) + self._ring.rank * _SEED_STRIDE) % 2**31
             variable.assign(state)
 
+    def tolerate_constants(self) -> None:
+        """Notes the NaNs and infinities that the non-trainable weights hold now, such as a mask's."""
+        self._tolerated = {id(w): _non_finite(w) for w in self._model.non_trainable_weights}
+
     def check(self, step: int) -> None:
         """Refuses to go on with weights that are not finite, or that differ between the workers."""
         weights = [weight for weight in self._model.weights if weight.dtype != "string"]
         sizes = np.array([float(tf.reduce_sum(tf.abs(tf.cast(w.value, tf.float32)))) for w in weights])
         everyone = np.array(self._ring.gather(sizes))
         for weight, column in zip(weights, everyone.T, strict=True):
-            if weight.trainable and not np.isfinite(column).all():
-                raise diverged(f"Weight {weight.path!r}", step)
+            if not np.isfinite(column).all():
+                nans, both = np.max(self._ring.gather(_non_finite(weight)), axis=0)
+                tolerated = self._tolerated.get(id(weight), (0, 0))
+                if nans > tolerated[0] or both > tolerated[1]:
+                    raise diverged(f"Weight {weight.path!r}", step)
             # Not to the bit: different processors round the same update differently.
             if not np.allclose(column, column[0], rtol=1e-4, atol=1e-7, equal_nan=True):
                 raise ModelError(
@@ -159,6 +170,14 @@ def diverged(what: str, step: int) -> ModelError:
         f"{what} became NaN or infinite by step {step}. Lower the learning rate, clip the gradients (clipnorm), "
         "scale the features, or look for infinite values in the data. No checkpoint holds this state."
     )
+
+
+def _non_finite(weight: Any) -> tuple[int, int]:
+    """Counts a weight's NaNs, and its NaNs and infinities together."""
+    if "float" not in weight.dtype:
+        return 0, 0
+    (values,) = read([weight])
+    return int(np.isnan(values).sum()), int(values.size - np.isfinite(values).sum())
 
 
 def _write_if_alike(variables: Sequence[Any], values: Sequence[np.ndarray]) -> bool:

@@ -1,0 +1,1 @@
+"""Runs the user's Keras callbacks as Keras's own `fit` does."""

@@ -1,0 +1,136 @@
+"""What it takes to run the callbacks that Keras ships on several workers, and to resume them."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tensorkiln.errors import ArgumentError
+from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.snapshot import numbered, unnumbered
+from tensorkiln.train.resume import Progress
+from tensorkiln.train.settings import Monitor
+
+_kinds = keras.callbacks
+CHIEF_ONLY = (
+    _kinds.ModelCheckpoint,
+    _kinds.CSVLogger,
+    _kinds.TensorBoard,
+    _kinds.RemoteMonitor,
+    _kinds.ProgbarLogger,
+)
+JUDGING = (_kinds.EarlyStopping, _kinds.ModelCheckpoint)
+"""These keep or save the weights that the metrics were measured with."""
+_MONITORING = (*JUDGING, _kinds.ReduceLROnPlateau)
+_SCORES = ("best", "best_epoch", "wait", "stopped_epoch", "cooldown_counter")
+# Keras has no public name for these. A test resumes each callback that counts batches.
+_BATCH_COUNTS = (
+    "_batches_seen_since_last_saving",
+    "_last_batch_seen",
+    "_global_train_batch",
+    "_global_test_batch",
+)
+
+
+def needs_hook(callback: Any, hook: str) -> bool:
+    """Whether a callback does anything in a batch hook."""
+    if isinstance(callback, _kinds.ModelCheckpoint) and is_from_keras(callback):
+        return callback.save_freq != "epoch" and hook == "on_train_batch_end"
+    if type(callback) is _kinds.TerminateOnNaN:  # training checks that itself, and raises
+        return False
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(_kinds.Callback, hook)
+
+
+def capture(callbacks: Sequence[Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Returns the callbacks' counters, such as the patience that is used up, and the weights that they keep."""
+    counters = {}
+    arrays: dict[str, np.ndarray] = {}
+    for key, callback in _stateful(callbacks).items():
+        names = [name for name in (*_SCORES, *_BATCH_COUNTS) if hasattr(callback, name)]
+        counters[key] = {name: getattr(callback, name) for name in names}
+        arrays |= numbered(f"callbacks/{key}", getattr(callback, "best_weights", None) or [])
+    return counters, arrays
+
+
+def restore(
+    callbacks: Sequence[Any],
+    counters: Mapping[str, Any],
+    arrays: Mapping[str, np.ndarray],
+    keeps_scores: bool,
+) -> None:
+    for key, callback in _stateful(callbacks).items():
+        for name, value in counters.get(key, {}).items():
+            if keeps_scores or name not in _SCORES:
+                setattr(callback, name, value)
+        if keeps_scores and (best_weights := unnumbered(f"callbacks/{key}", arrays)):
+            callback.best_weights = best_weights
+
+
+def prepare_to_resume(callbacks: Sequence[Any], progress: Progress, is_finished: bool) -> None:
+    """Called before on_train_begin, which would otherwise empty the logs of the epochs so far."""
+    for callback in callbacks:
+        if isinstance(callback, _kinds.CSVLogger) and not callback.append:
+            callback.append = True
+            if not is_finished:
+                _drop_rows_from(progress.epoch, callback.filename, callback.sep)
+        if isinstance(callback, _kinds.ModelCheckpoint) and callback.save_freq != "epoch" and progress.epoch:
+            # This saves nothing. It is where Keras settles whether a higher score is better.
+            _kinds.ModelCheckpoint.on_epoch_end(callback, progress.epoch - 1, {})
+
+
+def replay_history(callbacks: Sequence[Any], epochs: Sequence[Mapping[str, Any]]) -> None:
+    for callback in callbacks:
+        if isinstance(callback, _kinds.History):
+            for epoch, logs in enumerate(epochs):
+                _kinds.History.on_epoch_end(callback, epoch, dict(logs))
+
+
+def settle_directions(callbacks: Sequence[Any], prefixes: Iterable[str]) -> None:
+    """Keras's mode="auto" knows only the prefix val_, and would raise after the first epoch on any other."""
+    for prefix in set(prefixes) - {"val_"}:
+        for callback in callbacks:
+            if (
+                isinstance(callback, _MONITORING)
+                and callback.mode == "auto"
+                and callback.monitor.startswith(prefix)
+            ):
+                try:
+                    is_higher = Monitor.of(callback.monitor.removeprefix(prefix)).higher_is_better
+                except ArgumentError:
+                    raise ArgumentError(
+                        f"The name does not tell whether a higher {callback.monitor!r} is better. "
+                        f'Give {type(callback).__name__} mode="max" or mode="min".'
+                    ) from None
+                callback.mode = "max" if is_higher else "min"
+
+
+def _stateful(callbacks: Sequence[Any]) -> dict[str, Any]:
+    """Returns those with counters, by keys that survive the adding or removing of other callbacks."""
+    seen: Counter[str] = Counter()
+    found = {}
+    for callback in callbacks:
+        if isinstance(callback, (*_MONITORING, _kinds.TensorBoard)):
+            kind = f"{type(callback).__name__}-{getattr(callback, 'monitor', '')}"
+            found[f"{seen[kind]}-{kind}"] = callback
+            seen[kind] += 1
+    return found
+
+
+def _drop_rows_from(epoch: int, path: str, separator: str) -> None:
+    """Removes a CSVLogger's rows for the epochs that are about to be trained again."""
+    if not tf.io.gfile.exists(path):
+        return
+    with tf.io.gfile.GFile(path, "rb") as file:
+        rows = list(csv.reader(io.StringIO(file.read().decode(), newline=""), delimiter=separator))
+    wanted = [row for row in rows if not (row and row[0].isdigit() and int(row[0]) >= epoch)]
+    if len(wanted) < len(rows):
+        text = io.StringIO(newline="")
+        csv.writer(text, delimiter=separator).writerows(wanted)
+        with tf.io.gfile.GFile(f"{path}.tmp", "wb") as file:
+            file.write(text.getvalue().encode())
+        tf.io.gfile.rename(f"{path}.tmp", path, overwrite=True)

@@ -1,0 +1,168 @@
+"""Calls the callbacks' hooks in every worker, so that all workers act alike."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.weights import read, write
+from tensorkiln.runs import Checkpoint
+from tensorkiln.train.callbacks import builtin
+from tensorkiln.train.callbacks.changes import Compilation, FirstStep, require_same_weights
+from tensorkiln.train.callbacks.metric_view import Totals, metric_totals, showing, showing_running_metrics
+from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
+from tensorkiln.train.preparation import Prepared
+from tensorkiln.train.resume import Progress
+
+_BATCH_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+}
+_ALIASES = {"on_train_batch_begin": "on_batch_begin", "on_train_batch_end": "on_batch_end"}
+_AFTER_VALIDATION = ("on_test_end", "on_epoch_end", "on_train_end")
+
+
+class Callbacks:
+    def __init__(self, given: Sequence[Any], prepared: Prepared, epochs: int | None) -> None:
+        """`epochs` is how many the run has at most, if that is known."""
+        self._prepared, self._epochs = prepared, epochs
+        self._model, self._ring = prepared.trainee.model, prepared.trainee.ring
+        histories = [each for each in given if isinstance(each, keras.callbacks.History)]
+        self._given = [*given, *([keras.callbacks.History()] if given and not histories else [])]
+        self._running = [
+            each for each in self._given if self._ring.rank == 0 or not isinstance(each, builtin.CHIEF_ONLY)
+        ]
+        self._swaps = Swaps(given, self._model)
+        self._compilation: Compilation | None = None
+        self._first_step: FirstStep | None = None
+        self._validated: Totals | None = None
+        self._weights = list(self._model.weights)
+        builtin.settle_directions(given, prepared.validation)
+        self._model.stop_training = self._model.stop_evaluating = False
+        if given:
+            self._model.history = (histories or self._given)[-1]
+        params = {"verbose": 0, "epochs": epochs, "steps": prepared.feed.steps}
+        for callback in self._running:
+            callback.set_model(self._model)
+            # In its last epoch, SwapEMAWeights would overwrite the raw weights, which a longer run needs.
+            callback.set_params(params | {"epochs": math.inf} if isinstance(callback, Swap) else params)
+
+    def has_batch_hooks(self, mode: str) -> bool:
+        hooks = _with_aliases(_BATCH_HOOKS[mode])
+        return any(builtin.needs_hook(callback, hook) for callback in self._given for hook in hooks)
+
+    def runs_users_code(self, *hooks: str) -> bool:
+        return any(
+            not is_from_keras(getattr(callback, hook))
+            for callback in self._given
+            for hook in _with_aliases(hooks)
+        )
+
+    @property
+    def may_swap_weights(self) -> bool:
+        """Whether validation may score other weights than those that the model has before and after it."""
+        has_swap = any(isinstance(callback, Swap) for callback in self._given)
+        return has_swap or self.runs_users_code("on_test_begin", "on_test_end", *_BATCH_HOOKS["test"])
+
+    def begin_training(self, progress: Progress, is_finished: bool, retrace: Callable[[], None]) -> None:
+        """Calls on_train_begin. The steps are traced again if that may have changed the model."""
+        if progress.step:
+            builtin.prepare_to_resume(self._running, progress, is_finished)
+        self.call("on_train_begin", {})
+        builtin.replay_history(self._running, progress.epochs)
+        if self.runs_users_code("set_model", "set_params", "on_train_begin"):
+            require_same_weights(self._model, self._weights)
+            retrace()
+        if self._given:
+            self._compilation = Compilation(self._model)
+        is_traced = not self._model.run_eagerly
+        if is_traced and not progress.step and self.runs_users_code("on_epoch_begin", "on_train_batch_begin"):
+            self._first_step = FirstStep(self._prepared.trainee)
+
+    def begin_epoch(self, epoch: int) -> None:
+        if epoch and self.runs_users_code("on_epoch_begin"):
+            self._swaps.swap_in()
+        self._validated = None
+        self.call("on_epoch_begin", epoch, {})
+
+    def before_steps(self) -> None:
+        self._validated = None
+        if self._first_step:
+            self._first_step.require_unchanged()
+            self._first_step = None
+
+    def note_validation_metrics(self) -> None:
+        """Called within a validation. In Keras the model's metrics stay the validation's until training goes on."""
+        if self.runs_users_code(*_AFTER_VALIDATION):
+            self._validated = metric_totals(self._prepared.trainee)
+
+    def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
+        self.call("on_epoch_end", epoch, logs)
+        self._swaps.swap_out()
+
+    def judge_again(self, epoch: int, logs: Mapping[str, Any]) -> None:
+        """Repeats the end of a last, partial epoch for the callbacks whose stored state has not seen it."""
+        for callback in self._running:
+            if isinstance(callback, keras.callbacks.EarlyStopping | keras.callbacks.History | Swap):
+                self._call_one(callback, "on_epoch_end", epoch, dict(logs))
+        self._swaps.swap_out()
+
+    def end_training(self, progress: Progress) -> None:
+        """Gives the model its final weights, as Keras does, and calls on_train_end."""
+        epochs = progress.epoch + bool(progress.unfinished)
+        if progress.stopped_at and epochs < (self._epochs or math.inf):
+            self._swaps.swap_in()  # so Keras ends an early stop with the raw weights
+        self._prepared.averages.adopt()
+        if isinstance(self._model.optimizer, keras.optimizers.Optimizer):
+            self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
+        self._compilation = None
+        self.call("on_train_end", progress.metrics)
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        """Afterwards, all workers have the chief's learning rate, and all stop if any wants to."""
+        if not self._given:
+            return
+        with self._metrics_shown(hook):
+            for callback in self._running:
+                self._call_one(callback, hook, *arguments)
+        if self._ring.size > 1:
+            model, variables = self._model, self._prepared.state.learning_rates
+            own = model.stop_training, model.stop_evaluating, read(variables)
+            training, evaluating, rates = zip(*self._ring.gather(own), strict=True)
+            model.stop_training, model.stop_evaluating = any(training), any(evaluating)
+            if not np.array_equal(own[-1], rates[0]):
+                write(variables, rates[0])
+
+    def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        return builtin.capture(self._given)
+
+    def restore(self, stored: Checkpoint, keeps_scores: bool, has_slots: bool) -> None:
+        builtin.restore(self._given, stored.state["callbacks"], stored.arrays, keeps_scores)
+        if has_slots and not stored.state.get("has_raw_weights") and not stored.state["offset"]:
+            self._swaps.undo_stored_swap()
+
+    def _call_one(self, callback: Any, hook: str, *arguments: Any) -> None:
+        if isinstance(callback, Swap) and hook in SWAPPING_HOOKS:
+            self._swaps.exactly(getattr(callback, hook), *arguments)
+        elif isinstance(callback, builtin.JUDGING) and hook == "on_epoch_end":
+            with self._prepared.averages.in_use():
+                callback.on_epoch_end(*arguments)
+        else:
+            getattr(callback, hook)(*arguments)
+        if self._compilation:
+            self._compilation.require_unchanged(callback, hook)
+
+    def _metrics_shown(self, hook: str) -> contextlib.AbstractContextManager[None]:
+        if hook == "on_train_begin" or not self.runs_users_code(hook):
+            return contextlib.nullcontext()
+        if self._validated and hook in _AFTER_VALIDATION:
+            return showing(self._validated)
+        return showing_running_metrics(self._prepared.trainee)
+
+
+def _with_aliases(hooks: Sequence[str]) -> list[str]:
+    return [*hooks, *(_ALIASES[hook] for hook in hooks if hook in _ALIASES)]

@@ -70,6 +70,15 @@ def test_training_further_starts_from_the_raw_weights_and_outdates_the_export(tm
     )
 
 
+def test_final_weights_that_a_checkpoint_holds_take_no_room(tmp_path):
+    linear.fit(tmp_path, export="last")
+    final = linear.weights(linear.fit(tmp_path, epochs=2))
+
+    assert [path.stat().st_size for path in tmp_path.glob(".tensorkiln/final/*/arrays.bin")] == [0]
+    assert warm_weights(tmp_path) == final.tolist()
+    assert tk.evaluate(tmp_path, HELD_OUT)["loss"] == pytest.approx(linear.loss_of(final, HELD_OUT), 1e-5)
+
+
 def test_a_folder_without_its_transform_is_not_evaluated(tmp_path):
     linear.fit(tmp_path, transform=lambda columns: {name: 2 * values for name, values in columns.items()})
     with pytest.raises(tk.TensorkilnError, match="lacks the transform"):

@@ -9,6 +9,7 @@ import keras
 import linear
 import numpy as np
 import pytest
+import sessions
 import tensorflow as tf
 from test_resume import frozen_run
 
@@ -134,7 +135,8 @@ def test_custom_objects_reach_the_workers(tmp_path):
         return 0 * x
 
     def build():
-        return linear.build(layers=lambda: [Double(), keras.layers.Activation("tests_zero")])
+        zero = keras.layers.Activation(keras.saving.get_registered_object("tests_zero"))
+        return linear.build(layers=lambda: [Double(), zero])
 
     try:
         registry["cannot be pickled"] = sys.stdin
@@ -166,7 +168,7 @@ def test_tensor_float_32_follows_the_driver():
 
 
 @pytest.mark.slow
-def test_a_stage_that_a_validator_fits_in_another_thread_has_the_users_policy(spark):
+def test_a_stage_that_a_validator_fits_in_another_thread_has_the_users_policy():
     from pyspark.ml import Pipeline
     from pyspark.ml.evaluation import RegressionEvaluator
     from pyspark.ml.tuning import TrainValidationSplit
@@ -183,13 +185,14 @@ def test_a_stage_that_a_validator_fits_in_another_thread_has_the_users_policy(sp
 
     config.set_dtype_policy("mixed_bfloat16")
     stage = KerasEstimator(build=build, featuresCol="x", labelCol="label")
-    frame = spark.range(40).selectExpr("id / 40 as x", "id / 20 as label")
-    tuned = TrainValidationSplit(
-        estimator=Pipeline(stages=[stage]),
-        estimatorParamMaps=[{stage.epochs: 2}],
-        evaluator=RegressionEvaluator(),
-        seed=0,
-    ).fit(frame)
+    with sessions.classic("local[2]") as spark:
+        frame = spark.range(40).selectExpr("id / 40 as x", "id / 20 as label")
+        tuned = TrainValidationSplit(
+            estimator=Pipeline(stages=[stage]),
+            estimatorParamMaps=[{stage.epochs: 2}],
+            evaluator=RegressionEvaluator(),
+            seed=0,
+        ).fit(frame)
     assert np.isfinite(tuned.validationMetrics).all()
 
 

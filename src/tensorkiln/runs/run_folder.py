@@ -78,10 +78,19 @@ class RunFolder:
         return self._commits.latest(run)
 
     def save_final(self, final: Checkpoint) -> None:
-        """Commits the weights that a `fit` returned and did not export, in place of any earlier ones."""
+        """Commits the weights that a `fit` returned and did not export, in place of any earlier ones.
+
+        They take no room if the run's newest checkpoint holds the same.
+        """
         self._check_lease()
+        newest = self.latest(final.run)
+        is_held = newest and all(
+            name in newest.arrays and newest.arrays[name].tobytes() == array.tobytes()
+            for name, array in final.arrays.items()
+        )
         state = final.state | {"newest_export": self._newest_export_version()}
-        self._finals.prune(self._finals.add(replace(final, state=state)), keep=1)
+        commit = self._finals.add(replace(final, state=state, arrays={} if is_held else final.arrays))
+        self._finals.prune(commit, keep=1)
 
     def drop_final(self) -> None:
         self._check_lease()
@@ -90,7 +99,11 @@ class RunFolder:
 
     def final(self) -> Checkpoint | None:
         """Returns what `save_final` stored, unless an export has been written since."""
-        return self._finals.latest(None) if self.has_final() else None
+        final = self._finals.latest(None) if self.has_final() else None
+        if final is None or final.arrays:
+            return final
+        newest = self.latest(final.run)
+        return newest and replace(final, step=newest.step, arrays=newest.arrays)
 
     def has_final(self) -> bool:
         """Whether the last `fit` that finished here has weights that no export holds. It reads no arrays."""

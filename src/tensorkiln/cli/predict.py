@@ -76,16 +76,17 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace, progress: Progress) -> None:
     from tensorkiln.api.predict_files import FileScoring
+    from tensorkiln.api.result import export_in
     from tensorkiln.data.files import file_source
     from tensorkiln.data.writing import CSV, format_of
     from tensorkiln.noise import import_tensorflow_quietly
-    from tensorkiln.storage import Folder, OutputFile, find_saved_model
+    from tensorkiln.storage import Folder, OutputFile
 
     # What is quick to check comes first.
     features, outputs = features_of(arguments.features), outputs_of(arguments.outputs)
     place = None if arguments.output is None else Folder(arguments.output)
     form = format_of(place.name) if place else CSV
-    model = find_saved_model(arguments.model)
+    model = export_in(arguments.model)
     output = OutputFile(place, arguments.overwrite) if place else None
     progress.wait("reading the input")
     source = file_source(arguments.inputs, arguments.skip_corrupt)

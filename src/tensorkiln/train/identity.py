@@ -59,7 +59,9 @@ def code_digest(trainee: Trainee, transform: Any) -> str:
     """Of what the user's code computes, without what tensorkiln adds to mark padding."""
     recipe = trainee.recipe.without_markers(keeps_ragged=True)
     try:
-        return computation_digest(traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform))))
+        return computation_digest(
+            traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform)))
+        )
     finally:
         ready_for(trainee.model, trainee.recipe)
 

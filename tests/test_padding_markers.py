@@ -229,6 +229,51 @@ def test_a_ragged_input_takes_columns_side_by_side_and_the_results_of_a_transfor
         wired(build, data, transform=lambda c: {"items": c["a"][:, ::-1]})
 
 
+def masked_by_hand(x):
+    vectors = layers.Embedding(9, 2)(layers.Hashing(9)(x))
+    return ops.sum(vectors * ops.cast(x != 0, "float32")[..., None], axis=1)
+
+
+@pytest.mark.parametrize("length", [None, 6])
+@pytest.mark.parametrize("encode", [masked_by_hand, lambda x: layers.Embedding(9, 2)(layers.Hashing(9)(x))])
+def test_hashed_padding_that_is_shown_to_be_harmless_is_not_refused(encode, length):
+    model, _ = wired(functional(encode, "int64", (length,)), {"items": IDS}, pad={"items": 0})
+    assert not model.recipe.features["items"].marked
+
+
+def test_a_model_that_only_runs_eagerly_must_mask_what_it_counts():
+    class Eager(keras.Model):
+        def __init__(self, mask):
+            super().__init__()
+            self.encode = strings(output_mode="count", mask_token=mask)
+
+        def call(self, items):
+            return self.encode(tf.constant(items.numpy()))
+
+    wired(lambda: Eager(""), {"items": WORDS})
+    with pytest.raises(tk.TensorkilnError, match=r"would count.*mask_token=b?''"):
+        wired(lambda: Eager(None), {"items": WORDS})
+
+
+@pytest.mark.parametrize(
+    ("masks", "layer", "is_said"),
+    [(True, layers.GlobalAveragePooling1D, False), (False, lambda: layers.Dense(1), True)],
+)
+def test_a_ragged_input_is_padded_if_keras_cannot_compute_the_model_on_ragged_lists(
+    masks, layer, is_said, capsys
+):
+    def build():
+        model = functional(
+            lambda x: layer()(layers.Embedding(4, 1, mask_zero=masks)(x)), "int64", ragged=True
+        )()
+        model.compile("sgd", "mse")
+        return model
+
+    model, arrays = wired(build, {"items": IDS, "y": [1.0] * 4}, label="y")
+    assert model.inputs(arrays).numpy().tolist() == [[*row, *[0] * (4 - len(row))] for row in IDS]
+    assert ("fails on ragged tensors" in capsys.readouterr().out) == is_said
+
+
 def bags():
     genres = keras.Input((5,), dtype="string", name="genres")
     items = keras.Input((None,), dtype="int64", name="items", ragged=True)

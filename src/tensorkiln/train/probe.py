@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -36,18 +37,18 @@ class Spares:
     """Makes copies of `model`, in which a layer that has yet to be adapted gets a stand-in vocabulary."""
 
     def __init__(self, model: Any, rebuild: Callable[[], Any], batch_size: int) -> None:
-        self._model, self._rebuild, self._batch_size = model, rebuild, batch_size
+        self._model, self._rebuild, self.batch_size = model, rebuild, batch_size
 
     def trace(self, run: Run, specs: Mapping[str, ColumnSpec]) -> bool:
         """With an open number of rows and, for a model that must know it, with the run's batch size."""
         with self.spare() as spare:
             return any(
-                symbolically(lambda batch: run(spare, batch), specs, n) for n in (None, self._batch_size)
+                symbolically(lambda batch: run(spare, batch), specs, n) for n in (None, self.batch_size)
             )
 
     def call_on_zeros(self, run: Run, specs: Mapping[str, ColumnSpec]) -> None:
         """The last resort, for a model that only runs eagerly."""
-        shapes = {key: (self._batch_size, *(size or 1 for size in spec.shape)) for key, spec in specs.items()}
+        shapes = {key: (self.batch_size, *(size or 1 for size in spec.shape)) for key, spec in specs.items()}
         with self.spare() as spare, contextlib.suppress(Exception):
             run(spare, {key: tf.zeros(shapes[key], spec.dtype) for key, spec in specs.items()})
 
@@ -66,7 +67,7 @@ class Spares:
         states = random.getstate(), np.random.get_state()
         try:
             spare = self._rebuild()
-            with watching_adaptables(adapted):
+            with watching_adaptables(adapted), warnings.catch_warnings(action="ignore"):
                 yield spare
         finally:
             random.setstate(states[0])

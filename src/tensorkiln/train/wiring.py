@@ -21,6 +21,7 @@ from tensorkiln.train.probe import Spares, keys_read
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns, Selection, names_in
 from tensorkiln.train.setup.item_flow import columns_in_line
 from tensorkiln.train.setup.padded import Source, without_padding
+from tensorkiln.train.setup.trials import Trials
 
 _ONLY = "input"
 
@@ -83,7 +84,8 @@ def make_recipe(
     form: Form = "declared" if declared else by_name if isinstance(features, Mapping) else "single"
     labels, label_form, weight = targets(model, profile, columns)
     recipe = Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
-    return without_padding(model, recipe, made_of, columns.transform, [profile, *validation], spares)
+    trials = Trials(model, columns.transform, spares)
+    return without_padding(trials, recipe, made_of, [profile, *validation], say)
 
 
 def targets(

@@ -75,7 +75,7 @@ def recording_encoders() -> Iterator[list[EncoderCall]]:
     calls: list[EncoderCall] = []
 
     def record(original: Any, layer: Any, inputs: Any, *rest: Any, **keywords: Any) -> Any:
-        if not isinstance(inputs, tf.Tensor) or tf.executing_eagerly():
+        if not isinstance(inputs, tf.Tensor):
             return original(layer, inputs, *rest, **keywords)
         given = tf.identity(inputs)
         result = tf.identity(original(layer, given, *rest, **keywords))
@@ -110,7 +110,11 @@ class Uses:
         self, tensor: Any, calls: list[EncoderCall], results: Collection[Any], layers: Collection[int]
     ) -> None:
         self.is_counted = self.has_other_uses = self.is_measured = False
-        entries = {call.given.op: call for call in calls if id(call.layer) in layers}
+        entries = {
+            call.given.op: call
+            for call in calls
+            if id(call.layer) in layers and tf.is_symbolic_tensor(call.given)
+        }
         waiting = [tensor]
         seen: set[Any] = set()
         while waiting:
@@ -121,6 +125,9 @@ class Uses:
                 call = entries.get(operation)
                 if call and takes_markers(call.layer, tensor):
                     self.is_counted |= counts(call.layer)
+                    self.is_measured |= (
+                        counts(call.layer) and tensor.shape.rank > 2
+                    )  # an axis of the lists stays
                     waiting += [] if counts(call.layer) else [call.result]
                 elif operation.type == "Shape":
                     self.is_measured |= not all(map(_counts_rows, operation.outputs[0].consumers()))
@@ -136,7 +143,7 @@ class PaddingFlow:
     def __init__(self, sources: Mapping[Any, Padding | None], calls: list[EncoderCall]) -> None:
         self._known = dict(sources)
         self._varying = [each for op, each in sources.items() if each and None in op.outputs[0].shape[1:]]
-        self._calls = {call.result.op: call for call in calls if isinstance(call.result, tf.Tensor)}
+        self._calls = {call.result.op: call for call in calls if tf.is_symbolic_tensor(call.result)}
 
     def of(self, tensor: Any) -> Padding | None:
         if tensor.shape.rank in (0, 1):

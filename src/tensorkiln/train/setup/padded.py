@@ -1,30 +1,22 @@
 """Keeps padding out of ragged inputs and counting layers, and refuses a model that would count or hash it."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.markers import MARKABLE
+from tensorkiln.data.nesting import listed
 from tensorkiln.data.profile import Profile
 from tensorkiln.errors import ModelError
 from tensorkiln.model.counting import TOKEN_LOOKUPS, counts
-from tensorkiln.model.inputs import Transform, assembler, declared_inputs
+from tensorkiln.model.inputs import declared_inputs
 from tensorkiln.model.layers import all_layers
-from tensorkiln.model.recipe import Input, Recipe, feature_key
-from tensorkiln.train.probe import Spares, symbolically
-from tensorkiln.train.setup.item_flow import (
-    EncoderCall,
-    Padding,
-    PaddingFlow,
-    Uses,
-    masks,
-    recording_encoders,
-)
-from tensorkiln.train.wired import WiredModel
+from tensorkiln.model.recipe import Input, Recipe
+from tensorkiln.train.setup.item_flow import Padding, masks
+from tensorkiln.train.setup.trials import Trials
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,27 +29,32 @@ class Source:
 
 
 def without_padding(
-    model: Any,
+    trials: Trials,
     recipe: Recipe,
     sources: Mapping[str, Source],
-    transform: Transform | None,
     profiles: Sequence[Profile],
-    spares: Spares,
+    say: Callable[[str], None],
 ) -> Recipe:
-    """The recipe with markers in the columns that need them."""
-    declared = declared_inputs(model) or {}
-    ragged = [each for each in recipe.inputs if getattr(declared.get(each.name), "ragged", False)]
-    for each in ragged:
-        recipe = _with_ragged(recipe, each, sources)
-    exact = {each.name for each in ragged}
-    if any(spec.pad is not None for spec in recipe.features.values()) and (transform or _may_encode(model)):
-        look = _Look.at(model, recipe, transform, spares)
+    """The recipe with markers in the columns that need them. `profiles` are of the data that will be padded."""
+    recipe = _with_ragged_inputs(trials, recipe, sources, say)
+    exact = {each.name for each in recipe.inputs if each.lists == "ragged"}
+    is_padded = any(spec.pad is not None for spec in recipe.features.values())
+    if is_padded and (recipe.has_transform or _may_encode(trials.model)):
+        traced, unmarked = trials.trace(recipe), recipe
         for each in recipe.inputs:
-            uses = look.uses(each)
+            uses = traced.uses(each)
             if uses and uses.is_counted and not uses.has_other_uses and _can_mark(recipe, each, sources):
                 recipe = _marked(recipe, each, "counted", sources)
                 exact |= set() if uses.is_measured else {each.name}
-        look.refuse_read_padding(recipe, profiles)
+        paddings = {name: _padding(spec, profiles) for name, spec in recipe.features.items()}
+        found = traced.padded_calls(recipe, paddings)
+        if traced.results is None:
+            found += trials.eagerly_padded_calls(unmarked, paddings)
+        found = [(layer, padding) for layer, padding in found if _reads(layer, padding)]
+        ignored = trials.ignored_padding(unmarked) if found else set()
+        for layer, padding in found:
+            if padding.column not in ignored:
+                raise ModelError(_refusal(layer, padding, traced.results is not None))
     read = {
         column
         for each in recipe.inputs
@@ -66,6 +63,28 @@ def without_padding(
     }
     names = tuple(name for name, spec in recipe.features.items() if spec.marked and name not in read)
     return dataclasses.replace(recipe, exact=names)
+
+
+def _with_ragged_inputs(
+    trials: Trials, dense: Recipe, sources: Mapping[str, Source], say: Callable[[str], None]
+) -> Recipe:
+    """Most of Keras's layers take no ragged tensor, and none masks one reliably. Such a model gets padded lists."""
+    declared = declared_inputs(trials.model) or {}
+    targets = [each for each in dense.inputs if getattr(declared.get(each.name), "ragged", False)]
+    if not targets:
+        return dense
+    columns = {column for each in targets for name in each.sources for column in sources[name].reads}
+    has_masks = any(getattr(layer, "mask_zero", False) for layer in all_layers(trials.model))
+    if has_masks and columns <= trials.ignored_padding(dense):
+        return dense
+    recipe = dense
+    for each in targets:
+        recipe = _with_ragged(recipe, each, sources)
+    if trials.can_train(recipe) or not trials.can_train(dense):
+        return recipe
+    names = listed(each.name for each in targets)
+    say(f"Input {names} has ragged=True, but the model fails on ragged tensors. It gets padded lists.")
+    return dense
 
 
 def _with_ragged(recipe: Recipe, target: Input, sources: Mapping[str, Source]) -> Recipe:
@@ -114,75 +133,11 @@ def _may_encode(model: Any) -> bool:
     return any(map(encodes, all_layers(model)))
 
 
-@dataclasses.dataclass
-class _Look:
-    """One trace of all that a run does with its columns. It is cut short if the model only runs eagerly."""
-
-    model: Any
-    columns: dict[str, Any] = dataclasses.field(default_factory=dict)
-    inputs: dict[str, Any] = dataclasses.field(default_factory=dict)
-    calls: list[EncoderCall] = dataclasses.field(default_factory=list)
-    results: list[Any] | None = None
-
-    @classmethod
-    def at(cls, model: Any, recipe: Recipe, transform: Transform | None, spares: Spares) -> "_Look":
-        looks: list[_Look] = []
-
-        def run(model: Any, arrays: dict[str, Any]) -> None:
-            look = cls(model, {name: arrays[feature_key(name)] for name in recipe.features})
-            looks.append(look)
-
-            def assemble(columns: dict[str, Any]) -> list[Any]:
-                tensors = list(map(tf.identity, assembler(recipe, transform)(columns)))
-                look.inputs = {each.name: tensor for each, tensor in zip(recipe.inputs, tensors, strict=True)}
-                return tensors
-
-            with recording_encoders() as look.calls:
-                wired = WiredModel(model, recipe, assemble)
-                results = list(_results(wired, wired.data(arrays)))
-            look.results = tf.nest.flatten(results, expand_composites=True)
-
-        is_ready = all(layer.built for layer in all_layers(model)) and not _own_methods(model)
-        if not (is_ready and symbolically(lambda arrays: run(model, arrays), recipe.specs, None)):
-            spares.trace(run, recipe.specs)
-        return max(reversed(looks), key=lambda look: (look.results is not None, len(look.calls)))
-
-    def uses(self, target: Input) -> Uses | None:
-        if self.results is None or target.lists == "ragged":
-            return None
-        results = {each.op for each in self.results if tf.is_symbolic_tensor(each)}
-        return Uses(self.inputs[target.name], self.calls, results, set(map(id, all_layers(self.model))))
-
-    def refuse_read_padding(self, recipe: Recipe, profiles: Sequence[Profile]) -> None:
-        sources = {self.columns[name].op: _padding(spec, profiles) for name, spec in recipe.features.items()}
-        sources |= {self.inputs[each.name].op: None for each in recipe.inputs if each.lists == "counted"}
-        flow = PaddingFlow(sources, self.calls)
-        for call in self.calls:
-            is_hashing = isinstance(call.layer, keras.layers.Hashing)
-            padding = flow.of(call.given) if is_hashing or counts(call.layer) else None
-            if not padding:
-                continue
-            # In the counting modes, Hashing counts its mask too.
-            is_masked = masks(call.layer, padding) and not (is_hashing and counts(call.layer))
-            if not is_masked:
-                raise ModelError(_refusal(call.layer, padding))
-
-
-def _own_methods(model: Any) -> bool:
-    names = ("train_step", "test_step", "compute_loss", "compute_metrics")
-    return any(
-        getattr(getattr(model, name), "__func__", None) is not getattr(keras.Model, name) for name in names
-    )
-
-
-def _results(wired: WiredModel, data: Any) -> Iterator[Any]:
-    model, x = wired.model, keras.utils.unpack_x_y_sample_weight(data)[0]
-    if wired.is_callable:
-        yield from (model(x, training=training) for training in (False, True))
-    if _own_methods(model):
-        yield model.train_step(data)
-        if wired.is_callable and (model.loss or type(model).train_step is keras.Model.train_step):
-            yield model.test_step(data)
+def _reads(layer: Any, padding: Padding) -> bool:
+    """Whether the layer counts or hashes the padding. In the counting modes, Hashing counts its mask too."""
+    if isinstance(layer, keras.layers.Hashing):
+        return counts(layer) or not masks(layer, padding)
+    return counts(layer) and not masks(layer, padding)
 
 
 def _padding(spec: ColumnSpec, profiles: Sequence[Profile]) -> Padding | None:
@@ -200,19 +155,20 @@ def _padding(spec: ColumnSpec, profiles: Sequence[Profile]) -> Padding | None:
     return Padding(spec.column, spec.pad, min(span[0] if span else 0 for span in spans))
 
 
-def _refusal(layer: Any, padding: Padding) -> str:
-    column = padding.column
+def _refusal(layer: Any, padding: Padding, is_traced: bool) -> str:
+    column, kind = padding.column, f"{type(layer).__name__} layer {layer.name!r}"
     value = "<the value that the padding has there>" if padding.value is None else repr(padding.value)
-    start = f"{type(layer).__name__} layer {layer.name!r}"
     if not counts(layer):
         return (
-            f"{start} would hash the padding of column {column!r} as if it were an item. Give it "
+            f"{kind} would hash the padding of column {column!r} as if it were an item. Give it "
             f"mask_value={value}, and the Embedding after it mask_zero=True. If an item can have that value, "
             "choose another with `pad`. Or give the input ragged=True."
         )
-    mask = f"Give it mask_token={value}. Or f" if isinstance(layer, TOKEN_LOOKUPS) else "F"
-    return (
-        f"{start} would count the padding of column {column!r}. {mask}eed it from an input that nothing but "
-        f"lookups, Hashing and counting layers read, of type string, int32, int64 or float32 (a column can feed "
-        f"two: features={{'a': {column!r}, 'b': {column!r}}}), or from one with ragged=True."
-    )
+    remedies = [f"give it mask_token={value}"] if isinstance(layer, TOKEN_LOOKUPS) else []
+    remedies.append("give it an Input with ragged=True")
+    if is_traced:
+        remedies.append(
+            "feed it, directly or through a lookup or Hashing, from an input of type string, int32 or int64 that "
+            f"nothing else reads (a column can feed two: features={{'a': {column!r}, 'b': {column!r}}})"
+        )
+    return f"{kind} would count the padding of column {column!r}. To avoid that, {', or '.join(remedies)}."

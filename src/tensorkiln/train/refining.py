@@ -21,6 +21,7 @@ from tensorkiln.model.inputs import declared_inputs
 from tensorkiln.model.pictures import decoded_rows
 from tensorkiln.model.recipe import Picture
 from tensorkiln.train.feed import Feed, ShardFeed
+from tensorkiln.train.selection import by_input
 from tensorkiln.train.settings import Columns, names_in
 from tensorkiln.train.worker import Worker
 
@@ -121,17 +122,15 @@ def refine(
 
 def _inputs_by_column(model: Any, profile: Profile, reading: Reading, columns: Columns) -> dict[str, Any]:
     """The declared inputs that one column feeds directly."""
-    declared = declared_inputs(model) or {}
+    declared, features = declared_inputs(model) or {}, by_input(model, columns.features)
     offered = [name for name in profile.columns if name not in columns.targets]
     found = {}
     for name, tensor in declared.items():
-        if isinstance(columns.features, Mapping) or len(declared) > 1:
-            sources = names_in(
-                columns.features.get(name, name) if isinstance(columns.features, Mapping) else name
-            )
+        if isinstance(features, Mapping) or len(declared) > 1:
+            sources = names_in(features.get(name, name) if isinstance(features, Mapping) else name)
         else:
             by_default = [name] if name in offered else [reading.image] if reading.image else offered
-            sources = names_in(columns.features) or by_default
+            sources = names_in(features) or by_default
         if len(sources) == 1 and sources[0] in profile.columns:
             found[sources[0]] = tensor
     # A transform may make anything of a column, so only an image that was declared one keeps its input.

@@ -13,11 +13,10 @@ from tensorkiln.data.nesting import STRING, listed, nearest
 from tensorkiln.data.profile import Profile, with_fill_and_pad
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.graphs import tensor_spec, trace, upstream
-from tensorkiln.model.inputs import declared_inputs, declared_paths, transformed
-from tensorkiln.model.outputs import output_names
-from tensorkiln.model.recipe import Form, Input, Path, Recipe, path_name
-from tensorkiln.model.weights import has_own_train_step
+from tensorkiln.model.inputs import declared_inputs, transformed
+from tensorkiln.model.recipe import Form, Input, Recipe
 from tensorkiln.train.probe import Spares, keys_read
+from tensorkiln.train.selection import by_input, by_output, is_nested
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns, Selection, names_in
 from tensorkiln.train.setup.item_flow import columns_in_line
 from tensorkiln.train.setup.padded import Source, without_padding
@@ -54,9 +53,8 @@ def make_recipe(
     declared = declared_inputs(model)
     if declared is None and features is None and not isinstance(model, keras.Sequential):
         features = {name: name for name in keys_read(spares, available, offered)} or None
-    is_nested = _is_nested(features)
-    if is_nested:
-        features = _by_input(model, declared, _leaves(features))
+    by_name: Form = "nested" if is_nested(features) else "dict"
+    features = by_input(model, features)
     is_open = declared is None or (len(declared) == 1 and not declared.keys() & available.keys())
     if features is None and is_open and image in offered:
         features = image
@@ -80,7 +78,6 @@ def make_recipe(
     else:
         specs = _feature_specs(inputs, available, columns)
         made_of = {n: Source(frozenset([n]), () if s.pad is None else (n,)) for n, s in specs.items()}
-    by_name: Form = "nested" if is_nested else "dict"
     form: Form = "declared" if declared else by_name if isinstance(features, Mapping) else "single"
     labels, label_form, weight = targets(model, profile, columns)
     recipe = Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
@@ -107,69 +104,8 @@ def targets(
     weight = spec_of(columns.weight) if columns.weight else None
     if weight and weight.dtype == STRING:
         raise DataError(f"Weight {weight.column!r} holds text, but a weight is a number. Cast the column.")
-    groups, form = _by_output(model, columns.label)
+    groups, form = by_output(model, columns.label)
     return {output: tuple(map(spec_of, names_in(group))) for output, group in groups.items()}, form, weight
-
-
-def _by_output(model: Any, label: Any) -> tuple[Mapping[str, Any], Form]:
-    """The column or columns for each output that has a label."""
-    needed = _labels_needed(model)
-    if not isinstance(label, Mapping) and len(names_in(label)) == needed > 1:
-        label = dict(enumerate(label))
-    if not isinstance(label, Mapping):
-        return ({"": label} if label else {}), "single"
-    if _is_nested(label):
-        return {path_name(path): group for path, group in _leaves(label).items()}, "nested"
-    if not isinstance(model, keras.Function):
-        return label, "single" if isinstance(model, keras.Sequential) and len(label) == 1 else "dict"
-    by_key = isinstance(model.output, dict)
-    outputs = list(model.output if by_key else model.output_names)
-    if not by_key and (not label.keys() <= set(outputs) or len(label) < needed):
-        outputs = output_names(model)  # which differ if two outputs share a name
-    for output in label:
-        if output not in outputs:
-            raise ArgumentError(f"`label` names {output!r}, which is no output. {nearest(output, outputs)}")
-    form: Form = "dict" if by_key else "list" if len(outputs) > 1 else "single"
-    return {output: label[output] for output in outputs if output in label}, form
-
-
-def _labels_needed(model: Any) -> int:
-    """How many labels Keras's own `compute_loss` takes in a tuple. 0 if that cannot be told."""
-    if has_own_train_step(model) or type(model).compute_loss is not keras.Model.compute_loss:
-        return 0
-    loss, is_functional = getattr(model, "loss", None), isinstance(model, keras.Function)
-    if is_functional and isinstance(model.output, dict):
-        return 0
-    if not keras.tree.is_nested(loss):
-        return len(model.outputs) if is_functional and loss is not None else 0
-    count = sum(each is not None for each in keras.tree.flatten(loss))
-    # Several losses may also share one output.
-    return min(count, len(model.outputs)) if is_functional else 0
-
-
-def _is_nested(selection: Any) -> bool:
-    return isinstance(selection, Mapping) and any(
-        isinstance(key, int) or isinstance(group, Mapping) for key, group in selection.items()
-    )
-
-
-def _leaves(selection: Any, path: Path = ()) -> dict[Path, Any]:
-    if not isinstance(selection, Mapping):
-        return {path: selection}
-    return {p: group for key, part in selection.items() for p, group in _leaves(part, (*path, key)).items()}
-
-
-def _by_input(model: Any, declared: Mapping[str, Any] | None, groups: Mapping[Path, Any]) -> dict[str, Any]:
-    """Columns by the name of the input, from columns by its place."""
-    if declared is None:
-        return {path_name(path): group for path, group in groups.items()}
-    names = {path or (0,): name for path, name in declared_paths(model).items()}
-    for path in groups.keys() - names.keys():
-        raise ArgumentError(
-            f"`features` or the dataset has an input at {path_name(path)}, but the model has its inputs at "
-            f"{', '.join(map(path_name, names))}. Give it the model's structure, or a dict by input name."
-        )
-    return {names[path]: group for path, group in groups.items()}
 
 
 def _match(

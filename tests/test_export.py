@@ -81,7 +81,7 @@ def test_an_export_of_format_version_1_still_opens():
     assert loss == pytest.approx(np.mean((predicted - DATA["y"]) ** 2), rel=1e-5)
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"version": 3}', "version 3.*Upgrade"), ("{", "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"version": 4}', "version 4.*Upgrade"), ("{", "damaged")])
 def test_a_newer_or_damaged_manifest_is_refused(trained, tmp_path, content, message):
     copy = Path(trained.export(tmp_path / "copy"))
     (copy / "assets.extra" / "tensorkiln.json").write_text(content)

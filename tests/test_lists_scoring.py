@@ -9,7 +9,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkiln as tk
-from tensorkiln.model import padding
 from tensorkiln.model.loader import Signature
 
 
@@ -70,12 +69,10 @@ def random_rows(count, seed=0):
 
 
 @settings(max_examples=25)
-@given(st.integers(1, 6), st.integers(0, 99), st.sampled_from([None, 1, 2]), st.sampled_from([0, 64]))
-def test_each_output_is_cut_by_its_own_list(masked, count, seed, batch_size, few_shapes):
+@given(st.integers(1, 6), st.integers(0, 99), st.sampled_from([None, 1, 2]))
+def test_each_output_is_cut_by_its_own_list(masked, count, seed, batch_size):
     rows = random_rows(count, seed)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(padding, "_FEW_SHAPES", few_shapes)
-        scored = tk.predict(masked, pa.Table.from_pylist(rows), batch_size=batch_size).to_pylist()
+    scored = tk.predict(masked, pa.Table.from_pylist(rows), batch_size=batch_size).to_pylist()
     assert scored == [row | expected_of_masking(**row) for row in rows]
 
 
@@ -94,10 +91,10 @@ def test_a_model_that_ignores_padding_is_not_called_for_each_shape(masked, monke
         Signature, "__call__", lambda model, x, names: sizes.append(len(x["items"])) or call(model, x, names)
     )
     rows = random_rows(2000)
-    scored = tk.predict(masked, pa.Table.from_pylist(rows), batch_size=500).to_pylist()
-    assert scored == [row | expected_of_masking(**row) for row in rows]
-    assert max(sizes) == 500
-    assert len(sizes) < 70  # the rows have some 250 shapes
+    outputs = ["scores", "seen", "words", "pairs", "vectors", "classes"]  # "open" computes with a length
+    scored = tk.predict(masked, pa.Table.from_pylist(rows), outputs=outputs, batch_size=500).to_pylist()
+    assert scored == [row | {name: expected_of_masking(**row)[name] for name in outputs} for row in rows]
+    assert sizes == [500] * 4  # the rows have some 250 shapes
 
 
 @pytest.mark.parametrize(

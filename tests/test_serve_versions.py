@@ -163,7 +163,7 @@ def test_requests_of_one_shape_share_a_call(model, sizes):
         [[30]],
         [[10, 10]],
     ]
-    assert sizes == [4, 1, 2, 1, 2, 1, 1]  # the requests of the first batches are run alone too
+    assert sizes == [4, 2]
 
 
 @pytest.mark.parametrize(("rows", "largest"), [(1, 1), (4, 4), (256, 100)])

@@ -57,7 +57,7 @@ def plan_scoring(
         )
     if scorer.unranked_inputs or scorer.unranked_outputs:
         scorer = _with_ranks(scorer, source)
-    return scorer, files
+    return scorer.judged(), files
 
 
 def _names(given: Any, argument: str, may_repeat: bool = False) -> list[str]:

@@ -1,5 +1,6 @@
 """Writes a model, with the way from columns to its inputs, as a SavedModel; and reads its state back."""
 
+import dataclasses
 import json
 import tempfile
 import warnings
@@ -11,16 +12,27 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.data.markers import marker
 from tensorkiln.errors import ModelError
+from tensorkiln.model.analysis.verdict import judge_function
+from tensorkiln.model.batching import Batching
 from tensorkiln.model.graphs import all_nodes, tensor_spec
-from tensorkiln.model.inputs import Assemble, packed
+from tensorkiln.model.inputs import Assemble, declared_inputs, packed
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.loader import write_files
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
 from tensorkiln.model.outputs import WITHOUT_EXPORT, named_outputs
 from tensorkiln.model.pictures import decode_all
-from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.trained_shapes import (
+    Score,
+    at_lengths,
+    follows_by_shapes,
+    in_batches_of,
+    stateful_layers,
+    without_carried_state,
+)
 from tensorkiln.model.weights import read, weight_names
 from tensorkiln.storage import Folder
 
@@ -46,12 +58,15 @@ def export_files(
                 columns[name] = tf.where(tf.math.is_nan(columns[name]), fill, columns[name])
         return assemble(columns)
 
+    def score(given: dict[str, Any]) -> dict[str, Any]:
+        return named_outputs(model, model(packed(model, recipe, prepare(given)), training=False))
+
     def serve(**given: Any) -> dict[str, Any]:
         for name, picture in recipe.pictures.items():
             given[arguments[name]] = tf.cast(
                 decode_all(given[arguments[name]], picture), recipe.features[name].dtype
             )
-        return named_outputs(model, model(packed(model, recipe, prepare(given)), training=False))
+        return fitted(given)
 
     root = tf.Module()
     used: list[Any] = []
@@ -60,7 +75,8 @@ def export_files(
         used.append(layer)
         return proceed()
 
-    with watching_adaptables(note):
+    with watching_adaptables(note), without_carried_state(model):
+        fitted, batching = _fitted(score, model, recipe)
         taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
         signature = tf.function(serve, autograph=False).get_concrete_function(**taken)
     if any("PyFunc" in node.op for node in all_nodes(signature)):
@@ -88,10 +104,20 @@ def export_files(
         name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
         for name, tensor in signature.structured_outputs.items()
     }
-    files[MANIFEST] = Manifest(recipe, arguments, outputs, batch_size, origin).to_bytes()
+    files[MANIFEST] = Manifest(recipe, arguments, outputs, batch_size, origin, batching).to_bytes()
     state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
     files[KERAS_STATE] = json.dumps(state).encode()
     return files
+
+
+def export_note(model: Any) -> str | None:
+    """What `fit` says before training, if the export will not compute as training does."""
+    if layers := stateful_layers(model):
+        return (
+            f"Layer {layers[0].name!r} is stateful, but the export keeps no state between rows: it scores each row "
+            "as after reset_state(). To carry state, call result.model."
+        )
+    return None
 
 
 def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, Assemble | None, Any]:
@@ -106,6 +132,42 @@ def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, As
 
     snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
     return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
+
+
+def _fitted(score: Score, model: Any, recipe: Recipe) -> tuple[Score, Batching]:
+    """Makes `score` take any rows, with lists of any length, and finds which rows may share a call."""
+    arguments = identifiers(recipe.features)
+    # Images are decoded one by one before `score`, which takes their pixels.
+    given = recipe.given | {name: recipe.features[name] for name in recipe.pictures}
+    columns = {arguments[name]: spec for name, spec in given.items()}
+    specs = {name: tensor_spec(spec, name) for name, spec in columns.items()}
+    pads = {name: spec.padding for name, spec in columns.items() if spec.varies}
+    exact = {arguments[name] for name in recipe.exact}
+    declared = {tensor.shape[0] for tensor in (declared_inputs(model) or {}).values()}
+    size = next(filter(None, declared), None)
+    try:
+        verdict = judge_function(score, specs, pads)
+    except (TypeError, ValueError):  # such as arithmetic on a batch size that is not known
+        if not size:
+            raise
+        verdict = None
+    if size and (verdict is None or verdict.mixing):
+        score, reason = in_batches_of(score, size), f"the model takes only batches of {size}"
+        batching = Batching(None, dict.fromkeys(pads, reason))
+    else:
+        assert verdict
+        batching = Batching(verdict.mixing, verdict.padded, verdict.follows, verdict.paired)
+    padded = {name: reason for name, reason in batching.padded.items() if name not in exact}
+    fixed = {arguments[name]: recipe.lengths.get(feature_key(name)) for name in recipe.features}
+    # A length that only the loss needed would cost time here, and change nothing.
+    lengths = {name: shape for name, shape in fixed.items() if shape} if any(map(fixed.get, padded)) else {}
+    follows = follows_by_shapes(score, specs, batching.follows, lengths) if pads else {}
+    fillers = {
+        name: [marker(spec.dtype, level) if spec.marked else spec.pad for level in range(len(spec.shape))]
+        for name, spec in columns.items()
+    }
+    fitted = at_lengths(score, lengths, fillers, follows) if lengths else score
+    return fitted, dataclasses.replace(batching, padded=padded, follows=follows, lengths=lengths)
 
 
 def _resources(holders: list[Any], signature: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """The lengths of some rows' lists, and outputs cut to them."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -36,18 +37,26 @@ class Lists:
         part.longest = {axis: lengths[indices] for axis, lengths in self.longest.items()}
         return part
 
-    def by_shape(self) -> list[np.ndarray]:
-        """The rows, in groups within which none is padded for another's sake."""
-        shapes = np.maximum(np.stack(list(self.longest.values())), 1)
-        order = np.lexsort(shapes)
-        return np.split(order, np.flatnonzero(np.diff(shapes[:, order]).any(axis=0)) + 1)
+    def by_shape(self, rows: np.ndarray, least: Mapping[Axis, int]) -> list[np.ndarray]:
+        """These rows, in groups that agree in the axes of `least`, once those are padded to that length.
 
-    def alike(self) -> list[list[Axis]]:
-        """The axes, in groups that have the same lengths in all of these rows."""
-        groups: dict[tuple[int, bytes, bytes], list[Axis]] = {}
-        for axis, longest in self.longest.items():
-            groups.setdefault((axis[1], longest.tobytes(), self._lengths(axis).tobytes()), []).append(axis)
-        return list(groups.values())
+        Within a group, rows of like shapes are neighbours, which keeps the padding of other axes small.
+        """
+        shapes = [np.maximum(self.longest[axis][rows], length) for axis, length in least.items()]
+        order = np.lexsort([*(lengths[rows] for lengths in self.longest.values()), *shapes])
+        ends = np.flatnonzero(np.diff(np.stack(shapes)[:, order]).any(axis=0)) + 1 if shapes else []
+        return np.split(rows[order], ends)
+
+    def in_step(self, groups: Sequence[Sequence[Axis]]) -> np.ndarray:
+        """For each row, whether the lists of each group are known to be equally long."""
+        agree = np.ones(self.rows.num_rows, bool)
+        for group in groups:
+            axes = [axis for axis in group if axis in self.longest]
+            for first, other in itertools.pairwise(axes):
+                agree &= self.longest[first] == self.longest[other]
+                if first[1] or other[1]:
+                    agree &= np.array_equal(self._lengths(first), self._lengths(other))
+        return agree
 
     def trimmed(self, values: np.ndarray, followed: Followed) -> tuple[np.ndarray, list[np.ndarray]]:
         """An output without its padding: the flat values, and the lengths of the lists at each level."""

@@ -4,10 +4,11 @@ It uses a session, as TensorFlow Serving does: only that loads every TensorFlow 
 execution off, and a call costs less.
 """
 
+import contextlib
 import functools
 import shutil
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,9 @@ import numpy as np
 
 from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
-from tensorkiln.errors import DataError, ModelError
-from tensorkiln.model.manifest import SIGNATURE
+from tensorkiln.errors import DataError, ModelError, StorageError
+from tensorkiln.model.batching import Batching, judge_stored
+from tensorkiln.model.manifest import SIGNATURE, Manifest
 from tensorkiln.model.parsing import Parsed, parsed_features
 from tensorkiln.noise import import_tensorflow_quietly, quietly
 from tensorkiln.storage import Folder, scratch_folder
@@ -24,6 +26,7 @@ from tensorkiln.storage import Folder, scratch_folder
 Arrays = Mapping[str, np.ndarray]
 Unpack = Callable[[Path], None]
 SERVE = ("serve",)
+_VERDICTS_KEPT = 64
 
 
 class Tensor(NamedTuple):
@@ -54,6 +57,9 @@ class Signature:
         self.inputs, self.outputs = tensors_of(definition.inputs), tensors_of(definition.outputs)
         self.defaults = {key: tf.make_ndarray(value) for key, value in definition.defaults.items()}
         self._options = functools.cache(lambda seconds: tf.compat.v1.RunOptions(timeout_in_ms=1000 * seconds))
+        self.manifest = model.manifest if name == SIGNATURE else None
+        """None unless `fit` exported this signature."""
+        self._verdicts: dict[Hashable, Batching] = {}
         self._feeds, self._fetches = (
             {
                 key: model.session.graph.get_tensor_by_name(info.name)
@@ -67,6 +73,22 @@ class Signature:
     def parsed(self) -> dict[str, list[Parsed]]:
         """The inputs that take serialised Examples, and the features that the model reads from them."""
         return parsed_features(self._session.graph, self._feeds, self._fetches.values())
+
+    def batching(self, ranks: Mapping[str, int], outputs: Iterable[str]) -> Batching:
+        """Which rows may share a call that feeds the inputs in `ranks`, with those ranks, and takes `outputs`."""
+        if self.manifest and self.manifest.batching:
+            return self.manifest.batching
+        key = (frozenset(ranks.items()), frozenset(outputs))
+        if (found := self._verdicts.get(key)) is None:
+            pads = {}
+            if self.manifest:
+                given = self.manifest.recipe.given
+                pads = {argument: given[name].padding for name, argument in self.manifest.arguments.items()}
+            fetches = {name: self._fetches[name] for name in sorted(key[1])}
+            found = judge_stored(self._session.graph, self._feeds, fetches, ranks, self.defaults, pads)
+            # A client chooses the ranks and the outputs, so there may be very many.
+            self._verdicts = dict([*self._verdicts.items(), (key, found)][-_VERDICTS_KEPT:])
+        return found
 
     def require_dense(self, outputs: Iterable[str]) -> None:
         for name, tensor in [*self.inputs.items(), *((name, self.outputs[name]) for name in outputs)]:
@@ -124,6 +146,9 @@ class LoadedModel:
             n: type(d).FromString(d.SerializeToString()) for n, d in graph.signature_def.items()
         }
         self.names = signature_names(graph)
+        self.manifest: Manifest | None = None
+        with contextlib.suppress(StorageError):  # it is then a SavedModel like any other
+            self.manifest = Manifest.of(Folder(folder))
         self._signatures: dict[str, Signature] = {}
 
     def signature(self, wanted: str | None) -> Signature:

@@ -1,5 +1,6 @@
 """What an export says about itself, beside the SavedModel. Reading it needs no TensorFlow."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -8,11 +9,12 @@ from typing import Any
 
 from tensorkiln.data.convert import Shape
 from tensorkiln.errors import StorageError
+from tensorkiln.model.batching import Batching
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.storage import Folder
 
-FORMAT_VERSION = 2
-"""Version 2 adds images and class names. An export without them is still written as version 1."""
+FORMAT_VERSION = 3
+"""Version 2 adds images and class names, and 3 marked padding and nested inputs. An export has the lowest it can."""
 MANIFEST = "assets.extra/tensorkiln.json"
 KERAS_STATE = "assets.extra/keras.json"
 SIGNATURE = "serving_default"
@@ -34,16 +36,21 @@ class Manifest:
     batch_size: int | None
     origin: Mapping[str, Any]
     """The run, the step and the choice of weights that it came from."""
+    batching: Batching | None = None
+    """None if it was not recorded. The loader then judges the graph."""
 
     def to_bytes(self) -> bytes:
-        stored = {
-            "version": FORMAT_VERSION if self.recipe.pictures or self.recipe.classes else 1,
+        recipe = self.recipe
+        stored: dict[str, Any] = {
+            "version": 3 if recipe.needs_version_3 else 2 if recipe.pictures or recipe.classes else 1,
             "arguments": self.arguments,
             "outputs": {name: {"dtype": o.dtype, "shape": o.shape} for name, o in self.outputs.items()},
-            "recipe": self.recipe.to_json(),
+            "recipe": recipe.to_json(),
             "batch_size": self.batch_size,
             "origin": self.origin,
         }
+        if self.batching:
+            stored["batching"] = dataclasses.asdict(self.batching)
         return json.dumps(stored, indent=1).encode()
 
     @classmethod
@@ -57,7 +64,8 @@ class Manifest:
                 )
             outputs = {name: Output(o["dtype"], tuple(o["shape"])) for name, o in stored["outputs"].items()}
             recipe = Recipe.from_json(stored["recipe"])
-            return cls(recipe, stored["arguments"], outputs, stored["batch_size"], stored["origin"])
+            batching = Batching.from_json(stored["batching"]) if "batching" in stored else None
+            return cls(recipe, stored["arguments"], outputs, stored["batch_size"], stored["origin"], batching)
         except (ValueError, KeyError, TypeError) as error:
             raise StorageError(
                 f"{MANIFEST} in {where} is damaged ({error!r}). Export the model again."

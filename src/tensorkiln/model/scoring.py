@@ -5,8 +5,9 @@ import functools
 import hashlib
 import math
 import threading
+import warnings
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from tensorkiln.data.nesting import STRING, nearest, variable_lists
 from tensorkiln.data.profile import ColumnProfile, with_fill_and_pad
 from tensorkiln.data.tables import nested
 from tensorkiln.errors import ArgumentError, DataError, ModelError
+from tensorkiln.model.batching import Batching
 from tensorkiln.model.loader import SERVE, LoadedModel, Signature, Tensor, Unpack, write_files
 from tensorkiln.model.manifest import MANIFEST, SIGNATURE, Manifest, Output
 from tensorkiln.model.padding import Arrays, ListScoring, Part
@@ -58,6 +60,8 @@ class Scorer:
     """The inputs' columns that are not in the data."""
     unranked_inputs: Sequence[str] = ()
     unranked_outputs: Sequence[str] = ()
+    batching: Batching | None = None
+    """None until it is `judged`, unless the export records it."""
 
     @classmethod
     def of(
@@ -87,6 +91,7 @@ class Scorer:
             inputs={manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()},
             outputs={name: manifest.outputs[name] for name in _chosen(outputs, list(manifest.outputs))},
             pictures=manifest.recipe.pictures,
+            batching=manifest.batching,
         )
 
     def _as_stated(self, wanted: Sequence[str] | None, offered: Collection[str]) -> "Scorer":
@@ -144,16 +149,32 @@ class Scorer:
             fields.append(pa.field(name, kind))
         return pa.schema(fields)
 
+    def judged(self) -> "Scorer":
+        """Adds which rows may share a call, so that no task has to work it out. Warns if none may."""
+        batching = self._batching()
+        if batching.mixing and self.batch_size != 1:
+            warnings.warn(
+                f"The model {self.where} is called row by row, which is slow, because a row's result may depend "
+                f"on other rows: {batching.mixing}.",
+                stacklevel=4,
+            )
+        return dataclasses.replace(self, batching=batching)
+
     def score(self, rows: pa.RecordBatch) -> list[pa.Array]:
         """The added columns for these rows."""
         if not rows.num_rows:
             return [pa.array([], field.type) for field in self.schema]
-        rows = self.with_assembled(rows)
+        rows, batching = self.with_assembled(rows), self._batching()
         model = functools.partial(_checked_call, self._signature(), self.outputs)
-        step = self.batch_size or self._rows_per_call(rows)
+        step = self.batch_size or self._rows_per_call(rows, batching)
+        if batching.mixing and any(None in output.shape for output in self.outputs.values()):
+            step = 1  # the rows' results may differ in shape
+        elif batching.mixing:
+            model = functools.partial(_row_by_row, model)
         if any(spec.varies for spec in self.inputs.values()):
             used = rows.select(list({spec.column for spec in self.inputs.values()}))
-            return self._in_order(list(ListScoring(model, self.inputs, self.outputs, used, step).parts()))
+            scoring = ListScoring(model, self.inputs, self.outputs, batching, used, step)
+            return self._in_order(list(scoring.parts()))
         pieces: dict[str, list[pa.Array]] = {name: [] for name in self.outputs}
         for first in range(0, rows.num_rows, step):
             results = model(self._arrays(rows.slice(first, step)))
@@ -179,6 +200,10 @@ class Scorer:
     def _arrays(self, rows: pa.RecordBatch) -> Arrays:
         return {name: to_numpy(rows[spec.column], spec) for name, spec in self.inputs.items()}
 
+    def _batching(self) -> Batching:
+        ranks = {name: 1 + len(spec.shape) for name, spec in self.inputs.items()}
+        return self.batching or self._signature().batching(ranks, self.outputs)
+
     def _signature(self) -> Signature:
         """A process loads each model once."""
         with _loading:
@@ -201,14 +226,15 @@ class Scorer:
             columns.append(column.take(places))
         return columns
 
-    def _rows_per_call(self, rows: pa.RecordBatch) -> int:
+    def _rows_per_call(self, rows: pa.RecordBatch, batching: Batching) -> int:
         values = sum(math.prod(size or 1 for size in output.shape) for output in self.outputs.values())
         values += sum(map(math.prod, self.pictures.values()))
-        for spec in self.inputs.values():
+        for name, spec in self.inputs.items():
             if spec.varies or spec.dtype == STRING:
                 profile = ColumnProfile.of(rows[spec.column])
+                fixed = math.prod(size or 1 for size in batching.lengths.get(name, ()))
                 # What a model makes of each token or byte is far larger than the token.
-                values += 64 * max(profile.padded_size, profile.size // (8 * rows.num_rows))
+                values += 64 * max(fixed, profile.padded_size, profile.size // (8 * rows.num_rows))
             else:
                 values += math.prod(size or 1 for size in spec.shape)
         return max(1, min(_MOST_ROWS_PER_CALL, _VALUES_PER_CALL // values))
@@ -252,6 +278,12 @@ def _checked_call(signature: Signature, outputs: Mapping[str, Output], inputs: A
         if len(values) != count:
             raise ModelError(f"Output {name!r} has {len(values)} rows for {count} inputs.")
     return results
+
+
+def _row_by_row(model: Callable[[Arrays], Arrays], inputs: Arrays) -> Arrays:
+    count = len(next(iter(inputs.values())))
+    rows = [model({name: values[n : n + 1] for name, values in inputs.items()}) for n in range(count)]
+    return {name: np.concatenate([row[name] for row in rows]) for name in rows[0]}
 
 
 def _value_type(dtype: str) -> pa.DataType:

@@ -1,13 +1,11 @@
-"""Requests that wait at the same time share a call of the model. None waits for company."""
+"""Requests that wait at the same time share a call, where that cannot change their answers. None waits for company."""
 
 import asyncio
-import logging
+import math
 import time
-import weakref
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -16,12 +14,8 @@ from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.refusals import Code, Refusal
 
 Outcome = Arrays | Exception
-_FIRST_CHECKS = 20
-_CHECK_EVERY = 200
 # A call that never ends holds up its batch for two timeouts.
 _TIMEOUTS_IN_QUEUE = 3
-_ROUNDING = 1e-4
-_log = logging.getLogger(__name__)
 
 
 class Call:
@@ -33,73 +27,42 @@ class Call:
         self.kind: Hashable = (signature, outputs, shapes) if self.rows else object()
         self.made = time.monotonic()
 
+    def may_mix_rows(self) -> bool:
+        ranks = {name: values.ndim for name, values in self.inputs.items()}
+        return self.signature.batching(ranks, self.outputs).mixing is not None
+
     def alone(self, seconds: int) -> Outcome:
         try:
+            # Another's model may be made to compare the rows of a request. An export of `fit` scores rows.
+            if self.rows > 1 and self.signature.manifest and self.may_mix_rows():
+                return self._row_by_row(seconds)
             return self.signature(self.inputs, self.outputs, seconds)
         except Exception as error:
             return error
 
+    def _row_by_row(self, seconds: int) -> Arrays:
+        rows, end = [], time.monotonic() + seconds
+        for number in range(self.rows):
+            if (left := end - time.monotonic()) <= 0:
+                raise Refusal("The model took too long.", Code.TIMED_OUT)
+            row = {name: values[number : number + 1] for name, values in self.inputs.items()}
+            rows.append(self.signature(row, self.outputs, math.ceil(left)))
+        return {name: _joined([row[name] for row in rows]) for name in self.outputs}
 
-@dataclass
-class _Record:
-    checks: int = 0
-    batches: int = 0
-    is_row_wise: bool = True
 
-
-class Runner:
-    """Gives each call what it would get alone."""
-
-    def __init__(self, seconds: int) -> None:
-        self._seconds = seconds
-        self._records: weakref.WeakKeyDictionary[Signature, _Record] = weakref.WeakKeyDictionary()
-
-    def run(self, calls: Sequence[Call]) -> Iterator[Sequence[Outcome]]:
-        """The calls are of one kind. Their outcomes come in order, as soon as they are known."""
-        if len(calls) > 1:
-            record = self._records.setdefault(calls[0].signature, _Record())
-            if record.is_row_wise and (shares := self._together(calls, record)):
-                yield shares
-                return
-        yield from ([call.alone(self._seconds)] for call in calls)
-
-    def _together(self, calls: Sequence[Call], record: _Record) -> list[Arrays] | None:
-        first = calls[0]
-        inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in first.inputs}
-        results = Call(first.signature, inputs, first.outputs).alone(self._seconds)
-        if isinstance(results, Exception):
-            return None
-        ends = np.cumsum([call.rows for call in calls]).tolist()
-        if all(values.shape[:1] == (ends[-1],) for values in results.values()):
-            shares: list[Arrays] = [
-                {name: values[end - call.rows : end] for name, values in results.items()}
-                for call, end in zip(calls, ends, strict=True)
-            ]
-            if self._hold_alone(calls, shares, record):
-                return shares
-        record.is_row_wise = False
-        _log.warning(
-            "Signature %r gives a row other results beside other rows, so its requests are not batched.",
-            first.signature.name,
-        )
-        return None
-
-    def _hold_alone(self, calls: Sequence[Call], shares: Sequence[Arrays], record: _Record) -> bool:
-        """A model may mix its rows, as by ranking or padding them. The first batches, and some later, tell."""
-        record.batches += 1
-        # Copies of one request, as a load test sends, show little.
-        if record.checks < _FIRST_CHECKS and _differ(calls):
-            record.checks += 1
-        elif record.batches % _CHECK_EVERY != 1:
-            return True
-        return all(_same(calls[place].alone(self._seconds), shares[place]) for place in range(len(calls)))
+def outcomes_of(calls: Sequence[Call], seconds: int) -> Iterator[Sequence[Outcome]]:
+    """What each of these calls of one kind would get alone, in order, and as soon as it is known."""
+    if len(calls) > 1 and not calls[0].may_mix_rows() and (shares := _together(calls, seconds)):
+        yield shares
+    else:
+        yield from ([call.alone(seconds)] for call in calls)
 
 
 class Batcher:
     """For the event loop. The model runs in a thread, and meanwhile the next batch gathers."""
 
     def __init__(self, limits: Limits) -> None:
-        self._most_rows, self._runner = limits.batch_rows, Runner(limits.seconds)
+        self._most_rows, self._seconds = limits.batch_rows, limits.seconds
         self._patience = _TIMEOUTS_IN_QUEUE * limits.seconds
         self._waiting: deque[tuple[Call, asyncio.Future[Outcome]]] = deque()
         self._thread = ThreadPoolExecutor(1, "tensorkiln-model")
@@ -146,7 +109,7 @@ class Batcher:
         self, loop: asyncio.AbstractEventLoop, calls: list[Call], answers: list[asyncio.Future[Outcome]]
     ) -> None:
         try:
-            for outcomes in self._runner.run(calls):
+            for outcomes in outcomes_of(calls, self._seconds):
                 if len(outcomes) == len(answers):
                     break
                 loop.call_soon_threadsafe(_deliver, answers[: len(outcomes)], outcomes)
@@ -180,18 +143,27 @@ def _rows(signature: Signature, inputs: Arrays, outputs: Sequence[str]) -> int:
     return counts.pop() if len(counts) == 1 else 0
 
 
-def _differ(calls: Sequence[Call]) -> bool:
-    first = calls[0].inputs
-    return any(not np.array_equal(first[name], call.inputs[name]) for call in calls[1:] for name in first)
+def _together(calls: Sequence[Call], seconds: int) -> list[Arrays] | None:
+    """None if the shared call fails, which may be the fault of one request."""
+    first = calls[0]
+    inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in first.inputs}
+    try:
+        results = first.signature(inputs, first.outputs, seconds)
+    except Exception:
+        return None
+    ends = np.cumsum([call.rows for call in calls]).tolist()
+    return [
+        {name: values[end - call.rows : end] for name, values in results.items()}
+        for call, end in zip(calls, ends, strict=True)
+    ]
 
 
-def _same(alone: Outcome, share: Arrays) -> bool:
-    return not isinstance(alone, Exception) and all(_close(alone[name], share[name]) for name in share)
-
-
-def _close(alone: np.ndarray, shared: np.ndarray) -> bool:
-    if alone.shape != shared.shape or "float" not in alone.dtype.name:
-        return np.array_equal(alone, shared)
-    # Another number of rows sums in another order.
-    size = np.abs(alone[np.isfinite(alone)]).max(initial=0)
-    return np.allclose(alone, shared, rtol=_ROUNDING, atol=_ROUNDING * float(size), equal_nan=True)
+def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """One tensor of the rows' results. Shorter ones, such as the tags of a shorter text, are filled up."""
+    shape = np.max([part.shape for part in parts], axis=0)[1:]
+    if all(part.shape == parts[0].shape for part in parts):
+        return np.concatenate(parts)
+    joined = np.full((len(parts), *shape), b"" if parts[0].dtype == object else 0, parts[0].dtype)
+    for number, part in enumerate(parts):
+        joined[number : number + 1, *map(slice, part.shape[1:])] = part
+    return joined

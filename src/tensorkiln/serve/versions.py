@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, StorageError, TensorkilnError
-from tensorkiln.model.loader import LoadedModel, write_files
+from tensorkiln.model.loader import LoadedModel, Signature, write_files
 from tensorkiln.storage import Folder, find_saved_model, is_saved_model, read_saved_model, stamp_of, versions
 
 _OLDER_KEPT = 2
@@ -128,6 +128,19 @@ def _ready_model(folder: Folder) -> LoadedModel:
     if not model.names:
         raise ModelError(f"The SavedModel {folder.shown} has no signature. Export it with one.")
     for signature in map(model.signature, model.names):
+        # Both search the graph, which must not hold up requests.
         if "inputs" in signature.inputs:
-            _ = signature.parsed  # Searches the graph, which must not hold up requests.
+            _ = signature.parsed
+        if reason := _mixing(signature):
+            unit = "row" if signature.manifest else "request"
+            _log.warning("Each %s for signature %r gets a call of its own: %s.", unit, signature.name, reason)
     return model
+
+
+def _mixing(signature: Signature) -> str | None:
+    """For a request with every input. A signature that states no ranks is judged when requests show them."""
+    ranks = {name: len(tensor.shape) for name, tensor in signature.inputs.items() if tensor.shape}
+    is_dense = all(each.kind == "dense" for each in (*signature.inputs.values(), *signature.outputs.values()))
+    if not (is_dense and ranks and len(ranks) == len(signature.inputs)):
+        return None
+    return signature.batching(ranks, signature.outputs).mixing

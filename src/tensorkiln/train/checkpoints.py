@@ -81,6 +81,7 @@ class Checkpoints:
         if self._worker.is_chief:
             state = progress.to_state() | {
                 "workers": self._worker.ring.size,
+                "lengths": prepared.trainee.recipe.lengths,
                 "identity": prepared.identity,
                 "arrangement": prepared.arrangement,
                 "callbacks": counters,

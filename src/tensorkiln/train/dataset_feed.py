@@ -41,6 +41,7 @@ class DatasetFeed(Feed):
         is_batched = is_batched and len({spec.shape[0] for spec in specs.values()}) == 1
         self.fixed_batch = next(iter(specs.values())).shape[0] if is_batched else None
         """If the elements have one length, they could as well be single rows of that length."""
+        self.pads_lists = False
         if batch_size or not is_batched:
             total = batch_size or DEFAULT_BATCH_SIZE
             if total < ring.size:
@@ -50,6 +51,7 @@ class DatasetFeed(Feed):
             own = len(range(ring.rank, total, ring.size))
             if any(None in spec.shape[int(is_batched) :] for spec in specs.values()):
                 # Ragged, so that it is `pad` that pads them.
+                self.pads_lists = True
                 dataset = (dataset.unbatch() if is_batched else dataset).ragged_batch(own)
             else:
                 dataset = dataset.rebatch(own) if is_batched else dataset.batch(own)
@@ -86,6 +88,13 @@ class DatasetFeed(Feed):
         if self.is_endless:
             raise DataError("Layers cannot be adapted on a dataset that repeats for ever. Drop .repeat().")
         return self._batches()
+
+    def whole_profile(self) -> Profile:
+        columns = self.columns
+        own = Profile()
+        for rows in self._batches():
+            own += Profile.of(pa.record_batch({name: rows[name] for name in columns}))
+        return Profile.total(self.ring.gather(own))
 
     def identity(self) -> tuple[str, list[int]]:
         shapes = {name: (column.dtype, column.shape) for name, column in self.profile.columns.items()}

@@ -1,6 +1,7 @@
 """Hands the training loop several steps' rows at a time, in step with the other workers."""
 
 import abc
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from tensorkiln.collective.ring import Ring
 from tensorkiln.data.batches import batch_widths, chunks, padded_to, rows_per_chunk
-from tensorkiln.data.convert import ColumnSpec, to_numpy
+from tensorkiln.data.convert import ColumnSpec, Shape, to_numpy
 from tensorkiln.data.fingerprint import fingerprint
 from tensorkiln.data.profile import Profile
 from tensorkiln.data.schedule import Schedule
@@ -31,7 +32,7 @@ class Piece:
     bounds: np.ndarray
     shares: np.ndarray
     widths: dict[str, np.ndarray]
-    """For padded arrays, each step's row shape: that of the longest lists in the global batch."""
+    """For padded arrays, each step's row shape: its fixed lengths, or the longest lists in the global batch."""
     totals: np.ndarray
     """Each step's rows in all workers."""
     leads: np.ndarray
@@ -58,10 +59,14 @@ class Feed(abc.ABC):
     steps: int | None
     """In an epoch, if known."""
     is_endless = False
+    pads_lists = True
+    """False if the rows arrive in batches that are dense already."""
 
     def __init__(self, name: str, ring: Ring) -> None:
         self.name, self.ring = name, ring
         self.specs: Mapping[str, ColumnSpec] = {}
+        self.lengths: Mapping[str, Shape] = {}
+        self._apart: Sequence[str] = ()
         self._stand_in: Rows = {}
 
     def convert_by(self, specs: Mapping[str, ColumnSpec]) -> None:
@@ -76,6 +81,17 @@ class Feed(abc.ABC):
         except DataError as error:
             raise DataError(f"In {self.name}: {error}") from None
 
+    def pad_to(self, lengths: Mapping[str, Shape], apart: Sequence[str] = ()) -> None:
+        """From now on these arrays have at least these row shapes.
+
+        Rows that still differ in the shape of an array in `apart` get separate steps.
+        """
+        self.lengths, self._apart = lengths, apart
+
+    def whole_profile(self) -> Profile:
+        """With the lengths of every row's lists. Every worker calls this."""
+        return self.profile
+
     @property
     def columns(self) -> list[str]:
         return list(dict.fromkeys(spec.column for spec in self.specs.values()))
@@ -86,11 +102,10 @@ class Feed(abc.ABC):
 
     def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> Piece:
         """`sizes` are this worker's row counts by step, and `totals` all workers'."""
+        if self._apart:
+            rows, sizes, totals, leads = self._separated(rows, sizes, totals, leads)
         varying = {key: spec for key, spec in self.specs.items() if spec.varies}
-        widths = {
-            key: batch_widths((rows or self._stand_in)[spec.column][: sizes.sum()], spec, sizes)
-            for key, spec in varying.items()
-        }
+        widths = {key: self._widths(rows or self._stand_in, key, sizes) for key in varying}
         if widths:
             everyone = self.ring.gather(widths)
             widths = {key: np.max([theirs[key] for theirs in everyone], axis=0) for key in widths}
@@ -115,6 +130,35 @@ class Feed(abc.ABC):
             widths,
             totals.astype(np.int32),
             leads.astype(np.int32),
+        )
+
+    def _widths(self, rows: Rows, key: str, sizes: np.ndarray) -> np.ndarray:
+        spec = self.specs[key]
+        widths = batch_widths(rows[spec.column][: sizes.sum()], spec, sizes)
+        return np.maximum(widths, np.array(self.lengths[key])) if key in self.lengths else widths
+
+    def _separated(
+        self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray
+    ) -> tuple[Rows | None, np.ndarray, np.ndarray, np.ndarray]:
+        """Cuts each step into one for each shape of its rows, in all workers alike."""
+        steps = np.repeat(np.arange(len(sizes)), sizes)
+        own: dict[tuple[int, ...], list[int]] = {}
+        if rows:
+            shapes = [self._widths(rows, key, np.ones_like(steps)) for key in self._apart]
+            for number, group in enumerate(np.column_stack([steps, *shapes]).tolist()):
+                own.setdefault(tuple(group), []).append(number)
+        everyone = self.ring.gather({group: len(numbers) for group, numbers in own.items()})
+        groups = sorted(set().union(*everyone))
+        if len(groups) == len(sizes):
+            return rows, sizes, totals, leads
+        counts = np.array([[theirs.get(group, 0) for theirs in everyone] for group in groups])
+        origins = np.array([group[0] for group in groups])
+        order = [number for group in groups for number in own.get(group, ())]
+        return (
+            rows and {name: array.take(order) for name, array in rows.items()},
+            counts[:, self.ring.rank],
+            counts.sum(axis=1),
+            np.where(counts.sum(axis=1) == totals[origins], leads[origins], -1),
         )
 
     @abc.abstractmethod
@@ -170,7 +214,11 @@ class _ShardReader(Reader):
             feed.columns, seed, int(schedule.positions(first_step, 0)[0, feed.ring.rank])
         )
         largest_part = -(-schedule.batch_size * max(schedule.shard_rows) // schedule.rows)
-        self._most_steps = max(1, rows_per_chunk(feed.specs, feed.profile) // largest_part)
+        specs = {
+            key: dataclasses.replace(spec, shape=feed.lengths.get(key, spec.shape))
+            for key, spec in feed.specs.items()
+        }
+        self._most_steps = max(1, rows_per_chunk(specs, feed.profile) // largest_part)
 
     @property
     def is_done(self) -> bool:

@@ -8,7 +8,7 @@ import keras
 
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.model.export import export_files
+from tensorkiln.model.export import export_files, export_note
 from tensorkiln.model.graphs import is_from_keras
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.weights import has_own_train_step
@@ -22,6 +22,7 @@ from tensorkiln.train.metrics import kept
 from tensorkiln.train.refining import Refinement, plan, refined
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.initialise import initialise
+from tensorkiln.train.setup.lengths import fix_lengths
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import Summaries
@@ -87,6 +88,12 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
 
     changes()
     tables = initialise(worker, trainee, feed, start)
+    lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}
+    # A run that has ended with no length keeps its export, which has none.
+    if lengths or not (
+        checkpoint and resume.Progress.from_state(checkpoint.state).is_finished(settings.totals)
+    ):
+        fix_lengths(trainee, feed, validation, lengths, worker.say)
     # From here on, what draws from a global source of randomness differs between the workers.
     keras.utils.set_random_seed(settings.seed + ring.rank)
     folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
@@ -196,5 +203,7 @@ def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, ha
         raise ModelError(
             f"{type(trainee.model).__name__} has no `call`, so it cannot be exported. Pass export=False."
         )
+    if settings.export and (note := export_note(trainee.model)):
+        worker.say(note)
     if settings.export and worker.is_chief and (has_own_code or trainee.recipe.has_transform):
         export_files(trainee.model, trainee.recipe, trainee.assemble, [], 1, {}, worker.node.scratch)

@@ -25,6 +25,7 @@ from tensorkiln.train.preparation import Prepared, prepare
 from tensorkiln.train.refining import Refinement, refined
 from tensorkiln.train.resume import KERAS_SETTINGS
 from tensorkiln.train.settings import Settings, names_in
+from tensorkiln.train.setup.lengths import apply_lengths
 from tensorkiln.train.trainee import Trainee, built_by
 from tensorkiln.train.wiring import targets
 from tensorkiln.train.worker import Worker
@@ -122,6 +123,7 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
         model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
     )
     trainee.rehearse(feed.sample())
+    apply_lengths(trainee, feed, evaluation.recipe)
 
     def report(done: int) -> bool:
         if worker.is_chief:

@@ -149,8 +149,50 @@ def test_padding_is_not_counted():
     data = {"codes": lists, "fixed": lists, "y": [0.0, 1, 2, 3]}
     model = tk.fit(build, data, label="y", pad={"fixed": 0}, workers=2, **QUICK).model
     assert model.get_layer("lookup").get_vocabulary() == [-1, 6, 5, 7]
-    # An input of a fixed length holds its padding as values.
-    assert model.get_layer("normal").get_weights()[0] == pytest.approx(46 / 16)
+    assert model.get_layer("normal").get_weights()[0] == pytest.approx(46 / 8)
+
+
+def test_padding_is_followed_to_each_layer():
+    def build():
+        words = keras.Input((4,), dtype="string", name="words")
+        numbers, nested = keras.Input((4,), name="numbers"), keras.Input((None, None), name="nested")
+        logs = keras.ops.log1p(numbers)
+        parts = [
+            layers.StringLookup(name="words_lookup")(
+                layers.Lambda(tf.strings.upper, (4,), dtype="string")(words)
+            ),
+            layers.TextVectorization(9, split=None, ngrams=2, output_sequence_length=7, name="pairs")(words),
+            layers.Normalization(name="by_place")(numbers),
+            layers.Normalization(axis=None, name="moved")(keras.ops.concatenate([logs[:, 1:], logs], 1)),
+            layers.Discretization(num_bins=2, name="bins")(layers.Reshape((2, 2))(numbers)),
+            layers.Normalization(axis=None, name="total")(keras.ops.sum(numbers, 1)),
+            keras.ops.max(layers.Normalization(axis=None, name="inner")(nested), (1, 2)),
+        ]
+        return regression([words, numbers, nested], *parts)
+
+    numbers = [[4.0], [1.0, 2.0, 8.0], [], [7.0, 5.0]]
+    nested = [[[1.0], [2.0, 3.0]], [[4.0]], [], [[], [5.0, 6.0, 7.0]]]
+    data = {"words": [["a"], ["b", "a"], [], ["pad"]], "numbers": numbers, "nested": nested, "y": [0.0] * 4}
+    pad = {"words": "pad", "numbers": 0.5}
+    layer = tk.fit(build, data, label="y", pad=pad, workers=2, **QUICK).model.get_layer
+    assert layer("words_lookup").get_vocabulary() == ["[UNK]", "A", "PAD", "B"]
+    assert layer("pairs").get_vocabulary()[2:] == ["a", "pad", "b a", "b"]
+    # Where the data never varies, the padding must not be divided by 0.
+    np.testing.assert_allclose(layer("by_place").get_weights()[:2], [[4, 3.5, 8, 0], [6, 2.25, 1, 1]])
+    logs = np.log1p([2, 8, 5, 4, 1, 2, 8, 7, 5])
+    np.testing.assert_allclose(layer("moved").get_weights()[:2], [logs.mean(), logs.var()], 1e-5)
+    assert layer("bins").bin_boundaries == [4]
+    assert layer("total").get_weights()[0] == pytest.approx(32 / 4)  # the sums that the model computes
+    np.testing.assert_allclose(layer("inner").get_weights()[:2], [4, 4])
+
+
+def test_padding_that_cannot_be_followed_is_refused():
+    def build():
+        numbers = keras.Input((3,), name="numbers")
+        return regression(numbers, layers.Normalization(name="late")(keras.ops.sort(numbers)))
+
+    data = {"numbers": [[1.0], [3.0, 2.0]], "y": [0.0, 1.0]}
+    refusal("'late' cannot be adapted: its input's padding", build, data, label="y", pad={"numbers": 0})
 
 
 def after_weights():

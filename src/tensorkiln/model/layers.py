@@ -52,7 +52,14 @@ def is_unadapted(layer: Any) -> bool:
 
 def tables_of(model: Any, in_order_of_use: Sequence[Any]) -> list[dict[str, Any]]:
     use = {id(layer): number for number, layer in enumerate(in_order_of_use)}
-    return [table_of(layer) | {"use": use.get(id(layer), len(use))} for layer in table_layers(model)]
+    tables: list[dict[str, Any]] = []
+    for layer in table_layers(model):
+        table, config = table_of(layer), layer.get_config()
+        table["use"] = use.get(id(layer), len(use))
+        if "tokens" in table and config["output_mode"] != "int":
+            table["width"] = config["max_tokens"] if config["pad_to_max_tokens"] else len(table["tokens"])
+        tables.append(table)
+    return tables
 
 
 def table_of(layer: Any) -> dict[str, Any]:
@@ -69,9 +76,17 @@ def table_of(layer: Any) -> dict[str, Any]:
     return table
 
 
+def special_tokens(layer: Any) -> list[Any]:
+    """The mask and out-of-vocabulary tokens at the start of a lookup's vocabulary."""
+    tokens = layer.get_vocabulary()
+    return tokens[: len(tokens) - len(layer.get_vocabulary(include_special_tokens=False))]
+
+
 def set_table(layer: Any, table: Mapping[str, Any]) -> None:
     if "boundaries" in table:
         layer.bin_boundaries = list(table["boundaries"])
+    elif "idf" in table and table["tokens"][: table["special"]] == special_tokens(layer):
+        set_tokens(layer, table["tokens"], table["idf"])  # or Keras would average the unknown's factor anew
     else:
         special = table["special"]
         set_tokens(layer, table["tokens"][special:], table["idf"][special:] if "idf" in table else None)

@@ -13,7 +13,7 @@ class Snapshot:
     names: Sequence[str]
     weights: Sequence[np.ndarray]
     tables: Sequence[Mapping[str, Any]]
-    """Vocabularies and bin boundaries, which are not variables."""
+    """What is not in variables: vocabularies and bin boundaries, and then the scales of LoRA adapters."""
 
     def to_arrays(self) -> dict[str, np.ndarray]:
         index = json.dumps({"names": self.names, "tables": self.tables}).encode()

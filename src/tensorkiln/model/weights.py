@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.errors import ModelError
+from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.inputs import packed
 from tensorkiln.model.layers import all_layers, finalise, set_table, table_layers, watching_adaptables
 from tensorkiln.model.recipe import Recipe
@@ -49,7 +50,7 @@ def restore_weights(model: Any, snapshot: Snapshot, remedy: str) -> None:
 
 def restore_tables(model: Any, tables: Sequence[Mapping[str, Any]], build: Any, remedy: str) -> None:
     """Sets the vocabularies, then has `build()` run the model: a layer's width may depend on them."""
-    waiting = list(tables)
+    waiting = [table for table in tables if "lora" not in table]
     layers = table_layers(model)
     if len(layers) == len(waiting):
         for layer, table in zip(layers, waiting, strict=True):
@@ -70,19 +71,22 @@ def restore_tables(model: Any, tables: Sequence[Mapping[str, Any]], build: Any, 
 
     with watching_adaptables(on_call):
         build()
-    if len(table_layers(model)) != len(tables):
+    if len(table_layers(model)) != len(waiting):
         raise ModelError(f"The model is not the one that was saved: its lookup layers differ. {remedy}")
 
 
-def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str) -> Any:
-    """Gives a newly made model the trained state."""
+def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_size: int | None = None) -> Any:
+    """Gives a newly made model the trained state. `batch_size` is for one that cannot be built without it."""
+
+    def call(rows: int | None) -> None:
+        inputs = [keras.Input(each.shape, rows, each.dtype) for each in recipe.inputs]
+        model(packed(model, recipe, inputs))
 
     def build() -> None:
         if all(layer.built for layer in all_layers(model)):
             return
-        inputs = packed(model, recipe, [keras.Input(each.shape, dtype=each.dtype) for each in recipe.inputs])
         try:
-            model(inputs)
+            with_open_or_fixed_batch(call, lambda: batch_size)
         except (NotImplementedError, TypeError, ValueError):
             if not has_own_train_step(model):  # such a model may have no `call` for these inputs
                 raise

@@ -17,29 +17,40 @@ class Moments:
 
     def __init__(self, kept_axes: Sequence[int]) -> None:
         self._kept = kept_axes
-        self.count = 0
+        self.count: Any = 0
         self.mean: Any = 0.0
         self._squares: Any = 0.0
+        self._is_padded: Any = False
 
     @property
     def variance(self) -> Any:
-        return self._squares / self.count
+        """1 where there is padding and the data never varies: dividing by 0 would blow the padding up."""
+        variance = self._squares / np.maximum(self.count, 1)
+        return np.where(self._is_padded & (variance <= (1e-12 * self.mean) ** 2), 1.0, variance)
 
-    def add(self, values: np.ndarray) -> None:
+    def add(self, values: np.ndarray, is_padding: np.ndarray | None = None) -> None:
         kept = {axis % values.ndim for axis in self._kept}
         axes = tuple(axis for axis in range(values.ndim) if axis not in kept)
-        count = math.prod(values.shape[axis] for axis in axes)
-        if count:
-            self._include(count, values.mean(axes, np.float64), values.var(axes, np.float64) * count)
+        if is_padding is None:
+            count = math.prod(values.shape[axis] for axis in axes)
+            if count:
+                self._include(count, values.mean(axes, np.float64), values.var(axes, np.float64) * count)
+            return
+        is_data = ~is_padding
+        counts = is_data.sum(axes, keepdims=True)
+        mean = values.sum(axes, np.float64, keepdims=True, where=is_data) / np.maximum(counts, 1)
+        squares = np.square(values - mean).sum(axes, where=is_data)
+        self._include(counts.squeeze(axes), mean.squeeze(axes), squares)
+        self._is_padded = self._is_padded | is_padding.any(axes)
 
     def merge(self, other: Self) -> None:
-        if other.count:
-            self._include(other.count, other.mean, other._squares)
+        self._include(other.count, other.mean, other._squares)
+        self._is_padded = self._is_padded | other._is_padded
 
-    def _include(self, count: int, mean: Any, squares: Any) -> None:
-        total, shift = self.count + count, mean - self.mean
-        self._squares = self._squares + squares + shift**2 * self.count * count / total
-        self.mean, self.count = self.mean + shift * count / total, total
+    def _include(self, count: Any, mean: Any, squares: Any) -> None:
+        share, shift = count / np.maximum(self.count + count, 1), mean - self.mean
+        self._squares = self._squares + squares + shift**2 * self.count * share
+        self.mean, self.count = self.mean + shift * share, self.count + count
 
 
 class Quantiles:
@@ -48,8 +59,13 @@ class Quantiles:
     def __init__(self) -> None:
         self._values, self._weights = np.zeros(0), np.zeros(0)
 
-    def add(self, values: np.ndarray) -> None:
-        self._include(values.reshape(-1), np.ones(values.size))
+    @property
+    def is_empty(self) -> bool:
+        return not len(self._values)
+
+    def add(self, values: np.ndarray, is_padding: np.ndarray | None = None) -> None:
+        data = values.reshape(-1) if is_padding is None else values[~is_padding]
+        self._include(data, np.ones(data.size))
 
     def merge(self, other: Self) -> None:
         self._include(other._values, other._weights)
@@ -76,10 +92,7 @@ class TokenCounts:
         self._rows_with: Counter[Any] = Counter()
         self._rows = 0
 
-    def add(self, values: np.ndarray) -> None:
-        self.add_tokens(values.reshape(-1), np.repeat(np.arange(len(values)), values[:1].size), len(values))
-
-    def add_tokens(self, tokens: np.ndarray, owners: np.ndarray, rows: int) -> None:
+    def add(self, tokens: np.ndarray, owners: np.ndarray, rows: int) -> None:
         """`owners` is each token's row."""
         self._rows += rows
         if not len(tokens):
@@ -99,6 +112,9 @@ class TokenCounts:
         """As Keras orders them: the most frequent first, and ties in descending order."""
         pairs = ((count, token) for token, count in self._occurrences.items() if token not in skipped)
         return [token for _, token in sorted(pairs, reverse=True)]
+
+    def count(self, token: Any) -> int:
+        return self._occurrences[token]
 
     def idf(self, tokens: Sequence[Any]) -> list[float]:
         return [math.log(1 + self._rows / (1 + self._rows_with[token])) for token in tokens]

@@ -1,0 +1,55 @@
+"""Builds a model by tracing it, so that no row passes through it and none of its state changes."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.errors import TensorkilnError
+from tensorkiln.model.graphs import hooked
+
+T = TypeVar("T")
+
+
+@contextlib.contextmanager
+def eager_builds() -> Iterator[None]:
+    """Runs each layer's `build` outside the trace that reaches it, so the tensors that it keeps stay usable."""
+
+    def call(original: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        if layer.built:
+            return original(layer, *arguments, **keywords)
+        build = layer.build
+
+        @functools.wraps(build)
+        def lifted(*shapes: Any, **named_shapes: Any) -> Any:
+            with tf.init_scope():
+                return build(*shapes, **named_shapes)
+
+        vars(layer)["build"] = lifted
+        try:
+            return original(layer, *arguments, **keywords)
+        finally:
+            vars(layer)["build"] = build
+
+    with hooked(keras.layers.Layer, "__call__", call):
+        yield
+
+
+def with_open_or_fixed_batch(attempt: Callable[[int | None], T], batch_size: Callable[[], int | None]) -> T:
+    """Returns `attempt(None)` or, for a model that must know its number of rows, `attempt(batch_size())`."""
+    with eager_builds(), warnings.catch_warnings():
+        # Keras warns of this just before the error that says the same.
+        warnings.filterwarnings("ignore", ".* looks like it has unbuilt state")
+        try:
+            return attempt(None)
+        except TensorkilnError:
+            raise
+        except Exception:  # whatever a user's layer makes of a None in a shape
+            rows = batch_size()
+            if rows is None:
+                raise
+        return attempt(rows)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
@@ -10,21 +10,26 @@ from tensorkiln.model.analysis.nodes import Node
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
+    Entries,
     Extent,
+    Form,
     Kind,
     Length,
     Symbol,
     Unproven,
     Value,
     axis_of,
+    entries_in,
     leaks_of,
     lengths_in,
+    refilled,
     with_axes,
 )
 
 if TYPE_CHECKING:
     from tensorkiln.model.analysis.interpreter import Scope
 
+F = TypeVar("F", bound=Form)
 Labels = Sequence[Hashable]
 Fills = Callable[[list[Any]], Any]
 """Takes the value that each operand has in the padding, or None where that is unknown."""
@@ -61,6 +66,25 @@ class Call:
         self.data.discard(number % len(self.inputs))
         return self.inputs[number]
 
+    def formed(self, number: int, kind: type[F]) -> F:
+        """An input that must have a form."""
+        form = self.inputs[number].form
+        if not isinstance(form, kind):
+            raise Unproven
+        self.unclaimed.discard(number % len(self.inputs))
+        return form
+
+    def with_form(self, form: Form, axes: tuple[Axis, ...] | None = None) -> Value:
+        reason = next((each.reason for each in self.inputs if each.form), str(self.node))
+        return Value(Kind.MIXED, axes, reason=reason, form=form)
+
+    def source(self, number: int, *ops: str) -> Node:
+        """The operation that makes an input, which must be one of `ops`."""
+        node = self.scope.source(self.node.inputs[number], *ops)
+        if node is None:
+            raise Unproven
+        return node
+
     def constant(self, number: int) -> np.ndarray:
         value = self.inputs[number]
         if value.content is None or value.is_symbolic:
@@ -84,6 +108,29 @@ class Call:
         if ROWS in lengths_in(axes):
             raise Unproven
         self.leaks |= leaks_of(axes, str(self.node))
+
+    def regroup(self, *axes: Axis, ignores: Callable[[Any], bool] = lambda fill: False) -> None:
+        """Notes that the operation combines items along these axes, but only those of one row.
+
+        `ignores` tells whether padding of a value changes nothing.
+        """
+        if any(each.is_distinct for each in entries_in(axes)):
+            raise Unproven
+        for length in lengths_in(axes):
+            if isinstance(length.symbol, Entries) or (length.symbol.is_padded and ignores(length.fill)):
+                self.leaks |= length.symbol.leaks
+            elif length != ROWS:
+                self.consume((length,))
+
+    def new_entries(self, **traits: bool) -> Entries:
+        """Entries whose number follows from the inputs. Call it after `regroup`."""
+        leaks = {symbol: reason for n in self.data for symbol, reason in self.inputs[n].leaks.items()}
+        return Entries(leaks | self.leaks, **traits)
+
+    def match(self, first: Axis, second: Axis) -> None:
+        """Demands that two axes have their rows and items in the same places."""
+        if not _paired(first, second):
+            raise Unproven
 
     def fresh(self, position: int, output: int = 0) -> Axis:
         """An axis of the result that is none of the inputs'."""
@@ -138,8 +185,10 @@ class Call:
                 )
                 continue
             for n, factor in enumerate(axis):
-                if factor == ROWS and adds:
+                if factor == ROWS and adds and not is_total:
                     is_total = True
+                elif adds and entries_in([(factor,)]):
+                    self.regroup((factor,))
                 elif not (n in fills and ignores(fills[n])):
                     self.consume((factor,))
         value = with_axes(
@@ -169,7 +218,11 @@ class Call:
             if any(ROWS in axis for axis in present) and not all(axis[:1] == (ROWS,) for axis in present):
                 raise Unproven
             self.leaks |= leaks_of(present, str(self.node))
-            return tuple(replace(f, fill=None) if isinstance(f, Length) else f for f in first), {}
+            if ROWS in first:
+                return refilled([first])[0], {}
+            # An open length may be 1, and then the other decides.
+            fixed = [axis for axis in present if not any(lengths_in([axis]))]
+            return fixed[0] if fixed else (Length(Symbol(leaks=dict(self.leaks))),), {}
         fills = {
             n: [_fill(axis[n]) if axis else value.uniform for axis, value in zip(met, values, strict=True)]
             for n, factor in enumerate(first)

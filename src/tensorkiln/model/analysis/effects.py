@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tensorkiln.model.analysis.nodes import Node, node_name
+from tensorkiln.model.analysis.nodes import Node
 from tensorkiln.model.analysis.rules.sources import RANDOM
 from tensorkiln.model.analysis.values import Kind, Value
 
@@ -69,14 +69,18 @@ def holds_by_row(condition: str, scope: "Scope") -> bool:
     if value.kind in (Kind.SHARED, Kind.ROWS):
         return not value.mixing
 
-    def source(tensor: str, *ops: str) -> Node | None:
-        node = None if tensor in scope.given else scope.body.node(node_name(tensor))
-        return node if node and node.op in ops else None
-
+    source = scope.source
     if node := source(condition, "All", "Identity", "Squeeze", "LogicalAnd", "Pack"):
         return all(holds_by_row(each, scope) for each in node.inputs)
+    if node := source(condition, "Switch"):  # tf.Assert's branch in TensorFlow 1
+        copy = source(node.inputs[1], "Identity")
+        return node.inputs[0] in (node.inputs[1], copy and copy.inputs[0]) and holds_by_row(
+            node.inputs[0], scope
+        )
     # No item is where it must not be.
     equal = source(condition, "Equal")
     size = equal and scope.value(equal.inputs[1]).uniform == 0 and source(equal.inputs[0], "Size")
     where = size and source(size.inputs[0], "Where")
-    return bool(where and scope.value(where.inputs[0]).kind is Kind.ROWS)
+    return bool(
+        where and holds_by_row(where.inputs[0], scope) and scope.value(where.inputs[0]).kind is Kind.ROWS
+    )

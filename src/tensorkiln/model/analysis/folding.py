@@ -121,6 +121,7 @@ def _itemwise(function: Callable[[Any, Any], Any], dtype: type = object) -> Call
 
 _MOVES: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, items: items,
+    "PlaceholderWithDefault": lambda node, items: items,
     "StopGradient": lambda node, items: items,
     "Pack": lambda node, *items: np.stack(items, node.attribute("axis").i),
     "Unpack": lambda node, items: list(np.moveaxis(items, node.attribute("axis").i, 0)),

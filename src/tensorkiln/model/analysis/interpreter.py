@@ -1,13 +1,14 @@
 """Works out the Value of each tensor that is asked for, from those of the graph's inputs."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkiln.model.analysis import effects
-from tensorkiln.model.analysis.call import Call, as_extents
+from tensorkiln.model.analysis.call import Call, Rule, as_extents
 from tensorkiln.model.analysis.folding import fold
-from tensorkiln.model.analysis.nodes import Body, Node, node_name
-from tensorkiln.model.analysis.rules import RULES
+from tensorkiln.model.analysis.nodes import Body, Function, Node, node_name
+from tensorkiln.model.analysis.rules import PATTERNS, RULES
 from tensorkiln.model.analysis.rules.control import CONTAINERS
 from tensorkiln.model.analysis.values import (
     ROWS,
@@ -22,6 +23,7 @@ from tensorkiln.model.analysis.values import (
 )
 
 _SHAPE_ARITHMETIC = {"Pack", "ConcatV2", "Mul"}
+_UNPROVEN = (Unproven, LookupError, StopIteration, ValueError)  # the others come of what no rule foresees
 
 
 @dataclass
@@ -32,6 +34,8 @@ class Findings:
     """Why the graph's side effects on a part of a batch may not be those on the whole."""
     gradients: list[Node] = field(default_factory=list)
     """Operations whose gradient the user has replaced."""
+    writes: list[Node] = field(default_factory=list)
+    """Operations that change a variable."""
 
 
 class Scope:
@@ -41,6 +45,8 @@ class Scope:
         self.body, self.given, self.findings = body, dict(given), findings or Findings()
         self.revisions: dict[str, Callable[[Value], Value]] = {}
         """Corrections by who knows what a tensor was made by."""
+        self.symbols: dict[tuple[str, str], Symbol] = {}
+        """The lengths that are computed from a tensor, so that rules which compute one twice agree."""
         self._results: dict[str, list[Value]] = {}
 
     def value(self, tensor: str) -> Value:
@@ -64,17 +70,29 @@ class Scope:
                 before = [node_name(each) for each in node.inputs if each not in self.given] + node.controls
                 waiting.extend(each for each in before if each not in entered)
 
+    def source(self, tensor: str, *ops: str) -> Node | None:
+        """The operation that makes a tensor, if it is one of `ops`."""
+        if tensor in self.given or tensor.startswith("<"):
+            return None
+        node = self.body.node(node_name(tensor))
+        return node if node.op in ops else None
+
     def skip(self, name: str, result: Value) -> None:
         """Takes an operation to be harmless, without a look at what it reads."""
         self._results.setdefault(name, [result] * self.body.node(name).output_starts[""])
 
     def apply(self, function: str, arguments: Sequence[Value]) -> list[Value]:
         body = self.body.function(function)
-        scope = Scope(body, dict(zip(body.arguments, arguments, strict=True)), self.findings)
+        scope = self.enter(body, dict(zip(body.arguments, arguments, strict=True)))
+        return [scope.value(each) for each in body.results]
+
+    def enter(self, body: Function, given: Mapping[str, Value]) -> "Scope":
+        """The scope of a call, with its side effects analysed."""
+        scope = Scope(body, given, self.findings)
         for name in body.names:
             if body.node(name).is_stateful:
                 scope.visit(name)
-        return [scope.value(each) for each in body.results]
+        return scope
 
     def mixed(self, node: Node, inputs: Sequence[Value]) -> Value:
         leaks: dict[Symbol, str] = {}
@@ -102,15 +120,20 @@ class Scope:
             self.findings.gradients.append(node)
         if effects.is_guarded_assertion(node, self) and effects.holds_by_row(node.inputs[0], self):
             return [inputs[0]]
+        for pattern in PATTERNS.get(node.op, ()):
+            with contextlib.suppress(*_UNPROVEN):
+                return self._by_rule(pattern, Call(node, inputs, self))
         if node.op not in CONTAINERS:
+            if not effects.is_known(node) and node.op != "Assert":
+                self.findings.writes.append(node)
             if objection := effects.objection(node, inputs, self):
                 self.findings.effects.append(objection)
             is_mixed = node.op != "IdentityN" and any(each.kind is Kind.MIXED for each in inputs)
             if is_mixed or not effects.is_known(node):
                 return [self.mixed(node, inputs)] * max(count, 1)
         try:
-            return self._folded(node, inputs) or self._by_rule(Call(node, inputs, self))
-        except (Unproven, LookupError, StopIteration, ValueError):  # or a form that no rule foresees
+            return self._folded(node, inputs) or self._by_rule(RULES[node.op], Call(node, inputs, self))
+        except _UNPROVEN:
             if node.op in CONTAINERS:
                 self.findings.effects += [str(node)] * node.is_stateful
             elif all(each.kind is Kind.SHARED for each in inputs):
@@ -136,10 +159,8 @@ class Scope:
         is_stored = any(each.is_stored for each in inputs)
         return [replace(from_content(each, str(node)), is_stored=is_stored) for each in results]
 
-    def _by_rule(self, call: Call) -> list[Value]:
-        if call.node.op not in RULES:
-            raise Unproven
-        results = RULES[call.node.op](call)
+    def _by_rule(self, rule: Rule, call: Call) -> list[Value]:
+        results = rule(call)
         return self._finished(call, results if isinstance(results, list) else [results])
 
     def _finished(self, call: Call, results: list[Value]) -> list[Value]:

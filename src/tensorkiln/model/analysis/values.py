@@ -38,7 +38,7 @@ class Symbol:
         """Whether the graph itself pads to the longest of the rows that it is given."""
         self.leaks: Leaks = leaks or {}
         """The padding from which this length is computed."""
-        self.peers = [self]
+        self.peers: list[Symbol] = [self]
         """Lengths of lists that meet item by item, and so must be equal."""
 
     @property
@@ -50,6 +50,26 @@ class Symbol:
             peers = self.peers + other.peers
             for each in peers:
                 each.peers = peers
+
+
+class Entries(Symbol):
+    """Stands for the number of entries that each row has in the values of a ragged or sparse tensor.
+
+    It differs from row to row, so it makes sense only as the factor that follows ROWS.
+    """
+
+    def __init__(self, leaks: "Leaks", *, is_full: bool = False, is_distinct: bool = False) -> None:
+        super().__init__(is_local=True, leaks=leaks)
+        self.is_full = is_full
+        """Whether every row has an entry."""
+        self.is_distinct = is_distinct
+        """Whether rows share their equal entries, as after tf.unique. These can be mapped and picked, no more."""
+        self.widest = Symbol(is_local=True, leaks=leaks)
+        """The most that a row has."""
+
+    @property
+    def axis(self) -> "Axis":
+        return (ROWS, Length(self))
 
 
 Leaks = Mapping[Symbol, str]
@@ -85,11 +105,17 @@ def lengths_in(axes: Iterable[Axis] | None) -> Iterator[Length]:
     return (factor for axis in axes or () for factor in axis if isinstance(factor, Length))
 
 
+def entries_in(axes: Iterable[Axis] | None) -> list[Entries]:
+    return [length.symbol for length in lengths_in(axes) if isinstance(length.symbol, Entries)]
+
+
 def leaks_of(axes: Iterable[Axis] | None, reason: str) -> dict[Symbol, str]:
     """What leaks if the lengths of these axes are used as data."""
     leaks: dict[Symbol, str] = {}
     for length in lengths_in(axes):
-        leaks |= {length.symbol: reason} if length.symbol.is_padded else length.symbol.leaks
+        leaks |= length.symbol.leaks
+        if length.symbol.is_padded:
+            leaks[length.symbol] = reason
     return leaks
 
 
@@ -102,7 +128,10 @@ class Extent:
 
     def __init__(self, number: int, lengths: Iterable[Length]) -> None:
         self.number = number
-        self.lengths = sorted((Length(each.symbol) for each in lengths), key=lambda each: each != ROWS)
+        self.lengths = sorted(
+            (Length(each.symbol) for each in lengths),
+            key=lambda each: (each != ROWS, not isinstance(each.symbol, Entries)),
+        )
 
     @staticmethod
     def of(axis: Axis) -> "int | Extent":
@@ -141,6 +170,13 @@ def quotient(whole: Any, part: Any) -> "int | Extent":
     return Extent.of((whole.number // part.number, *left))
 
 
+class Form:
+    """What a tensor is that depends on the rows' places in the batch, such as the indices of a sparse tensor.
+
+    Its kind is MIXED, so only the rules that know its form can make use of it.
+    """
+
+
 @dataclass(frozen=True, eq=False)
 class Value:
     kind: Kind
@@ -156,6 +192,7 @@ class Value:
     """Whether it depends on random numbers, which differ between workers."""
     is_stored: bool = False
     """Whether it depends on a variable, and so may differ from call to call."""
+    form: Form | None = None
 
     @property
     def rank(self) -> int:
@@ -194,6 +231,15 @@ class Value:
         return any(symbol.is_local for symbol in leaks_of(self.axes, ""))
 
     @property
+    def is_by_row(self) -> bool:
+        """Whether the parts' tensors, joined along the first axis, give the batch's. Rows may differ in their share."""
+        if self.kind is not Kind.ROWS or self.mixing or self.shape[0][:1] != (ROWS,):
+            return False
+        found = entries_in(self.axes)
+        local = {symbol for symbol in leaks_of(self.axes, "") if symbol.is_local}
+        return local <= {each for each in found if not each.is_distinct}
+
+    @property
     def has_rows_first(self) -> bool:
         return self.kind is Kind.ROWS and not self.mixing and self.shape[0] == (ROWS,)
 
@@ -202,7 +248,8 @@ def with_axes(axes: Iterable[Axis], **known: Any) -> Value:
     """The value of a tensor whose every item depends on one row at most."""
     axes = tuple(axes)
     count = list(lengths_in(axes)).count(ROWS)
-    if count > 1:
+    pairs = [pair for axis in axes for pair in zip((1, *axis), axis, strict=False)]
+    if count > 1 or any(before != ROWS and entries_in([(factor,)]) for before, factor in pairs):
         raise Unproven
     return Value(Kind.ROWS if count else Kind.SHARED, axes, **known)
 

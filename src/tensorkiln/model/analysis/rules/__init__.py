@@ -1,7 +1,19 @@
 """The operations that are known to be safe, each with the rule that says on which axes."""
 
 from tensorkiln.model.analysis.call import Rule
-from tensorkiln.model.analysis.rules import control, elementwise, layout, networks, reductions, sources
+from tensorkiln.model.analysis.rules import (
+    control,
+    elementwise,
+    indices,
+    layout,
+    mapping,
+    networks,
+    parsing,
+    ragged,
+    reductions,
+    sources,
+    sparse,
+)
 
 RULES: dict[str, Rule] = {
     **control.RULES,
@@ -10,4 +22,11 @@ RULES: dict[str, Rule] = {
     **networks.RULES,
     **reductions.RULES,
     **sources.RULES,
+    **parsing.RULES,
 }
+
+PATTERNS: dict[str, list[Rule]] = {}
+"""Rules for special uses of an operation. They are tried first, and even if an input is mixed."""
+for _ops, _rule in (*indices.PATTERNS, *ragged.PATTERNS, *sparse.PATTERNS, *mapping.PATTERNS):
+    for _op in _ops.split():
+        PATTERNS.setdefault(_op, []).append(_rule)

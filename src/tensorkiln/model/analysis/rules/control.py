@@ -1,9 +1,11 @@
 """Calls, branches and loops, which are analysed within, and the lists that loops read and write."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.nodes import node_name
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -20,6 +22,7 @@ from tensorkiln.model.analysis.values import (
 )
 
 _MOST_ROUNDS = 8
+_SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")
 
 
 def _arguments(call: Call, first: int = 0) -> list[Value]:
@@ -55,6 +58,46 @@ def _branch(call: Call) -> list[Value]:
     for results in others:
         first = [_either(call, *pair) for pair in zip(first, results, strict=True)]
     return _decided_by(call, condition, first)
+
+
+def _switch(call: Call) -> list[Value]:
+    return _decided_by(call, call.handled(1), [call.handled(0)] * 2)
+
+
+def _merge(call: Call) -> Value:
+    """Ends a branch of TensorFlow 1. Even a constant in a branch depends on the condition."""
+    live, conditions = [], []
+    for tensor, value in zip(call.node.inputs, _arguments(call), strict=True):
+        gates = list(_gates(call, tensor))
+        if not any(is_shut for _, is_shut in gates):
+            live.append(value)
+            conditions += [condition for condition, _ in gates]
+    if not live:
+        raise Unproven
+    result = functools.reduce(functools.partial(_either, call), live)
+    for condition in conditions:
+        (result,) = _decided_by(call, condition, [result])
+    return result
+
+
+def _gates(call: Call, tensor: str) -> Iterator[tuple[Value, bool]]:
+    """The condition of each Switch that a tensor comes through, and whether it surely keeps the tensor from coming."""
+    scope, waiting, seen = call.scope, [(tensor, True)], set()
+    while waiting:
+        tensor, is_needed = entry = waiting.pop()
+        if entry in seen or tensor in scope.given:
+            continue
+        seen.add(entry)
+        node = scope.body.node(node_name(tensor))
+        if node.op == "NextIteration":
+            raise Unproven
+        if node.op in _SWITCHES:
+            condition = scope.value(node.inputs[1])
+            shut = None if condition.uniform is None else f"{node.name}:{int(not condition.uniform)}"
+            yield condition, is_needed and tensor == shut
+        else:
+            before = [*node.inputs, *(f"{each}:" for each in node.controls)]
+            waiting += [(each, is_needed and node.op not in _MERGES) for each in before]
 
 
 def _loop(call: Call) -> list[Value]:
@@ -163,9 +206,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["PartitionedCall", "StatefulPartitionedCall"], _call),
     **dict.fromkeys(["If", "StatelessIf", "Case", "StatelessCase"], _branch),
     **dict.fromkeys(["While", "StatelessWhile"], _loop),
+    **dict.fromkeys(_SWITCHES, _switch),
+    **dict.fromkeys(_MERGES, _merge),
     "TensorListReserve": _reserve,
     **dict.fromkeys(["TensorListFromTensor", "TensorListStack"], _restack),
     "TensorListGetItem": _get_item,
     "TensorListSetItem": _set_item,
 }
-CONTAINERS = {op for op, rule in RULES.items() if rule in (_call, _branch, _loop)}
+CONTAINERS = {op for op, rule in RULES.items() if rule in (_call, _branch, _loop, _switch, _merge)}

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkiln.model.analysis.call import Call, Labels, Rule, common
 from tensorkiln.model.analysis.folding import slice_index
-from tensorkiln.model.analysis.rules.elementwise import broadcast, common_power
+from tensorkiln.model.analysis.rules.elementwise import broadcast, common_power, is_number
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -130,8 +130,8 @@ def _slice(call: Call) -> Value:
 def _tile(call: Call) -> Value:
     axes = []
     for n, (axis, times) in enumerate(zip(call.operand(0).shape, call.extents(1), strict=True)):
-        if times == 1 or not axis:
-            axes.append(axis or as_axis(times))
+        if times == 1 or not any(lengths_in([axis])):
+            axes.append(axis_of([*as_axis(times), *axis]))
         else:
             call.consume(axis, as_axis(times))
             axes.append(call.fresh(n))
@@ -214,7 +214,13 @@ def _look_up(call: Call) -> Value:
 
 def _one_hot(call: Call) -> Value:
     value = call.operand(0)
-    axes = list(refilled(value.shape))
+    labels, depth, off = range(value.rank), call.inputs[1].uniform, call.inputs[3].uniform
+
+    def fill(fills: list[Any]) -> Any:
+        is_outside = is_number(fills[0]) and (fills[0] < 0 or (depth is not None and fills[0] >= depth))
+        return off if is_outside else None
+
+    axes = list(call.combine([(value, labels)], labels, fill).shape)
     position = call.node.attribute("axis").i % (value.rank + 1)
     axes.insert(position, call.fresh(position))
     return with_axes(axes)

@@ -3,6 +3,7 @@
 import math
 
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.values import (
     Axis,
     Extent,
@@ -10,15 +11,17 @@ from tensorkiln.model.analysis.values import (
     Value,
     as_axis,
     axis_of,
+    lengths_in,
     refilled,
     with_axes,
 )
 
 _ON_EACH = """
-    AdjustContrastv2 AdjustHue AdjustSaturation AvgPool AvgPool3D Conv2D Conv3D DepthToSpace DepthwiseConv2dNative
-    Dilation2D ExtractImagePatches ExtractVolumePatches HSVToRGB LRN MaxPool MaxPool3D MaxPoolV2 RGBToHSV ResizeArea
-    ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate SpaceToDepth
+    AdjustContrastv2 AdjustHue AdjustSaturation DepthToSpace Dilation2D ExtractImagePatches ExtractVolumePatches
+    HSVToRGB LRN MaxPoolV2 RGBToHSV ResizeArea ResizeBicubic ResizeBilinear ResizeNearestNeighbor ScaleAndTranslate
+    SpaceToDepth
 """
+_WINDOWED = "AvgPool AvgPool3D Conv2D Conv3D DepthwiseConv2dNative MaxPool MaxPool3D"
 
 
 def _from(call: Call, source: Value, first: Axis, least_rank: int = 4) -> Value:
@@ -31,6 +34,21 @@ def _from(call: Call, source: Value, first: Axis, least_rank: int = 4) -> Value:
 def _on_each(call: Call) -> Value:
     source = call.operand(0)
     return _from(call, source, source.shape[0] if source.rank else ())
+
+
+def _windowed(call: Call) -> Value:
+    """With padding="same" and no stride a list keeps its length. A convolution pads it with zeros itself."""
+    source, node = call.operand(0), call.node
+    if node.attribute("padding").s != b"SAME" or set(node.attribute("strides").list.i) != {1}:
+        return _on_each(call)
+    channels = 1 if node.attribute("data_format").s.startswith(b"NC") else source.rank - 1
+    for n, axis in enumerate(source.shape[1:], 1):
+        is_blank = len(axis) == 1 and any(is_zero(each.fill) for each in lengths_in([axis]))
+        if n == channels or "Conv" not in node.op or not is_blank:
+            call.consume(axis)
+    return with_axes(
+        call.fresh(n) if n == channels else axis for n, axis in enumerate(refilled(source.shape))
+    )
 
 
 def _transposed_convolution(call: Call) -> Value:
@@ -67,6 +85,7 @@ def _space_to_batch(call: Call) -> Value:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_ON_EACH.split(), _on_each),
+    **dict.fromkeys(_WINDOWED.split(), _windowed),
     **dict.fromkeys(["Conv2DBackpropInput", "Conv3DBackpropInputV2"], _transposed_convolution),
     **dict.fromkeys(["FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3"], _batch_norm),
     **dict.fromkeys(["SpaceToBatchND", "BatchToSpaceND"], _space_to_batch),

@@ -8,7 +8,16 @@ import numpy as np
 
 from tensorkiln.model.analysis.call import Call, Labels, Rule, common
 from tensorkiln.model.analysis.rules.elementwise import is_far_below, is_number, is_zero
-from tensorkiln.model.analysis.values import ROWS, Kind, Unproven, Value, lengths_in, refilled
+from tensorkiln.model.analysis.values import (
+    ROWS,
+    Kind,
+    Length,
+    Unproven,
+    Value,
+    entries_in,
+    lengths_in,
+    refilled,
+)
 
 _NEUTRAL: dict[str, Callable[[Any], bool]] = {
     "Sum": is_zero,
@@ -18,7 +27,7 @@ _NEUTRAL: dict[str, Callable[[Any], bool]] = {
     "Prod": lambda fill: is_number(fill) and bool(fill == 1),
     "Max": lambda fill: is_number(fill) and bool(fill <= -1e9),
     "Min": lambda fill: is_number(fill) and bool(fill >= 1e9),
-    "Mean": lambda fill: False,
+    **dict.fromkeys(["Mean", "ReduceJoin"], lambda fill: False),
 }
 """For each reduction, whether padding of this value leaves its result as it is."""
 
@@ -42,6 +51,8 @@ def _reduce(call: Call) -> Value:
         ignores=lambda fills: _NEUTRAL[op](fills[0]),
         adds=adds,
     )
+    if op == "Mean":
+        call.consume(*((Length(each),) for each in entries_in(value.shape[n] for n in axes)))
     if keeps:
         kept = iter(result.shape)
         result = replace(result, axes=tuple(() if n in axes else next(kept) for n in labels))
@@ -147,7 +158,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ["SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"], _by_class
     ),
-    **dict.fromkeys(["FFT", "IFFT", "RFFT", "IRFFT", "DenseBincount", "NthElement"], _last_axes(1)),
+    **dict.fromkeys(["FFT", "IFFT", "RFFT", "IRFFT", "NthElement"], _last_axes(1)),
     **dict.fromkeys(
         [
             *("MatrixBandPart", "MatrixDiagPartV3", "MatrixInverse", "MatrixDeterminant", "Cholesky"),

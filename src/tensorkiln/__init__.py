@@ -7,6 +7,7 @@ from tensorkiln.errors import TensorkilnError
 
 if TYPE_CHECKING:
     from tensorkiln import ml as ml
+    from tensorkiln.api.all_gather import all_gather
     from tensorkiln.api.context import Context
     from tensorkiln.api.evaluate import evaluate
     from tensorkiln.api.fit import fit
@@ -22,6 +23,7 @@ __all__ = [
     "Context",
     "Result",
     "TensorkilnError",
+    "all_gather",
     "evaluate",
     "fit",
     "images",

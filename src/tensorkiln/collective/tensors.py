@@ -10,7 +10,6 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.errors import ModelError
 
 _BUCKET_VALUES = 1 << 20
 
@@ -33,25 +32,16 @@ class Exchange:
                 totals[n] = tf.cast(tf.reshape(part, tf.shape(tensors[n])), tensors[n].dtype)
         return totals
 
-    def gather(self, tensors: Sequence[Any]) -> tuple[list[Any], Any]:
-        """Each tensor's rows from all workers, in rank order, and where this worker's begin in the first."""
+    def gather(self, tensors: Sequence[Any]) -> list[Any]:
+        """Each tensor's rows from all workers, in rank order."""
 
         def join(*arrays: np.ndarray) -> list[np.ndarray]:
-            everyone = self.ring.gather(arrays)
-            shapes = {tuple(array.shape[1:] for array in theirs) for theirs in everyone}
-            if len(shapes) > 1:
-                self.ring.failure = ModelError(
-                    f"A loss or metric needs the whole batch, but the workers' rows have the shapes {shapes}. Give "
-                    "them one length, e.g. with TextVectorization's output_sequence_length, or use workers=1."
-                )
-                raise self.ring.failure
-            start = sum(len(theirs[0]) for theirs in everyone[: self.ring.rank])
-            return [*map(np.concatenate, zip(*everyone, strict=True)), np.array(start, np.int32)]
+            return [np.concatenate(parts) for parts in zip(*self.ring.gather(arrays), strict=True)]
 
-        *joined, start = tf.numpy_function(join, tensors, [*(tensor.dtype for tensor in tensors), tf.int32])
+        joined = tf.nest.flatten(tf.numpy_function(join, tensors, [tensor.dtype for tensor in tensors]))
         for whole, own in zip(joined, tensors, strict=True):
             whole.set_shape([None, *own.shape[1:]])
-        return joined, tf.reshape(start, [])
+        return joined
 
     def _sum_buffer(self, flat: Any) -> Any:
         return tf.ensure_shape(tf.numpy_function(self.ring.sum, [flat], flat.dtype), flat.shape)

@@ -40,8 +40,8 @@ def all_nodes(concrete: Any) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def hooked(owner: type, method: str, hook: Callable[..., Any]) -> Iterator[None]:
-    """Routes a public method of a class through `hook(original, self, ...)`."""
+def hooked(owner: Any, method: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """Routes a method of a class, or a function of a module, through `hook(original, self, ...)`."""
     original, was_own = getattr(owner, method), method in vars(owner)
 
     @functools.wraps(original)

@@ -1,7 +1,7 @@
 """Metrics over all workers' rows.
 
-The state of Keras's own metrics is sums, so each worker counts its rows and the states are added when read.
-Nothing is known of a user's metric, so it is shown the global batch.
+The state of most of Keras's metrics is sums, so each worker counts its rows and the states are added when read.
+Any other metric is shown the global batch.
 """
 
 import contextlib
@@ -14,11 +14,26 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
+from tensorkiln.model.graphs import hooked, is_from_keras
 from tensorkiln.model.weights import read, write
-from tensorkiln.train.part import Part
 
 Logs = dict[str, Any]
+_SUMS = {
+    *(
+        "Mean",
+        "Sum",
+        "AUC",
+        "Precision",
+        "Recall",
+        "FBetaScore",
+        "R2Score",
+        "IoU",
+        "SensitivityAtSpecificity",
+    ),
+    *("SpecificityAtSensitivity", "PrecisionAtRecall", "RecallAtPrecision"),
+    *("TruePositives", "TrueNegatives", "FalsePositives", "FalseNegatives"),
+}
+"""Keras's metrics whose state is sums over rows, as is that of their subclasses in Keras."""
 _ALONG_ANY_AXIS = (
     keras.metrics.PearsonCorrelation,
     keras.metrics.ConcordanceCorrelation,
@@ -26,31 +41,17 @@ _ALONG_ANY_AXIS = (
 )
 
 
-class MetricHooks:
-    def __init__(self, part: Part, global_metrics: dict[int, Any]) -> None:
-        self._part, self._global = part, global_metrics
-        self._is_inside = False
+def flat_logs(logs: Any) -> Logs:
+    """As Keras makes them: a dict within the logs gives its own names."""
+    flat: Logs = {}
+    for name, value in (logs or {}).items():
+        flat |= flat_logs(value) if isinstance(value, dict) else {name: keras.ops.convert_to_tensor(value)}
+    return flat
 
-    def installed(self) -> contextlib.AbstractContextManager[None]:
-        return hooked_family(keras.metrics.Metric, "update_state", self._update)
 
-    def _update(self, original: Any, metric: Any, *arguments: Any, **keywords: Any) -> Any:
-        if self._is_inside:
-            return original(metric, *arguments, **keywords)
-        if _is_users(metric) or isinstance(metric, _ALONG_ANY_AXIS):
-            self._global[id(metric)] = metric
-            arguments, keywords = self._part.whole((arguments, keywords))
-            self._is_inside = True
-            try:
-                return original(metric, *arguments, **keywords)
-            finally:
-                self._is_inside = False
-        if type(metric) is keras.metrics.Mean:
-            given = dict(zip(("values", "sample_weight"), arguments, strict=False)) | keywords
-            if given.get("sample_weight") is None and tf.convert_to_tensor(given["values"]).shape.rank == 0:
-                # One value a step, such as a loss: the workers' make up one between them.
-                return original(metric, self._part.as_mean(given["values"]), self._part.share)
-        return original(metric, *arguments, **keywords)
+def is_container(metric: Any) -> bool:
+    """Whether it is one of those in which `compile` keeps the metrics that it is given."""
+    return is_from_keras(metric) and type(metric).__name__ in ("CompileMetrics", "MetricsList")
 
 
 @contextlib.contextmanager
@@ -58,7 +59,7 @@ def weighing_output_losses(data: Any) -> Iterator[None]:
     """Keras weighs each output's reported loss by the rows only if it traced a fixed batch size. We always do."""
 
     def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
-        rows = tf.shape(keras.tree.flatten(data)[0])[0]
+        rows = keras.ops.shape(next(each for each in keras.tree.flatten(data) if each is not None))[0]
         return original(metric, values, rows if sample_weight is None else sample_weight)
 
     def compute_loss(original: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -70,8 +71,8 @@ def weighing_output_losses(data: Any) -> Iterator[None]:
 
 
 class MetricState:
-    def __init__(self, model: Any, ring: Ring, global_metrics: Mapping[int, Any]) -> None:
-        self._model, self._ring, self._global = model, ring, global_metrics
+    def __init__(self, model: Any, ring: Ring) -> None:
+        self._model, self._ring = model, ring
 
     @property
     def variables(self) -> list[Any]:
@@ -79,8 +80,33 @@ class MetricState:
 
     @property
     def summed(self) -> list[Any]:
-        whole = {id(variable) for metric in self._global.values() for variable in metric.variables}
-        return [variable for variable in self.variables if id(variable) not in whole]
+        """The variables of which each worker holds a part."""
+        parts = {id(variable) for metric in self._summed_metrics() for variable in metric.variables}
+        return [variable for variable in self.variables if id(variable) in parts]
+
+    def is_summed(self, metric: Any) -> bool:
+        return any(metric is each for each in self._summed_metrics())
+
+    def names(self, assigned: Mapping[int, Any]) -> set[str]:
+        """Those of `results`, found with no exchange."""
+        with tf.init_scope():
+            return set(self._own_results(assigned))
+
+    def _summed_metrics(self) -> list[Any]:
+        summed, within_others = [], set()
+        waiting = list(self._model.metrics)
+        while waiting:
+            each = waiting.pop()
+            if isinstance(each, list | tuple):
+                waiting += each
+            elif is_container(each):
+                waiting += vars(each).values()
+            elif isinstance(each, keras.metrics.Metric):
+                if _is_sums(each):
+                    summed.append(each)
+                else:
+                    within_others.update(map(id, each.variables))
+        return [each for each in summed if within_others.isdisjoint(map(id, each.variables))]
 
     def results(self, assigned: Mapping[int, Any]) -> Logs:
         """Of the metrics that a step updates. Every worker must call this, and each gets the same."""
@@ -108,6 +134,11 @@ def kept(variables: list[Any]) -> Iterator[list[np.ndarray]]:
         yield values
     finally:
         write(variables, values)
+
+
+def _is_sums(metric: Any) -> bool:
+    is_listed = any(base.__name__ in _SUMS for base in type(metric).__mro__)
+    return is_listed and not _is_users(metric) and not isinstance(metric, _ALONG_ANY_AXIS)
 
 
 def _is_users(metric: Any) -> bool:

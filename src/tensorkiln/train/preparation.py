@@ -18,7 +18,6 @@ from tensorkiln.train.feed import Feed
 from tensorkiln.train.identity import code_digest, digest, model_identity
 from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
-from tensorkiln.train.metrics import kept
 from tensorkiln.train.refining import Refinement, plan, refined
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.initialise import initialise
@@ -119,8 +118,7 @@ def retrace(worker: Worker, settings: Settings, prepared: Prepared) -> None:
     trainee = prepared.trainee = Trainee(
         old.model, old.recipe, old.assemble, worker.exchange, lambda text: None
     )
-    with kept(old.model.non_trainable_variables):
-        trainee.rehearse(prepared.feed.sample())
+    trainee.rehearse(prepared.feed)
     prepared.steps, prepared.state, prepared.averages = _traced(
         trainee, settings, prepared.state.tables, prepared.summaries
     )

@@ -122,7 +122,7 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     trainee = Trainee(
         model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
     )
-    trainee.rehearse(feed.sample())
+    trainee.rehearse(feed)
     apply_lengths(trainee, feed, evaluation.recipe)
 
     def report(done: int) -> bool:

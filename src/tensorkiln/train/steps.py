@@ -1,163 +1,109 @@
-"""Runs many steps of a model in one call into TensorFlow."""
+"""Runs a model's steps together with the other workers, and reads the logs of all."""
 
 import itertools
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.model.graphs import tensor_spec
-from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.weights import read, write
 from tensorkiln.train.feed import Piece
 from tensorkiln.train.metrics import Logs, MetricState, kept
+from tensorkiln.train.parallel.chief import following_the_chief, gathered
+from tensorkiln.train.parallel.part import LocalBatch, Part
+from tensorkiln.train.step_loop import StepLoop
 
-Step = Callable[[Any, Any, Any], Any]
-"""Takes Keras's (x, y, weight), this worker's share of the rows and the step's number. Returns the logs."""
+Step = Callable[[LocalBatch, Part, Any], Logs]
+"""Takes this worker's rows, its part of the batch and the step's number. Returns the logs."""
 
 
 class Steps:
     def __init__(
         self,
-        step: Step,
-        prepare: Callable[[dict[str, Any]], Any],
-        recipe: Recipe,
+        loop: StepLoop,
         ring: Ring,
         metrics: MetricState,
         assigned: dict[int, Any],
-        eagerly: bool,
+        replicated: Callable[[], list[Any]] | None,
     ) -> None:
-        self._step: Any = step
-        self._prepare, self._ring = prepare, ring
-        self._metrics, self._assigned = metrics, assigned
-        specs = recipe.specs
-        # Where nothing depends on the batch, a whole piece is stacked at once and not step by step.
-        self._prepares_whole = not recipe.has_transform and not any(spec.varies for spec in specs.values())
+        """If the chief runs whole steps, `replicated` lists the model's state, which the others copy from it."""
+        self._loop, self._ring, self._metrics, self._assigned = loop, ring, metrics, assigned
+        self._replicated = replicated
         self._last: tuple[Logs, float] = ({}, 0.0)
-        self._loose: list[str] = []
-        self.names: list[str] = []
+        self.variables = loop.variables
+        self._note_logs()
+        loop.compile()
+
+    @property
+    def names(self) -> list[str]:
         """Of the logs. Under run_eagerly they are known only after a step."""
-        self.variables: list[Any] = []
-        self._run: Callable[..., Logs] = self._run_eagerly
-        if eagerly:
-            return
-        arrays = {key: tensor_spec(spec) for key, spec in specs.items()}
-        widths = {
-            key: tf.TensorSpec([None, len(spec.shape)], tf.int32)
-            for key, spec in specs.items()
-            if spec.varies
-        }
-        data = tf.function(prepare, autograph=False).get_concrete_function(arrays).structured_outputs
-        # Traced by itself first, because a step may create variables, which a loop's body may not.
-        self._step = tf.function(
-            lambda *given: _as_logs(step(*given)), autograph=False
-        ).get_concrete_function(
-            tf.nest.map_structure(
-                lambda tensor: tf.TensorSpec([None, *tensor.shape[1:]], tensor.dtype), data
-            ),
-            tf.TensorSpec([], tf.float32),
-            tf.TensorSpec([], tf.int64),
-        )
-        self.variables = list(self._step.variables)
-        self._note(self._step.structured_outputs)
-        self._run = tf.function(self._loop, autograph=False).get_concrete_function(
-            arrays,
-            tf.TensorSpec([None], tf.int32),
-            tf.TensorSpec([None], tf.float32),
-            widths,
-            tf.TensorSpec([], tf.int64),
-        )
+        return sorted(self._loop.names, key=lambda name: name != "loss")
 
     def run(self, piece: Piece, first_number: int) -> None:
-        arrays = {key: tf.convert_to_tensor(values) for key, values in piece.arrays.items()}
-        changes = np.flatnonzero(np.diff(piece.shares > 0)) + 1
-        if len(piece.shares) > 1:
-            # TensorFlow's collectives pair up by the loop's iteration, so all workers must cut at the same steps.
-            changes = np.unique(np.concatenate(self._ring.gather(changes)))
-        for first, stop in itertools.pairwise([0, *changes, len(piece.shares)]):
-            bounds, shares = (
-                tf.constant(piece.bounds[first : stop + 1]),
-                tf.constant(piece.shares[first:stop]),
-            )
-            widths = {key: tf.constant(values[first:stop]) for key, values in piece.widths.items()}
-            # What a stand-in row adds to the metrics is taken back.
-            with kept([] if piece.shares[first] else self._metrics.summed):
-                try:
-                    logs = self._run(
-                        arrays, bounds, shares, widths, tf.constant(first_number + first, tf.int64)
-                    )
-                except tf.errors.OpError:
-                    if self._ring.failure:
-                        raise self._ring.failure from None
-                    raise
-        self._last = (logs, float(piece.shares[-1]))
+        if self._replicated is None:
+            self._run_here(piece, first_number)
+            return
+        piece, is_first = gathered(piece, self._ring), not self._loop.names
+        with following_the_chief(self._ring, self._state):
+            if self._ring.rank == 0:
+                self._run_here(piece, first_number)
+            elif is_first:  # an eager step may create variables, which every worker needs
+                before = {
+                    id(each): value
+                    for each, value in zip(self._metrics.summed, read(self._metrics.summed), strict=True)
+                }
+                self._run_here(piece, first_number)
+                summed = self._metrics.summed
+                write(summed, [before.get(id(each), np.zeros(each.shape, each.dtype)) for each in summed])
+                self._last = ({}, 0.0)
 
     def logs(self) -> Logs:
         """The metrics so far, over all workers. A value that no metric keeps is the last step's, as in Keras."""
         logs = self._metrics.results(self._assigned)
-        if self._loose:
+        if self._loop.loose:
             last, share = self._last
-            own = (
-                {name: np.asarray(value, np.float64) * share for name, value in last.items()} if share else {}
-            )
-            everyone = self._ring.gather(own)
-            logs |= {name: np.sum([e[name] for e in everyone if e], axis=0).tolist() for name in last}
+            own = {name: np.asarray(last[name], np.float64) * share for name in self._loop.loose if share}
+            everyone = [each for each in self._ring.gather(own) if each]
+            logs |= {
+                name: np.sum([e[name] for e in everyone], axis=0).tolist()
+                for name in self._loop.loose
+                if everyone
+            }
         return {name: logs[name] for name in self.names if name in logs}
 
-    def _note(self, logs: Logs) -> None:
-        tracked = self._metrics.results(self._assigned)
-        self.names = sorted(logs, key=lambda name: name != "loss")
-        self._loose = [name for name in logs if name not in tracked]
+    def _state(self) -> list[Any]:
+        listed = [variable.value for variable in self._replicated()] if self._replicated else []
+        summed = {id(variable.value) for variable in self._metrics.summed}
+        return list(
+            {id(each): each for each in (*listed, *self.variables) if id(each) not in summed}.values()
+        )
 
-    def _batch(self, source: Any, bounds: Any, widths: dict[str, Any], index: Any) -> Any:
-        first, stop = bounds[index], bounds[index + 1]
-        batch = tf.nest.map_structure(lambda whole: whole[first:stop], source)
-        if self._prepares_whole:
-            return batch
-        for key, width in widths.items():
-            shape = batch[key].shape
-            batch[key] = tf.ensure_shape(
-                batch[key][:, *(slice(width[index, n]) for n in range(shape.rank - 1))], shape
-            )
-        return self._prepare(batch)
+    def _run_here(self, piece: Piece, first_number: int) -> None:
+        arrays = {key: tf.convert_to_tensor(values) for key, values in piece.arrays.items()}
+        if self._replicated or self._ring.size == 1:
+            changes = np.flatnonzero(np.diff(piece.totals)) + 1 if self._loop.is_static else np.zeros(0, int)
+        else:
+            changes = np.flatnonzero(np.diff(piece.shares > 0)) + 1
+            if len(piece.shares) > 1:
+                # TensorFlow's collectives pair up by the loop's iteration, so all must cut at the same steps.
+                changes = np.unique(np.concatenate(self._ring.gather(changes)))
+        is_first = not self._loop.names
+        for first, stop in itertools.pairwise([0, *changes, len(piece.shares)]):
+            # What a stand-in row adds to the metrics is taken back.
+            with kept([] if piece.shares[first] else self._metrics.summed):
+                try:
+                    logs = self._loop.run(arrays, piece, first, stop, first_number + first)
+                except tf.errors.OpError:
+                    if self._ring.failure:
+                        raise self._ring.failure from None
+                    raise
+        if is_first:
+            self._note_logs()
+        self._last = (logs, float(piece.shares[-1]))
 
-    def _loop(
-        self, arrays: dict[str, Any], bounds: Any, shares: Any, widths: dict[str, Any], number: Any
-    ) -> Logs:
-        source = self._prepare(arrays) if self._prepares_whole else arrays
-
-        def body(index: Any, _: Logs) -> tuple[Any, Logs]:
-            batch = self._batch(source, bounds, widths, index)
-            logs = self._step(batch, shares[index], number + tf.cast(index, tf.int64))
-            return index + 1, {name: tf.cast(logs[name], tf.float64) for name in self._loose}
-
-        count = tf.size(shares)
-        return tf.while_loop(
-            lambda index, _: index < count,
-            body,
-            (tf.constant(0), {name: tf.zeros([], tf.float64) for name in self._loose}),
-            shape_invariants=(tf.TensorShape([]), dict.fromkeys(self._loose, tf.TensorShape(None))),
-            parallel_iterations=1,
-        )[1]
-
-    def _run_eagerly(
-        self, arrays: dict[str, Any], bounds: Any, shares: Any, widths: Any, number: Any
-    ) -> Logs:
-        source = self._prepare(arrays) if self._prepares_whole else arrays
-        for index in range(len(shares)):
-            logs = _as_logs(
-                self._step(self._batch(source, bounds, widths, index), shares[index], number + index)
-            )
-            if not self.names:
-                self._note(logs)
-        return {name: logs[name] for name in self._loose}
-
-
-def _as_logs(logs: Any) -> Logs:
-    """Flat, as Keras makes them: a dict within the logs gives its own names."""
-    flat: Logs = {}
-    for name, value in (logs or {}).items():
-        flat |= _as_logs(value) if isinstance(value, dict) else {name: keras.ops.convert_to_tensor(value)}
-    return flat
+    def _note_logs(self) -> None:
+        if self._loop.names:
+            tracked = self._metrics.names(self._assigned)
+            self._loop.loose = [name for name in self._loop.names if name not in tracked]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from tensorkiln.model.building import eager_builds
 from tensorkiln.model.export import read_export
 from tensorkiln.model.layers import LOOKUPS, all_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
@@ -22,19 +21,15 @@ _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_d
 
 def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> list[Any]:
     """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables."""
-    model, sample = trainee.model, feed.sample()
+    model = trainee.model
     adapter = Adapter(model, trainee.forward, feed, trainee.recipe)
-
-    def rehearse() -> list[Any]:
-        with eager_builds():
-            return trainee.rehearse(sample)
 
     if start.checkpoint:
         stored = Snapshot.from_arrays(start.checkpoint.arrays)
         restore_tables(
             model, stored.tables, adapter.build if trainee.is_callable else lambda: None, _ANOTHER_MODEL
         )
-        rehearse()
+        trainee.rehearse(feed)
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
 
@@ -50,7 +45,7 @@ def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> li
     if warm:
         warm.make_room(uses)
     uses.require_room()
-    in_order_of_use = rehearse()
+    in_order_of_use = trainee.rehearse(feed)
     refuse_unadapted(model, adapter.adapted)  # a model that cannot be traced may have made more layers
     start_alike(model, worker.ring.gather, worker.ring.rank)
     if warm:

@@ -1,0 +1,50 @@
+"""The path that is always right: the chief runs a step on the global batch, and the others take over the result."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.collective.ring import Ring
+from tensorkiln.model.weights import read
+from tensorkiln.train.feed import Piece
+from tensorkiln.train.parallel.part import places
+
+
+def gathered(piece: Piece, ring: Ring) -> Piece:
+    """The same steps with all workers' rows, as one worker would have them."""
+    sizes = np.where(piece.shares > 0, np.diff(piece.bounds), 0)
+    is_real = np.repeat(sizes > 0, np.diff(piece.bounds))
+    own = {}
+    for key, values in piece.arrays.items():
+        widest = piece.widths[key].max(axis=0) if key in piece.widths else ()
+        own[key] = values[: len(is_real)][is_real][:, *map(slice, widest)]
+    everyone = ring.gather((sizes, own))
+    counts = np.stack([theirs for theirs, _ in everyone], axis=1)
+    bounds = np.concatenate([[0], np.cumsum(piece.totals)]).astype(np.int32)
+    by_step = [
+        np.split(first + places(step, int(lead)), np.cumsum(step)[:-1])
+        for first, step, lead in zip(bounds[:-1], counts, piece.leads, strict=True)
+    ]
+    order = np.argsort(np.concatenate([step[rank] for rank in range(ring.size) for step in by_step]))
+    arrays = {key: np.concatenate([theirs[key] for _, theirs in everyone])[order] for key in own}
+    return Piece(arrays, bounds, np.ones_like(piece.shares), piece.widths, piece.totals, piece.leads)
+
+
+@contextlib.contextmanager
+def following_the_chief(ring: Ring, variables: Callable[[], Sequence[Any]]) -> Iterator[None]:
+    """Afterwards every worker has the chief's values of the variables that it has changed or made."""
+    before = (
+        {}
+        if ring.rank
+        else {id(each): value for each, value in zip(variables(), read(variables()), strict=True)}
+    )
+    yield
+    now, changed = variables(), {}
+    for number, value in enumerate([] if ring.rank else read(now)):
+        if id(now[number]) not in before or not np.array_equal(value, before[id(now[number])]):
+            changed[number] = value
+    for number, value in ring.from_chief(changed).items():
+        if ring.rank:
+            now[number].assign(value)

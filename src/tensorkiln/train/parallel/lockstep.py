@@ -1,0 +1,87 @@
+"""Runs a model's own `train_step` or `test_step`, whole or split, and notes what it changes."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.collective.tensors import Exchange
+from tensorkiln.model.graphs import hooked, hooked_family
+from tensorkiln.train.metrics import Logs, MetricState, flat_logs, weighing_output_losses
+from tensorkiln.train.parallel.collectives import Collectives
+from tensorkiln.train.parallel.gradients import combined
+from tensorkiln.train.parallel.part import LocalBatch, Part
+from tensorkiln.train.parallel.split import split_step
+
+_VARIABLE = next(base for base in keras.Variable.__mro__ if "assign" in vars(base))
+
+
+class Lockstep:
+    def __init__(self, exchange: Exchange, metrics: MetricState) -> None:
+        self._exchange, self._metrics = exchange, metrics
+        self.optimizers: dict[int, Any] = {}
+        """Those that a traced step applied."""
+        self.assigned: dict[int, Any] = {}
+        """The variables that a traced step assigned, outside of an optimiser."""
+        self._is_applying = False
+
+    def whole(self, step: Callable[[Any], Any], batch: LocalBatch, compiled: bool) -> Logs:
+        """The step as plain Keras runs it, on a batch that holds all of its rows."""
+
+        def run(data: Any) -> Logs:
+            return self._run(step, data, None)
+
+        return (_compiled(run) if compiled else run)(batch.prepare(batch.tensors))
+
+    def split(self, step: Callable[[Any], Any], batch: LocalBatch, part: Part, compiled: bool) -> Logs:
+        """With `compiled`, XLA compiles all before the exchange of gradients, or NeedsExchange is raised."""
+        postponed: list[Any] = []
+
+        def run(tensors: Any, part: Part) -> tuple[Logs, list[Any]]:
+            postponed.clear()
+            logs = split_step(
+                lambda: self._run(step, batch.prepare(tensors), postponed if compiled else None),
+                tensors,
+                Collectives(None if compiled else self._exchange, part),
+                self._metrics,
+                lambda: self._metrics.names(self.assigned),
+                postpones=compiled,
+            )
+            return logs, [gradients for _, _, gradients, _ in postponed]
+
+        logs, gradients = (_compiled(run) if compiled else run)(batch.tensors, part)
+        for (apply, optimizer, _, variables), own in zip(postponed, gradients, strict=True):
+            apply(optimizer, combined(own, self._exchange, tf.sign(part.share)), variables)
+        return logs
+
+    def _run(self, step: Callable[[Any], Any], data: Any, postponed: list[Any] | None) -> Logs:
+        with weighing_output_losses(data), self._watching(postponed):
+            return flat_logs(step(data))
+
+    @contextlib.contextmanager
+    def _watching(self, postponed: list[Any] | None) -> Iterator[None]:
+        def assign(original: Any, variable: Any, *arguments: Any, **keywords: Any) -> Any:
+            if not self._is_applying:
+                self.assigned[id(variable)] = variable
+            return original(variable, *arguments, **keywords)
+
+        def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
+            if self._is_applying:  # an optimiser within another
+                return original(optimizer, grads, trainable_variables)
+            self.optimizers[id(optimizer)] = optimizer
+            if postponed is not None:
+                return postponed.append((original, optimizer, list(grads), trainable_variables))
+            self._is_applying = True
+            try:
+                return original(optimizer, grads, trainable_variables)
+            finally:
+                self._is_applying = False
+
+        with hooked(_VARIABLE, "assign", assign), hooked_family(keras.optimizers.Optimizer, "apply", apply):
+            yield
+
+
+def _compiled(function: Callable[..., Any]) -> Any:
+    return tf.function(function, jit_compile=True, autograph=False)

@@ -34,8 +34,13 @@ def assert_same_logs(logs, expected, tolerance=1e-5):
         np.testing.assert_allclose(logs[name], values, tolerance, tolerance, err_msg=name)
 
 
-def assert_parity(build, data, x, y=None, sample_weight=None, *, validates=False, tolerance=1e-5, **given):
-    """Trains on `data` with `fit`, and on the same rows as `x` and `y` with Keras. Returns both."""
+def assert_parity(
+    build, data, x, y=None, sample_weight=None, *, validates=False, splits=True, tolerance=1e-5, **given
+):
+    """Trains on `data` with `fit`, and on the same rows as `x` and `y` with Keras. Returns both.
+
+    `splits` says whether the workers must share each step, or the chief must run it whole.
+    """
     shared = {"epochs": 2, "batch_size": 7, "shuffle": False, "class_weight": None}
     shared |= {name: given.pop(name) for name in list(given) if name in shared}
     validation = data if validates else None

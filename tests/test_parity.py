@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from oracle import QUICK, assert_parity, refusal, rows
+from oracle import QUICK, assert_parity, rows
 
 import tensorkiln as tk
 from tensorkiln.data.schedule import Schedule
@@ -266,16 +266,13 @@ def test_the_exchange_does_not_grow_with_the_table():
 @pytest.mark.parametrize("option", ["jit_compile", "run_eagerly"])
 def test_ways_to_run_a_step(option):
     def build():
-        middle = [Penalty(PENALTIES["sum"])] if option == "jit_compile" else []
+        middle = [Penalty(PENALTIES["sum"])]
         return plain(keras.losses.MeanSquaredError("sum"), middle=middle, **{option: True})
 
     data = rows(22)
-    assert_parity(build, data, data["x"], data["y"], label="y", features="x", epochs=1)
-
-
-def test_an_added_loss_is_refused_where_no_graph_shows_its_form():
-    build = lambda: plain(middle=[Penalty(PENALTIES["sum"])], run_eagerly=True)  # noqa: E731
-    refusal("'penalty.*' calls add_loss.*run_eagerly", build, rows(), label="y", features="x", workers=2)
+    assert_parity(
+        build, data, data["x"], data["y"], label="y", features="x", epochs=1, splits=option == "jit_compile"
+    )
 
 
 @pytest.mark.slow
@@ -337,7 +334,9 @@ def test_every_row_once_per_epoch_in_a_new_order(tmp_path):
     orders = []
     for training in (True, False):
         steps = [path.read_text().splitlines() for path in tmp_path.glob(f"{training}-*")]
-        assert [len(lines) for lines in steps] == [14] * 3
+        assert [len(lines) for lines in steps] == [
+            14
+        ]  # nothing is known of Python code, so the chief runs it
         for epoch in (slice(7), slice(7, 14)):
             orders.append([int(row) for lines in steps for line in lines[epoch] for row in line.split()])
             assert sorted(orders[-1]) == list(range(101))

@@ -93,7 +93,7 @@ class MetricState:
             return set(self._own_results(assigned))
 
     def _summed_metrics(self) -> list[Any]:
-        summed, within_others = [], set()
+        summed, within_others = [], set[int]()
         waiting = list(self._model.metrics)
         while waiting:
             each = waiting.pop()

@@ -18,7 +18,7 @@ from tensorkiln.model.inputs import Assemble
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.weights import has_own_train_step
-from tensorkiln.train.feed import Feed
+from tensorkiln.train.feed import Feed, ShardFeed
 from tensorkiln.train.metrics import Logs, MetricState, kept
 from tensorkiln.train.parallel.chief import gathered
 from tensorkiln.train.parallel.lockstep import Lockstep
@@ -230,8 +230,10 @@ class Trainee(WiredModel):
         losses = [getattr(each, "fn", each) for each in keras.tree.flatten(self.model.loss)]
         if all(each is None or isinstance(each, str) or is_from_keras(each) for each in losses):
             count = next(n for n in itertools.count(2) if all(n not in each.shape for each in tensors))
-        else:
+        elif isinstance(self._feed, ShardFeed):
             count = self._rows_of_a_step
+        else:
+            return
         try:
             counted = keras.tree.map_structure(
                 lambda each: tf.ensure_shape(each, [count, *each.shape[1:]]), (y, predicted)

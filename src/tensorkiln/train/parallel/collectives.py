@@ -105,8 +105,8 @@ class Collectives:
 
         dtypes = [*(each.dtype for each in tensors), tf.int32]
         results = tf.numpy_function(join, [self.part.share, self.part.lead, *tensors], dtypes)
-        for result, shape in zip(results, [*(each.shape[1:] for each in tensors), []], strict=True):
-            result.set_shape([None, *shape])
+        for result, own in zip(results, [*tensors, tf.zeros([1])], strict=True):
+            result.set_shape([None, *own.shape[1:]])
         return list(results)
 
     def _total(self, gradients: Sequence[Any], like: Sequence[Any]) -> list[Any]:

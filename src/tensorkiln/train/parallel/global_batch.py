@@ -57,7 +57,7 @@ class GlobalBatch:
     @contextlib.contextmanager
     def recording(self) -> Iterator[list[Any]]:
         """Afterwards the list holds the operations that were made meanwhile."""
-        made, before = [], len(self.graph.get_operations())
+        made, before = list[Any](), len(self.graph.get_operations())
         yield made
         made += self.graph.get_operations()[before:]
 

@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
-from tensorkiln.model.analysis.values import Kind
+from tensorkiln.model.analysis.values import Kind, Value, entries_in
 from tensorkiln.model.graphs import hooked
 from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.part import NeedsExchange, Unsplittable
@@ -131,7 +131,9 @@ class GradientHooks:
     def _lookups(self, indices: Any) -> list[Any]:
         """A sparse gradient's indices, by the lookup that they come from."""
         operation, value = indices.op, self._batch.value(indices)
-        if self._batch.is_shared(indices) or (value.kind is Kind.ROWS and not value.mixing):
+        if self._batch.is_shared(indices) or (
+            value.kind is Kind.ROWS and not value.mixing and not _is_distinct(value)
+        ):
             return [indices]
         if operation.type not in ("ConcatV2", "Cast", "Identity"):
             raise Unsplittable(value.mixing or f"the sparse gradient of {operation.name!r}")
@@ -157,6 +159,11 @@ def combined(gradients: Sequence[Any], exchange: Exchange, presence: Any) -> lis
         for n, indices, values in zip(sparse, joined[::2], joined[1::2], strict=True):
             summed[n] = tf.IndexedSlices(values, indices, gradients[n].dense_shape)
     return summed
+
+
+def _is_distinct(value: Value) -> bool:
+    """After tf.unique, an id occurs once in plain Keras, but once for each worker that has it."""
+    return any(each.is_distinct for each in entries_in(value.axes))
 
 
 def _rejoined(gradient: Any, totals: list[Any], parts: list[Any]) -> Any:

@@ -257,3 +257,35 @@ def test_the_history_and_a_compile_as_training_begins_survive_a_resume(tmp_path)
 def test_a_change_that_the_steps_would_miss_is_refused(hooks, words):
     with pytest.raises(tk.TensorkilnError, match=words):
         linear.fit(None, layered, validation=linear.rows(), epochs=2, callbacks=[acting(**hooks)])
+
+
+class Scale(keras.layers.Layer):
+    factor = 1.0
+
+    def call(self, x):
+        return x * self.factor
+
+
+def test_a_number_that_a_callback_sets_is_in_every_form_of_the_model(tmp_path):
+    def build():
+        return linear.build(layers=lambda: [Scale(name="scale")])
+
+    def calibrate(model, logs):
+        model.get_layer("scale").factor = np.float32(3)
+
+    data = linear.rows()
+    result = linear.fit(tmp_path, build, callbacks=[acting(on_train_end=calibrate)])
+    expected = linear.loss_of(linear.weights(result) * [3, 3, 1], data)
+
+    assert result.model.get_layer("scale").factor == 3
+    for model in (result, tmp_path):
+        assert tk.evaluate(model, data, build=build)["loss"] == pytest.approx(expected, 1e-5)
+
+
+def test_a_change_that_build_cannot_repeat_is_only_in_the_export():
+    data = linear.rows()
+    result = linear.fit(None, layered, callbacks=[acting(on_train_end=squash)], export="last")
+
+    assert 0 < np.abs(tk.predict(result, data)["prediction"]).max() <= 1
+    with pytest.raises(tk.TensorkilnError, match="A callback changed what the model predicts"):
+        _ = result.model

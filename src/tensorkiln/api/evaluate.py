@@ -25,7 +25,7 @@ from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
-from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored
+from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored, rebuilding_notes
 from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
 
 
@@ -81,14 +81,15 @@ def _planned(
     is_own_build = build is not None
     if isinstance(model, Result):
         trained = trained_of(model)
-        stored, recipe, trained_size, trained_with = team.from_chief(
-            lambda: (trained.snapshot, trained.recipe, trained.batch_size, trained.keras_settings)
+        notes = rebuilding_notes(trained.keras_settings, trained.attributes)
+        stored, recipe, trained_size, origin = team.from_chief(
+            lambda: (trained.snapshot, trained.recipe, trained.batch_size, notes)
         )
         build, transform = build or trained.build, trained.transform
     elif final := team.from_chief(lambda: final_in(model)):
         stored, recipe = Snapshot.from_arrays(final.arrays), Recipe.from_json(final.state["recipe"])
         trained_size, architecture = final.state["batch_size"], final.state["architecture"]
-        trained_with = final.state["origin"].get("keras_settings", {})
+        origin = final.state["origin"]
         if recipe.has_transform:
             raise ArgumentError(
                 "The run's last fit had a `transform` and export=False, so its folder lacks the transform. Pass "
@@ -100,7 +101,7 @@ def _planned(
         manifest = Manifest.from_bytes(stored[MANIFEST], where)
         recipe, trained_size = manifest.recipe, manifest.batch_size
         architecture = json.loads(stored[KERAS_STATE])["architecture"]
-        trained_with = manifest.origin.get("keras_settings", {})
+        origin = dict(manifest.origin)
 
     # A label under another name is filled and padded as the remembered one was.
     old_labels = [spec for group in recipe.labels.values() for spec in group]
@@ -130,8 +131,9 @@ def _planned(
         columns,
         DataSet("the data", "", function, reading),
         batch_size or trained_size,
-        _settings_for(trained_with, is_own_build),
+        _settings_for(origin.get("keras_settings", {}), is_own_build),
         architecture if isinstance(stored, Snapshot) else None,
+        origin.get("attributes"),
     )
     return stored, task, sets
 

@@ -189,7 +189,15 @@ def fit(
             f"Another node got SIGTERM, so training stopped, and step {outcome.progress.step} is saved. "
             "Start every node again to resume."
         )
-    trained = Trained(build, transform, outcome.recipe, snapshot, settings.batch_size, outcome.keras_settings)
+    trained = Trained(
+        build,
+        transform,
+        outcome.recipe,
+        snapshot,
+        settings.batch_size,
+        outcome.keras_settings,
+        outcome.origin.get("attributes"),
+    )
     return Result(outcome.progress, export_dir, trained, prefixes, team.is_chief)
 
 

@@ -16,7 +16,7 @@ from tensorkiln.runs import Checkpoint, RunFolder
 from tensorkiln.storage import Folder, find_saved_model, is_saved_model, read_saved_model
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
-from tensorkiln.train.messages import Stored
+from tensorkiln.train.messages import Stored, rebuilding_notes
 from tensorkiln.train.resume import Progress
 
 Location = str | os.PathLike[str]
@@ -33,15 +33,20 @@ class Trained:
     snapshot: Snapshot
     batch_size: int | None
     keras_settings: KerasSettings
+    attributes: Mapping[str, Any] | None
+    """What callbacks changed in the model besides its weights."""
 
     @contextlib.contextmanager
     def revived(self) -> Iterator[Any]:
         """Makes the model. Until the block ends, Keras has the global settings that it was trained with."""
         import_tensorflow_quietly()
         from tensorkiln.model.weights import revive
+        from tensorkiln.train.callbacks.attributes import set_attributes
 
         with keras_settings.using(self.keras_settings):
-            yield revive(self.build(), self.recipe, self.snapshot, _REBUILD)
+            model = revive(self.build(), self.recipe, self.snapshot, _REBUILD)
+            set_attributes(model, self.attributes)
+            yield model
 
 
 class Result:
@@ -123,9 +128,7 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
         return read_saved_model(folder), folder.shown
     assert isinstance(model, Result)
     trained = trained_of(model)
-    origin: dict[str, Any] = {"step": model.step}
-    if unusual := keras_settings.unusual(trained.keras_settings):
-        origin["keras_settings"] = unusual
+    origin = {"step": model.step} | rebuilding_notes(trained.keras_settings, trained.attributes)
     with trained.revived() as revived:
         from tensorkiln.model.export import export_files
         from tensorkiln.model.inputs import assembler

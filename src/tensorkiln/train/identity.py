@@ -66,11 +66,11 @@ def code_digest(trainee: Trainee, transform: Any) -> str:
         ready_for(trainee.model, trainee.recipe)
 
 
-def traced_code(wired: WiredModel) -> Any:
+def traced_code(wired: WiredModel, trains: bool = True) -> Any:
     """Traces the model's step and its forward pass, as one worker alone would run them."""
 
     def both(arrays: dict[str, Any]) -> Any:
-        logs = wired.model.train_step(wired.data(arrays))
+        logs = wired.model.train_step(wired.data(arrays)) if trains else None
         # A branch that only scoring takes is part of the export.
         return logs, wired.forward(arrays) if wired.is_callable else None
 

@@ -8,7 +8,7 @@ from tensorkiln.data.reading import Reading
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
-from tensorkiln.train.keras_settings import KerasSettings
+from tensorkiln.train.keras_settings import KerasSettings, unusual
 from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import Columns, Settings
 
@@ -49,6 +49,8 @@ class Evaluation:
     keras_settings: KerasSettings = field(default_factory=dict)
     architecture: Any = None
     """Keras's description of a model that is stored as a snapshot, if there is no `build`."""
+    attributes: Mapping[str, Any] | None = None
+    """What callbacks changed in the model besides its weights."""
 
 
 @dataclass(frozen=True)
@@ -84,3 +86,9 @@ class Outcome:
     """Tells the final weights from any others, as in an export's manifest."""
     architecture: Any = None
     """Keras's description of the model, where no export holds it."""
+
+
+def rebuilding_notes(settings: KerasSettings, attributes: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Returns what an export's origin must hold, beyond the weights, for `build` to make its model again."""
+    notes = {"keras_settings": unusual(settings), "attributes": attributes}
+    return {name: value for name, value in notes.items() if value}

@@ -15,11 +15,12 @@ from tensorkiln.model.layers import finalise
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train import keras_settings
+from tensorkiln.train.callbacks.attributes import set_attributes
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.identity import digest, model_identity
 from tensorkiln.train.loop import Loop, Terminated
-from tensorkiln.train.messages import Evaluation, Outcome, Status, Training
+from tensorkiln.train.messages import Evaluation, Outcome, Status, Training, rebuilding_notes
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.preparation import Prepared, prepare
 from tensorkiln.train.refining import Refinement, refined
@@ -51,7 +52,7 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     callbacks.end_training(progress)
     if not worker.is_chief:
         return Outcome(progress, recipe)
-    origin = _hand_over(worker, settings, prepared, checkpoints)
+    origin = _hand_over(worker, settings, prepared, checkpoints, callbacks.changed_attributes())
     described = None if settings.export else architecture(prepared.trainee.model)
     return Outcome(progress, recipe, False, prepared.keras_settings, origin, described)
 
@@ -64,7 +65,7 @@ def _register(names: Iterable[str]) -> None:
 
 
 def _hand_over(
-    worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints
+    worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints, attributes: Any
 ) -> dict[str, Any]:
     """Sends the driver the final weights and the export. Returns their origin."""
     trainee, progress = prepared.trainee, checkpoints.progress
@@ -83,8 +84,7 @@ def _hand_over(
     checksums = [zlib.crc32(weight.tobytes()) for weight in snapshot.weights]
     identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
     origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
-    if unusual := keras_settings.unusual(prepared.keras_settings):
-        origin["keras_settings"] = unusual
+    origin |= rebuilding_notes(prepared.keras_settings, attributes)
     if worker.node.ask("trained", snapshot, origin if settings.export else None):
         files = export_files(
             trainee.model,
@@ -109,6 +109,7 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])
     revive(model, recipe, snapshot, _PASS_BUILD)
+    set_attributes(model, evaluation.attributes)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
     names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]
     refinement = Refinement(recipe.pictures, next(iter(names), None), recipe.classes)

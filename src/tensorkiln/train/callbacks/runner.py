@@ -12,6 +12,7 @@ from tensorkiln.model.graphs import is_from_keras
 from tensorkiln.model.weights import read, write
 from tensorkiln.runs import Checkpoint
 from tensorkiln.train.callbacks import builtin
+from tensorkiln.train.callbacks.attributes import Attributes
 from tensorkiln.train.callbacks.changes import Compilation, FirstStep, require_same_weights
 from tensorkiln.train.callbacks.metric_view import Totals, metric_totals, showing, showing_running_metrics
 from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
@@ -41,6 +42,9 @@ class Callbacks:
         self._first_step: FirstStep | None = None
         self._validated: Totals | None = None
         self._weights = list(self._model.weights)
+        hooks = [name for name in vars(keras.callbacks.Callback) if name.startswith(("on_", "set_"))]
+        is_watched = not (self._ring.rank or self._model.run_eagerly) and self.runs_users_code(*hooks)
+        self._attributes = Attributes(prepared.trainee) if is_watched else None
         builtin.settle_directions(given, prepared.validation)
         self._model.stop_training = self._model.stop_evaluating = False
         if given:
@@ -121,6 +125,10 @@ class Callbacks:
             self._model.optimizer.finalize_variable_values(self._model.trainable_weights)
         self._compilation = None
         self.call("on_train_end", progress.metrics)
+
+    def changed_attributes(self) -> dict[str, Any] | None:
+        """Returns, in the chief, what `set_attributes` needs to make a new model predict as this one does."""
+        return self._attributes.changes() if self._attributes else None
 
     def call(self, hook: str, *arguments: Any) -> None:
         """Afterwards, all workers have the chief's learning rate, and all stop if any wants to."""

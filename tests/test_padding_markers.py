@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from oracle import QUICK, assert_parity
+from oracle import QUICK, assert_parity, assert_same_weights, seeded
 
 import tensorkiln as tk
 from tensorkiln.data.convert import to_numpy
@@ -29,8 +29,8 @@ IDS = [[1], [], [2, 0, 2, 3], [1, 0]]
 def wired(build, data, validation=None, **given):
     """The model as `fit` wires it, and all of the rows as one batch."""
     model, rows, columns = build(), pa.record_batch(data), Columns(**given)
-    others = [Profile.of(pa.record_batch(validation))] if validation else []
-    recipe = make_recipe(model, Profile.of(rows), columns, build, print, validation=others)
+    profiles = [Profile.of(pa.record_batch(each)) for each in (data, validation) if each]
+    recipe = make_recipe(model, profiles[0], columns, build, print, padded=profiles)
     assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
     arrays = {feature_key(name): tf.constant(to_numpy(rows[name], s)) for name, s in recipe.features.items()}
     return WiredModel(model, recipe, assembler(recipe, columns.transform)), arrays
@@ -320,3 +320,14 @@ def test_an_adapted_vocabulary_holds_no_padding_and_scores_are_those_of_validati
     loss = pytest.approx(np.mean((expected - data["y"]) ** 2), rel=1e-5)
     assert result.metrics["val_loss"] == loss
     assert tk.evaluate(result, data, verbose=False)["loss"] == loss
+
+
+@pytest.mark.usefixtures("warm")
+def test_a_dataset_may_yield_ragged_lists():
+    def dataset(context=None):
+        x = tf.ragged.constant(WORDS), tf.ragged.constant(IDS, "int64")
+        return tf.data.Dataset.from_tensor_slices((x, np.float32([1, 2, 3, 4]))).batch(2)
+
+    result, model = tk.fit(bags, dataset, pad={"_1": ""}, **QUICK), seeded(bags)
+    model.fit(dataset(), shuffle=False, verbose=0)
+    assert_same_weights(result.model, model)

@@ -31,17 +31,16 @@ class DatasetFeed(Feed):
             )
         self._element = dataset.element_spec
         specs = _as_columns(self._element)
-        if not all(
-            isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None for spec in specs.values()
-        ):
+        kinds = tf.TensorSpec | tf.RaggedTensorSpec
+        if not all(isinstance(spec, kinds) and spec.shape.rank is not None for spec in specs.values()):
             raise DataError(
-                f"{name.capitalize()} must yield dense tensors of known rank, not {self._element}."
+                f"{name.capitalize()} must yield dense or ragged tensors of known rank, not {self._element}."
             )
         is_batched = all(spec.shape.rank for spec in specs.values())
         is_batched = is_batched and len({spec.shape[0] for spec in specs.values()}) == 1
         self.fixed_batch = next(iter(specs.values())).shape[0] if is_batched else None
         """If the elements have one length, they could as well be single rows of that length."""
-        self.pads_lists = False
+        self.pads_lists = any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs.values())
         if batch_size or not is_batched:
             total = batch_size or DEFAULT_BATCH_SIZE
             if total < ring.size:

@@ -33,8 +33,9 @@ def make_recipe(
     say: Callable[[str], None],
     image: str | None = None,
     batch_size: int | None = None,
-    validation: Sequence[Profile] = (),
+    padded: Sequence[Profile] | None = None,
 ) -> Recipe:
+    """`padded` are the profiles of all data sets whose lists `fit` pads. By default that is `profile` alone."""
     spares = Spares(model, rebuild, batch_size or DEFAULT_BATCH_SIZE)
     named = names_in(columns.features)
     offered = [name for name in profile.columns if name not in columns.targets or name in named]
@@ -82,7 +83,7 @@ def make_recipe(
     labels, label_form, weight = targets(model, profile, columns)
     recipe = Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
     trials = Trials(model, columns.transform, spares)
-    return without_padding(trials, recipe, made_of, [profile, *validation], say)
+    return without_padding(trials, recipe, made_of, [profile] if padded is None else padded, say)
 
 
 def targets(

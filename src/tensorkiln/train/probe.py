@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.nesting import STRING
+from tensorkiln.model.building import eager_builds
 from tensorkiln.model.graphs import trace
 from tensorkiln.model.layers import all_layers, is_unadapted, watching_adaptables
 from tensorkiln.train.adapt import give_stand_in
@@ -67,7 +68,7 @@ class Spares:
         states = random.getstate(), np.random.get_state()
         try:
             spare = self._rebuild()
-            with watching_adaptables(adapted), warnings.catch_warnings(action="ignore"):
+            with watching_adaptables(adapted), eager_builds(), warnings.catch_warnings(action="ignore"):
                 yield spare
         finally:
             random.setstate(states[0])

@@ -107,6 +107,14 @@ def test_no_state_changes():
     assert [state.numpy().tolist() for state in memory.states] == [[[0, 0]] * 8] * 2
 
 
+def test_a_model_that_runs_eagerly_and_has_nothing_to_adapt_is_not_called():
+    seen = []
+    model = keras.Sequential([keras.Input((3,)), layers.Lambda(lambda x: seen.append(x) or x, (3,))])
+    model.compile(run_eagerly=True)
+    adapted(model)
+    assert seen == []
+
+
 class Keeps(layers.Layer):
     def build(self, shape):
         self.noise = tf.random.normal(shape[1:])

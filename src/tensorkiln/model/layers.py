@@ -47,7 +47,7 @@ def is_unadapted(layer: Any) -> bool:
             return False
         weights = layer.get_weights()
         return not weights or bool((weights[0] == 0).all() and (weights[1] == 1).all())
-    return isinstance(layer, LOOKUPS) and not len(layer.get_vocabulary(include_special_tokens=False))
+    return isinstance(layer, LOOKUPS) and layer.vocabulary_size() == len(special_tokens(layer))
 
 
 def tables_of(model: Any, in_order_of_use: Sequence[Any]) -> list[dict[str, Any]]:
@@ -67,8 +67,7 @@ def table_of(layer: Any) -> dict[str, Any]:
     if isinstance(layer, keras.layers.Discretization):
         return {"layer": layer.name, "boundaries": [float(edge) for edge in layer.bin_boundaries]}
     tokens = [token.item() if isinstance(token, np.generic) else token for token in layer.get_vocabulary()]
-    special = len(tokens) - len(layer.get_vocabulary(include_special_tokens=False))
-    table = {"layer": layer.name, "tokens": tokens, "special": special}
+    table = {"layer": layer.name, "tokens": tokens, "special": len(special_tokens(layer))}
     if layer.get_config()["output_mode"] == "tf_idf":
         store: dict[str, Any] = {}
         layer.save_own_variables(store)
@@ -78,8 +77,10 @@ def table_of(layer: Any) -> dict[str, Any]:
 
 def special_tokens(layer: Any) -> list[Any]:
     """The mask and out-of-vocabulary tokens at the start of a lookup's vocabulary."""
-    tokens = layer.get_vocabulary()
-    return tokens[: len(tokens) - len(layer.get_vocabulary(include_special_tokens=False))]
+    config = layer.get_config()  # a TextVectorization's has none of these keys
+    mask, unknown = config.get("mask_token", ""), config.get("oov_token", "[UNK]")
+    has_mask = mask is not None and config["output_mode"] == "int"
+    return [mask] * has_mask + [unknown] * config.get("num_oov_indices", 1)
 
 
 def set_table(layer: Any, table: Mapping[str, Any]) -> None:

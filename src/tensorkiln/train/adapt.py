@@ -72,6 +72,9 @@ class Adapter:
 
     def adapt(self, finish: Finish) -> None:
         """Layers in series take a pass over the rows each."""
+        members = all_layers(self._model)
+        if self._model.run_eagerly and all(each.built and not is_unadapted(each) for each in members):
+            return  # Keras would never trace it, and its Python may keep what it is called on
         while ready := self._ready():
             layers = [use.layer for use in ready]
             declared = getattr(self._model, "inputs", None) or ()

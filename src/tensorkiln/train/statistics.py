@@ -92,9 +92,17 @@ class TokenCounts:
         self._rows_with: Counter[Any] = Counter()
         self._rows = 0
 
-    def add(self, tokens: np.ndarray, owners: np.ndarray, rows: int) -> None:
+    def add(self, values: np.ndarray, is_padding: np.ndarray | None = None) -> None:
+        owners = np.repeat(np.arange(len(values)), values[:1].size)
+        self.add_tokens(values.reshape(-1), owners, len(values), is_padding)
+
+    def add_tokens(
+        self, tokens: np.ndarray, owners: np.ndarray, rows: int, is_padding: np.ndarray | None
+    ) -> None:
         """`owners` is each token's row."""
         self._rows += rows
+        if is_padding is not None:
+            tokens, owners = tokens[~is_padding.reshape(-1)], owners[~is_padding.reshape(-1)]
         if not len(tokens):
             return
         array = pa.array(tokens)

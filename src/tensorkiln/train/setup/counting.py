@@ -227,26 +227,15 @@ def _add(layer: Any, tally: Any, tensor: Any, mask: Any) -> None:
     if isinstance(layer, keras.layers.TextVectorization):
         tensor, mask = _tokenised(layer, tensor, mask), None
     values, is_padding = _flat(tensor).numpy(), None if mask is None else mask.numpy()
-    if not isinstance(tally, TokenCounts):
+    if isinstance(layer, keras.layers.IntegerLookup):
+        values = values.astype(np.int64)
+    if isinstance(tensor, tf.Tensor) or not isinstance(tally, TokenCounts):
         tally.add(values, is_padding)
-        return
-    owners, rows = _owners(tensor)
-    tokens = values.reshape(-1)
-    if is_padding is not None:
-        tokens, owners = tokens[~is_padding.reshape(-1)], owners[~is_padding.reshape(-1)]
-    tally.add(
-        tokens.astype(np.int64) if isinstance(layer, keras.layers.IntegerLookup) else tokens, owners, rows
-    )
-
-
-def _owners(tensor: Any) -> tuple[np.ndarray, int]:
-    """Each value's row, and the number of rows."""
-    if isinstance(tensor, tf.SparseTensor):
-        return tensor.indices.numpy()[:, 0], int(tensor.dense_shape[0])
-    if isinstance(tensor, tf.RaggedTensor):
+    elif isinstance(tensor, tf.SparseTensor):
+        tally.add_tokens(values, tensor.indices.numpy()[:, 0], int(tensor.dense_shape[0]), is_padding)
+    else:
         flat = tensor.merge_dims(1, -1) if tensor.shape.rank > 2 else tensor
-        return flat.value_rowids().numpy(), int(flat.nrows())
-    return np.repeat(np.arange(len(tensor)), tensor.shape[1:].num_elements()), len(tensor)
+        tally.add_tokens(values.reshape(-1), flat.value_rowids().numpy(), int(flat.nrows()), is_padding)
 
 
 def _tokenised(layer: Any, texts: Any, mask: Any) -> Any:

@@ -41,7 +41,7 @@ def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> li
     if trainee.is_callable:
         adapter.adapt(warm.finish if warm else finish_afresh)
     refuse_unadapted(model, adapter.adapted)
-    uses = _uses(trainee, adapter.signature)
+    uses = _uses(trainee, adapter.signature) if warm or not model.run_eagerly else LookupUses()
     if warm:
         warm.make_room(uses)
     uses.require_room()

@@ -43,11 +43,11 @@ def sizes(monkeypatch):
     return seen
 
 
-def exported(model, folder, **columns):
+def exported(model, folder, batch_size=None, **columns):
     """As `fit` exports, but with no training."""
     profile = Profile.of(pa.record_batch({name: pa.array(list(values)) for name, values in columns.items()}))
     recipe = make_recipe(model, profile, Columns(None, None, None, {}, {}, None), lambda: model, print)
-    write_files(export_files(model, recipe, assembler(recipe, None), [], None, {}), folder)
+    write_files(export_files(model, recipe, assembler(recipe, None), [], batch_size, {}), folder)
     return folder
 
 
@@ -178,3 +178,13 @@ def test_an_export_with_no_recorded_verdict_scores_as_it_did_and_is_batched(size
     answers = served(export, *(each if name == "masked" else {"items": each["items"]} for each in requests))
     np.testing.assert_allclose([a["score"][0, 0] for a in answers], [r["score"] for r in single], atol=1e-6)
     assert sizes == [len(single)] != [1]
+
+
+@pytest.mark.parametrize("rows", [lambda x: 4, lambda x: x.shape[0] * 1], ids=["written", "computed"])
+def test_a_model_that_needs_a_batch_size_which_it_does_not_declare_scores_any_rows(tmp_path, rows):
+    class Summing(keras.Model):
+        def call(self, x):
+            return ops.sum(ops.reshape(x, (rows(x), 6)), axis=1)
+
+    exported(Summing(), tmp_path, batch_size=4, x=NUMBERS.tolist())
+    np.testing.assert_allclose(tk.predict(tmp_path, {"x": NUMBERS})["prediction"], NUMBERS.sum((1, 2)), 1e-5)

@@ -168,3 +168,36 @@ def test_a_resumed_run_keeps_its_length_on_shorter_lists(tmp_path):
     tk.fit(averaging, HELD_OUT, model_dir=tmp_path, **GIVEN, **QUICK)
     result = tk.fit(averaging, lists(1, 2, 3), model_dir=tmp_path, epochs=2, resume=True, **GIVEN, **QUICK)
     assert (result.step, lengths_of(result)) == (3, {"feature:items": (6,)})
+
+
+def of_texts(*last, loss="mse"):
+    words, vectors = layers.TextVectorization(vocabulary=list("abc")), layers.Embedding(5, 1, "he_normal")
+    model = keras.Sequential([keras.Input((), dtype="string", name="text"), words, vectors, *last])
+    model.compile("sgd", loss)
+    return model
+
+
+def test_texts_that_are_not_masked_are_validated_as_they_are_scored():
+    rows = {"text": ["a", "b c a b", "c a", "b", "a a a"], "y": [0.0, 1, 2, 1, 0]}
+    given = {"label": "y", "validation": rows, "batch_size": 3, "workers": 2}
+    result = tk.fit(lambda: of_texts(layers.GlobalAveragePooling1D()), rows, **given, **QUICK)
+    assert result.metrics["val_loss"] == error(tk.predict(result, rows, batch_size=1)["prediction"], rows)
+
+
+def test_labels_stay_as_long_as_the_texts_that_the_model_pads_by_itself():
+    rows = {"text": ["a", "b c", "c a b a", "b"], "y": [[1.0], [0, 1], [1, 1, 0, 0], [0]]}
+    given = {"label": "y", "pad": {"y": 0}, "batch_size": 2, "shuffle": False}
+    result = tk.fit(of_texts, rows, **given, **QUICK)
+    assert (result.step, lengths_of(result)) == (2, {})
+
+
+def test_a_loss_that_compares_rows_keeps_its_batch_whole():
+    def build():
+        model = averaging()
+        model.compile("sgd", {"score": lambda y, score: ops.square(score - ops.flip(score, 0))})
+        return model
+
+    held_out = lists(2, 5, 1, 3)
+    result = tk.fit(build, lists(*[3] * 4), validation=held_out, **GIVEN, **QUICK)
+    scores = alone(result.model, held_out, 5)
+    assert result.metrics["val_loss"] == pytest.approx(np.mean((scores - scores[::-1]) ** 2), rel=1e-5)

@@ -123,7 +123,7 @@ class TFModel(
         rows = dataset.select(
             [functions.col(quoted(name)).alias(f" {tensor}") for name, tensor in inputs.items()]
         )
-        scored = score_frame(dataclasses.replace(scorer, inputs=specs), files, rows)
+        scored = score_frame(dataclasses.replace(scorer, inputs=specs).judged(), files, rows)
         columns = {
             name: functions.col(quoted(field.name))
             for name, field in zip(scorer.outputs, scorer.schema, strict=True)

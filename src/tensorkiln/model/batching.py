@@ -15,7 +15,7 @@ class Batching:
     """What the analysis has shown about a signature, by the names of its inputs and outputs."""
 
     mixing: str | None
-    """Why a row's result may depend on other rows. None if it cannot."""
+    """The operation through which a row's result may depend on other rows. None if it cannot."""
     padded: Mapping[str, str] = field(default_factory=dict)
     """The inputs whose padding may change a result, each with the reason."""
     follows: Mapping[str, Followed] = field(default_factory=dict)
@@ -67,5 +67,8 @@ def judge_stored(
             node.ClearField("attr")
             node.attr["dtype"].type = tensor.dtype.as_datatype_enum
             node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(defaults[name], tensor.dtype))
-    verdict = judge_graph(definition, fed, {name: each.name for name, each in outputs.items()}, open_pads)
+    try:
+        verdict = judge_graph(definition, fed, {name: each.name for name, each in outputs.items()}, open_pads)
+    except Exception as error:  # another's graph may hold anything, and can still be scored row by row
+        return Batching(f"a graph that the analysis cannot read ({error!r:.200})")
     return Batching(verdict.mixing, verdict.padded, verdict.follows, verdict.paired)

@@ -17,7 +17,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.model.analysis.verdict import judge_function
 from tensorkiln.model.batching import Batching
 from tensorkiln.model.graphs import all_nodes, tensor_spec
-from tensorkiln.model.inputs import Assemble, declared_inputs, packed
+from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.loader import write_files
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, SIGNATURE, Manifest, Output, identifiers
@@ -28,13 +28,17 @@ from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.trained_shapes import (
     Score,
     at_lengths,
+    declared_size,
     follows_by_shapes,
     in_batches_of,
     stateful_layers,
+    takes_rows,
     without_carried_state,
 )
 from tensorkiln.model.weights import read, weight_names
 from tensorkiln.storage import Folder
+
+_KERAS_BATCH_SIZE = 32
 
 
 def export_files(
@@ -76,7 +80,7 @@ def export_files(
         return proceed()
 
     with watching_adaptables(note), without_carried_state(model):
-        fitted, batching = _fitted(score, model, recipe)
+        fitted, batching = _fitted(score, model, recipe, batch_size)
         taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
         signature = tf.function(serve, autograph=False).get_concrete_function(**taken)
     if any("PyFunc" in node.op for node in all_nodes(signature)):
@@ -134,29 +138,15 @@ def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, As
     return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
 
 
-def _fitted(score: Score, model: Any, recipe: Recipe) -> tuple[Score, Batching]:
+def _fitted(score: Score, model: Any, recipe: Recipe, batch_size: int | None) -> tuple[Score, Batching]:
     """Makes `score` take any rows, with lists of any length, and finds which rows may share a call."""
     arguments = identifiers(recipe.features)
-    # Images are decoded one by one before `score`, which takes their pixels.
-    given = recipe.given | {name: recipe.features[name] for name in recipe.pictures}
-    columns = {arguments[name]: spec for name, spec in given.items()}
+    # Not `recipe.given`: decoding images, and padding a list to its input's length, go row by row.
+    columns = {arguments[name]: spec for name, spec in recipe.features.items()}
     specs = {name: tensor_spec(spec, name) for name, spec in columns.items()}
     pads = {name: spec.padding for name, spec in columns.items() if spec.varies}
     exact = {arguments[name] for name in recipe.exact}
-    declared = {tensor.shape[0] for tensor in (declared_inputs(model) or {}).values()}
-    size = next(filter(None, declared), None)
-    try:
-        verdict = judge_function(score, specs, pads)
-    except (TypeError, ValueError):  # such as arithmetic on a batch size that is not known
-        if not size:
-            raise
-        verdict = None
-    if size and (verdict is None or verdict.mixing):
-        score, reason = in_batches_of(score, size), f"the model takes only batches of {size}"
-        batching = Batching(None, dict.fromkeys(pads, reason))
-    else:
-        assert verdict
-        batching = Batching(verdict.mixing, verdict.padded, verdict.follows, verdict.paired)
+    score, batching = _for_any_rows(score, specs, pads, declared_size(model), batch_size)
     padded = {name: reason for name, reason in batching.padded.items() if name not in exact}
     fixed = {arguments[name]: recipe.lengths.get(feature_key(name)) for name in recipe.features}
     # A length that only the loss needed would cost time here, and change nothing.
@@ -168,6 +158,27 @@ def _fitted(score: Score, model: Any, recipe: Recipe) -> tuple[Score, Batching]:
     }
     fitted = at_lengths(score, lengths, fillers, follows) if lengths else score
     return fitted, dataclasses.replace(batching, padded=padded, follows=follows, lengths=lengths)
+
+
+def _for_any_rows(
+    score: Score, specs: Mapping[str, Any], pads: Mapping[str, Any], declared: int | None, trained: int | None
+) -> tuple[Score, Batching]:
+    """Wraps a model that needs its batch size, be it `declared` by its inputs or just the one it was `trained` with."""
+    size = declared or trained or _KERAS_BATCH_SIZE
+    try:
+        verdict = judge_function(score, specs, pads)
+    except (TypeError, ValueError):  # such as arithmetic on a number of rows that is not known
+        if not takes_rows(score, specs, size):
+            raise
+    else:
+        # `predict` gives single rows to a model that may mix them.
+        if (
+            not verdict.mixing
+            or (not declared and takes_rows(score, specs, 1))
+            or not takes_rows(score, specs, size)
+        ):
+            return score, Batching(verdict.mixing, verdict.padded, verdict.follows, verdict.paired)
+    return in_batches_of(score, size), Batching(None, dict.fromkeys(pads, f"a batch size of {size}"))
 
 
 def _resources(holders: list[Any], signature: Any) -> list[Any]:

@@ -155,7 +155,7 @@ class Scorer:
         if batching.mixing and self.batch_size != 1:
             warnings.warn(
                 f"The model {self.where} is called row by row, which is slow, because a row's result may depend "
-                f"on other rows: {batching.mixing}.",
+                f"on other rows, through {batching.mixing}.",
                 stacklevel=4,
             )
         return dataclasses.replace(self, batching=batching)

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tensorkiln.data.convert import Shape
 from tensorkiln.model.graphs import trace
+from tensorkiln.model.inputs import declared_inputs
 from tensorkiln.model.layers import all_layers
 from tensorkiln.model.lists import Axis, Followed
 
@@ -76,6 +77,21 @@ def follows_by_shapes(
                 if sized[output].shape[place + 1] == size:
                     follows[output][place].append((name, level))
     return {name: tuple(map(tuple, levels)) for name, levels in follows.items()}
+
+
+def declared_size(model: Any) -> int | None:
+    """The batch size that the model's inputs fix."""
+    return next((each.shape[0] for each in (declared_inputs(model) or {}).values() if each.shape[0]), None)
+
+
+def takes_rows(score: Score, specs: Mapping[str, Any], count: int) -> bool:
+    """Whether shape inference lets a batch of `count` rows give as many results."""
+    sized = {name: tf.TensorSpec([count, *spec.shape[1:]], spec.dtype) for name, spec in specs.items()}
+    try:
+        results = trace(score, sized).structured_outputs
+    except (TypeError, ValueError):
+        return False
+    return all(each.shape[0] in (count, None) for each in results.values())
 
 
 def in_batches_of(score: Score, size: int) -> Score:

@@ -133,7 +133,12 @@ def _ready_model(folder: Folder) -> LoadedModel:
             _ = signature.parsed
         if reason := _mixing(signature):
             unit = "row" if signature.manifest else "request"
-            _log.warning("Each %s for signature %r gets a call of its own: %s.", unit, signature.name, reason)
+            _log.warning(
+                "Each %s for signature %r gets a call of its own, because %s may mix rows.",
+                unit,
+                signature.name,
+                reason,
+            )
     return model
 
 

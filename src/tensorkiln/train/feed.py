@@ -67,6 +67,7 @@ class Feed(abc.ABC):
         self.specs: Mapping[str, ColumnSpec] = {}
         self.lengths: Mapping[str, Shape] = {}
         self._apart: Sequence[str] = ()
+        self._singly = False
         self._stand_in: Rows = {}
 
     def convert_by(self, specs: Mapping[str, ColumnSpec]) -> None:
@@ -81,12 +82,12 @@ class Feed(abc.ABC):
         except DataError as error:
             raise DataError(f"In {self.name}: {error}") from None
 
-    def pad_to(self, lengths: Mapping[str, Shape], apart: Sequence[str] = ()) -> None:
+    def pad_to(self, lengths: Mapping[str, Shape], apart: Sequence[str] = (), singly: bool = False) -> None:
         """From now on these arrays have at least these row shapes.
 
-        Rows that still differ in the shape of an array in `apart` get separate steps.
+        Rows that still differ in the shape of an array in `apart` get separate steps. With `singly`, every row does.
         """
-        self.lengths, self._apart = lengths, apart
+        self.lengths, self._apart, self._singly = lengths, apart, singly
 
     def whole_profile(self) -> Profile:
         """With the lengths of every row's lists. Every worker calls this."""
@@ -102,7 +103,7 @@ class Feed(abc.ABC):
 
     def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> Piece:
         """`sizes` are this worker's row counts by step, and `totals` all workers'."""
-        if self._apart:
+        if self._apart or self._singly:
             rows, sizes, totals, leads = self._separated(rows, sizes, totals, leads)
         varying = {key: spec for key, spec in self.specs.items() if spec.varies}
         widths = {key: self._widths(rows or self._stand_in, key, sizes) for key in varying}
@@ -145,6 +146,8 @@ class Feed(abc.ABC):
         own: dict[tuple[int, ...], list[int]] = {}
         if rows:
             shapes = [self._widths(rows, key, np.ones_like(steps)) for key in self._apart]
+            if self._singly:
+                shapes = [np.full_like(steps, self.ring.rank), np.arange(len(steps))]
             for number, group in enumerate(np.column_stack([steps, *shapes]).tolist()):
                 own.setdefault(tuple(group), []).append(number)
         everyone = self.ring.gather({group: len(numbers) for group, numbers in own.items()})

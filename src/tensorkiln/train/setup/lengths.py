@@ -6,6 +6,7 @@ never pads it, it gets none, and rows are evaluated at their own lengths, as `pr
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -13,9 +14,10 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.data.convert import ColumnSpec, Shape
-from tensorkiln.data.nesting import listed
+from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.data.profile import Profile
 from tensorkiln.errors import DataError
+from tensorkiln.model.analysis.values import Kind
 from tensorkiln.model.analysis.verdict import judge_function
 from tensorkiln.model.graphs import tensor_spec
 from tensorkiln.model.recipe import Recipe, feature_key, label_key
@@ -24,7 +26,20 @@ from tensorkiln.train.feed import Feed
 from tensorkiln.train.wired import WiredModel
 
 Lengths = dict[str, Shape]
+_TRAINING = "loss in training"
 _WIDTHS = (*range(1, 17), 32, 64, 128, 256)
+
+
+@dataclass(frozen=True)
+class _Findings:
+    padded: Mapping[str, str] = field(default_factory=dict)
+    """The arrays whose padding may change the model's outputs or its loss, each with the operation that lets it."""
+    may_compare_rows: bool = False
+    """If so, a batch stays whole: the rows may need each other."""
+    reads_own_padding: bool = False
+    """Whether the model pads to its batch's longest row by itself, as TextVectorization does, and masks nothing."""
+    sets_own_lengths: bool = False
+    """Whether an output is as long as the model's own padding, so that its labels must not be longer."""
 
 
 def fix_lengths(
@@ -39,39 +54,35 @@ def fix_lengths(
     `stored` are those of the run that is resumed. They grow only if the data now has longer lists.
     """
     specs = _open_specs(wired.recipe)
-    lengths: Lengths = {
-        key: _widest(spec, [stored[key]])
-        for key, spec in specs.items()
-        if len(stored.get(key, ())) == len(spec.shape)
-    }
-    feeds = [each for each in (feed, *validation) if each.pads_lists]
-    if not lengths and not any(_varying(specs, each.profile) for each in feeds):
-        return
-    unproven = feed.ring.gather(_unproven(wired))[0]
-    if unproven and feed.is_endless and feed.pads_lists and unproven.keys() & _varying(specs, feed.profile):
+    is_asked = _padded_by(feed, specs) or any(_may_pad(wired.recipe, each) for each in validation)
+    found = _findings(wired, feed) if is_asked else _Findings()
+    wanted = [key for key in _padded_by(feed, specs) if key in found.padded]
+    if found.sets_own_lengths:
+        wanted = [key for key in wanted if key in map(feature_key, wired.recipe.features)]
+    if wanted and feed.is_endless:
         raise DataError(
-            f"{_finding(specs, unproven)} So every step needs one length, but {feed.name} repeats for ever, and its "
+            f"{_shown(specs, found)} So every step needs one length, but {feed.name} repeats for ever, and its "
             "longest list cannot be found. Drop .repeat(), give the input a fixed length and pass `pad`, or mask "
             "the padding, e.g. with Embedding(mask_zero=True)."
         )
-    if lengths or (unproven and feed.pads_lists):
-        profiles = [each.whole_profile() for each in feeds if not each.is_endless]
+    kept = {key: stored[key] for key, spec in specs.items() if len(stored.get(key, ())) == len(spec.shape)}
+    lengths: Lengths = {}
+    if wanted or kept:
+        feeds = [each for each in (feed, *validation) if each.pads_lists and not each.is_endless]
+        profiles = [each.whole_profile() for each in feeds]
         longest = {key: _widest(spec, [_longest(spec, p) for p in profiles]) for key, spec in specs.items()}
-        varying = _varying(specs, profiles[0]) if feed.pads_lists and not feed.is_endless else []
-        chosen = _in_step([key for key in varying if key in unproven], {key: longest[key] for key in varying})
-        lengths = {
-            key: _widest(spec, [longest[key], lengths.get(key, longest[key])])
-            for key, spec in specs.items()
-            if key in chosen or key in lengths
-        }
+        varying = _varying(specs, profiles[0]) if wanted else []
+        chosen = _in_step([key for key in varying if key in wanted], {key: longest[key] for key in varying})
+        for key in (key for key in specs if key in chosen or key in kept):
+            lengths[key] = _widest(specs[key], [longest[key], kept.get(key, longest[key])])
     wired.recipe = dataclasses.replace(wired.recipe, lengths=lengths)
     feed.pad_to(lengths)
     for each in validation:
-        _keep_apart(wired, each, unproven)
-    if lengths and unproven:
+        _keep_apart(wired, each, found)
+    if lengths and found.padded:
         shown = {specs[key].column: _open_sizes(specs[key], shape) for key, shape in lengths.items()}
         sizes = ", ".join(f"{name!r} to {' x '.join(map(str, shape))}" for name, shape in shown.items())
-        say(f"{_finding(specs, unproven)} So every step pads {sizes}.")
+        say(f"{_shown(specs, found)} So every step pads {sizes}.")
 
 
 def apply_lengths(wired: WiredModel, feed: Feed, trained: Recipe) -> None:
@@ -88,41 +99,59 @@ def apply_lengths(wired: WiredModel, feed: Feed, trained: Recipe) -> None:
     if "weight" in specs and "weight" not in lengths and (shape := next(filter(None, labels), None)):
         lengths["weight"] = _widest(specs["weight"], [(*shape, 1)[: len(specs["weight"].shape)]])
     wired.recipe = dataclasses.replace(wired.recipe, lengths=lengths)
-    may_differ = feed.pads_lists and _varying(specs, feed.profile)
-    _keep_apart(wired, feed, feed.ring.gather(_unproven(wired))[0] if may_differ else {})
+    _keep_apart(wired, feed, _findings(wired, feed) if _may_pad(wired.recipe, feed) else _Findings())
 
 
-def _keep_apart(wired: WiredModel, feed: Feed, unproven: Mapping[str, str]) -> None:
-    """Has the feed pad no `unproven` list beyond its fixed length for the sake of another row."""
+def _keep_apart(wired: WiredModel, feed: Feed, found: _Findings) -> None:
+    """Has the feed separate the rows that would be padded for each other's sake, where the model may read that."""
     specs, lengths = _open_specs(wired.recipe), dict(wired.recipe.lengths)
-    apart = [key for key in _varying(specs, feed.profile) if key in unproven and feed.pads_lists]
+    if found.may_compare_rows:
+        feed.pad_to(lengths)
+        return
+    apart = [key for key in _padded_by(feed, specs) if key in found.padded]
     if set(apart) - lengths.keys():
         width = feed.ring.gather(_least_width(wired, feed.sample()))[0]
         lengths = {key: tuple(size or width for size in spec.shape) for key, spec in specs.items()} | lengths
-    feed.pad_to(lengths, apart)
+    feed.pad_to(lengths, apart, singly=found.reads_own_padding)
 
 
-def _unproven(wired: WiredModel) -> dict[str, str]:
-    """The arrays whose padding may change the model's outputs or its loss, each with the reason."""
+def _findings(wired: WiredModel, feed: Feed) -> _Findings:
+    """The chief's, so that the workers agree."""
+    return _Findings(*feed.ring.from_chief(dataclasses.astuple(_judged(wired))))
+
+
+def _judged(wired: WiredModel) -> _Findings:
     model, asked = wired.model, _open_specs(wired.recipe)
-    if has_own_train_step(model) or not wired.is_callable:
-        return dict.fromkeys(asked, "it has its own train_step")
+
+    def outputs(arrays: dict[str, Any]) -> dict[str, Any]:
+        flat = tf.nest.flatten(wired.forward(arrays), expand_composites=True)
+        return {f"output {number}": each for number, each in enumerate(flat) if each is not None}
 
     def results(arrays: dict[str, Any]) -> dict[str, Any]:
         x, y, weight = keras.utils.unpack_x_y_sample_weight(wired.data(arrays))
-        loss = model.compute_loss(x, y, model(x, training=True), weight)
-        outputs = tf.nest.flatten(wired.forward(arrays), expand_composites=True)
-        return {"loss": loss} | {f"output {n}": each for n, each in enumerate(outputs) if each is not None}
+        losses = {
+            name: model.compute_loss(x, y, model(x, training=training), weight)
+            for name, training in ((_TRAINING, True), ("loss", False))
+            if not has_own_train_step(model)
+        }
+        return losses | outputs(arrays)
 
     specs = {key: tensor_spec(spec) for key, spec in wired.recipe.specs.items()}
     pads = {key: spec.padding for key, spec in wired.recipe.specs.items() if spec.varies}
     try:
-        padded = judge_function(results, specs, pads).padded
-    except Exception:
-        if not model.run_eagerly:
-            raise
-        return dict.fromkeys(asked, "it runs only eagerly")
-    return {key: padded[key] for key in asked if key in padded}
+        verdict = judge_function(results, specs, pads)
+    except Exception:  # it may have no `call`, run only eagerly, or need its batch size
+        return _Findings(dict.fromkeys(asked, "a computation that cannot be traced"), may_compare_rows=True)
+    is_own = has_own_train_step(model)
+    padded = dict.fromkeys(asked, "its own train_step") if is_own else verdict.padded
+    tested = [value for name, value in verdict.values.items() if name != _TRAINING]
+    has_own_test = getattr(model.test_step, "__func__", None) is not keras.Model.test_step
+    return _Findings(
+        {key: padded[key] for key in asked if key in padded},
+        may_compare_rows=is_own or has_own_test or any(value.kind is Kind.MIXED for value in tested),
+        reads_own_padding=any(value.mixing for value in tested),
+        sets_own_lengths=any(value.is_local for value in tested),
+    )
 
 
 def _least_width(wired: WiredModel, sample: Mapping[str, np.ndarray]) -> int:
@@ -161,6 +190,16 @@ def _open_specs(recipe: Recipe) -> dict[str, ColumnSpec]:
     return {key: spec for key, spec in recipe.specs.items() if spec.varies and key not in exact}
 
 
+def _may_pad(recipe: Recipe, feed: Feed) -> bool:
+    """Whether the feed pads lists, or the model may pad what it makes of texts."""
+    has_text = any(spec.dtype == STRING for spec in recipe.features.values())
+    return has_text or bool(_padded_by(feed, _open_specs(recipe)))
+
+
+def _padded_by(feed: Feed, specs: Mapping[str, ColumnSpec]) -> list[str]:
+    return _varying(specs, feed.profile) if feed.pads_lists else []
+
+
 def _varying(specs: Mapping[str, ColumnSpec], profile: Profile) -> list[str]:
     """The arrays whose lists may differ in length. A null may be a list of no items."""
     columns = {key: profile.columns[spec.column] for key, spec in specs.items()}
@@ -180,6 +219,6 @@ def _open_sizes(spec: ColumnSpec, shape: Shape) -> list[int | None]:
     return [size for size, stated in zip(shape, spec.shape, strict=True) if stated is None]
 
 
-def _finding(specs: Mapping[str, ColumnSpec], unproven: Mapping[str, str]) -> str:
-    columns = listed(dict.fromkeys(specs[key].column for key in unproven))
-    return f"The padding of {columns} may change what the model computes: {next(iter(unproven.values()))}."
+def _shown(specs: Mapping[str, ColumnSpec], found: _Findings) -> str:
+    columns = listed(dict.fromkeys(specs[key].column for key in found.padded))
+    return f"The padding of {columns} may change what the model computes, through {next(iter(found.padded.values()))}."

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from saved_models import save, save_v1, spec, v1
+from saved_models import of_examples, save, save_v1, spec, v1
 
 import tensorkiln as tk
 from tensorkiln.data.profile import Profile
@@ -69,7 +69,7 @@ def of_texts(masks, *last):
     return keras.Sequential([keras.Input((), dtype="string", name="t"), words, vectors, *last])
 
 
-@pytest.mark.parametrize("masks", [False])
+@pytest.mark.parametrize("masks", [False, True])
 def test_texts_share_a_call_only_if_their_padding_is_masked(tmp_path, sizes, masks):
     model = of_texts(masks, layers.GlobalAveragePooling1D(), layers.Dense(1))
     expected = [model(tf.constant([text]))[0, 0] for text in TEXTS]
@@ -159,7 +159,7 @@ def test_a_model_with_a_fixed_batch_size_scores_any_rows(tmp_path, layer):
     assert ("keeps no state" in (export_note(model) or "")) == is_stateful
 
 
-@pytest.mark.parametrize("name", ["unmasked"])
+@pytest.mark.parametrize("name", ["masked", "unmasked"])
 def test_an_export_with_no_recorded_verdict_scores_as_it_did_and_is_batched(sizes, name):
     """The scores are those that `predict` gave in the release that wrote the exports."""
     export = FIXTURES / f"export-v1-{name}"
@@ -188,3 +188,15 @@ def test_a_model_that_needs_a_batch_size_which_it_does_not_declare_scores_any_ro
 
     exported(Summing(), tmp_path, batch_size=4, x=NUMBERS.tolist())
     np.testing.assert_allclose(tk.predict(tmp_path, {"x": NUMBERS})["prediction"], NUMBERS.sum((1, 2)), 1e-5)
+
+
+def test_an_export_of_images_with_no_recorded_verdict_is_batched():
+    signature = Versions(Folder(FIXTURES / "export-v2")).newest.model.signature(None)
+    assert signature.batching(dict.fromkeys(signature.inputs, 1), signature.outputs).mixing is None
+
+
+@pytest.mark.parametrize("signature", ["serving_default", "regression", "predict"])
+def test_examples_share_a_call(tmp_path, sizes, signature):
+    houses = pa.table({"size": [10, 20, 30], "rooms": [2, None, 4], "tags": [["a", "bc"], [], None]})
+    tk.predict(of_examples(tmp_path / "model"), houses, signature=signature)
+    assert sizes == [3]

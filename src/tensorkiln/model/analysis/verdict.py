@@ -1,7 +1,7 @@
 """Answers, for a function or a stored graph, whether rows may share a call and whether they may be padded."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,8 @@ class Verdict:
     """For each axis of each output's rows, the lists whose length it takes."""
     paired: tuple[tuple[Level, ...], ...] = ()
     """Lists that meet item by item. Their padding is ignored only in rows where they are equally long."""
+    values: Mapping[str, Value] = field(default_factory=dict)
+    """What is known of each output."""
 
 
 def judge_function(
@@ -109,7 +111,9 @@ def _verdict(scope: Scope, inputs: Mapping[str, Value], outputs: Mapping[str, st
     }
     follows = {name: tuple(map(_levels, (value.axes or ())[1:])) for name, value in values.items()}
     groups = {_levels((each,)) for value in inputs.values() for each in lengths_in(value.axes)}
-    return Verdict(next(iter(reasons), None), padded, follows, tuple(sorted(g for g in groups if len(g) > 1)))
+    return Verdict(
+        next(iter(reasons), None), padded, follows, tuple(sorted(g for g in groups if len(g) > 1)), values
+    )
 
 
 def _levels(axis: Axis) -> tuple[Level, ...]:

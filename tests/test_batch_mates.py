@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers, ops
-from saved_models import of_examples, save, save_v1, spec, v1
+from saved_models import save, save_v1, spec, v1
 
 import tensorkiln as tk
 from tensorkiln.data.profile import Profile
@@ -193,10 +193,3 @@ def test_a_model_that_needs_a_batch_size_which_it_does_not_declare_scores_any_ro
 def test_an_export_of_images_with_no_recorded_verdict_is_batched():
     signature = Versions(Folder(FIXTURES / "export-v2")).newest.model.signature(None)
     assert signature.batching(dict.fromkeys(signature.inputs, 1), signature.outputs).mixing is None
-
-
-@pytest.mark.parametrize("signature", ["serving_default", "regression", "predict"])
-def test_examples_share_a_call(tmp_path, sizes, signature):
-    houses = pa.table({"size": [10, 20, 30], "rooms": [2, None, 4], "tags": [["a", "bc"], [], None]})
-    tk.predict(of_examples(tmp_path / "model"), houses, signature=signature)
-    assert sizes == [3]

@@ -201,3 +201,19 @@ def test_a_loss_that_compares_rows_keeps_its_batch_whole():
     result = tk.fit(build, lists(*[3] * 4), validation=held_out, **GIVEN, **QUICK)
     scores = alone(result.model, held_out, 5)
     assert result.metrics["val_loss"] == pytest.approx(np.mean((scores - scores[::-1]) ** 2), rel=1e-5)
+
+
+def test_a_stateful_model_is_exported_without_its_state_and_fit_says_so(capsys):
+    def build():
+        model = keras.Sequential(
+            [keras.Input(batch_shape=(4, 2, 1), name="x"), layers.LSTM(1, stateful=True)]
+        )
+        model.compile("sgd", "mse")
+        return model
+
+    rows = {"x": np.linspace(-1, 1, 16, dtype="float32").reshape(8, 2, 1), "y": np.ones(8)}
+    result = tk.fit(build, rows, label="y", batch_size=4, shuffle=False, summaries=False)
+    assert "the export keeps no state" in "".join(capsys.readouterr())
+    result.model.layers[0].reset_state()
+    scored = tk.predict(result, {"x": rows["x"][:7]})["prediction"]
+    np.testing.assert_allclose(scored[3:], result.model(rows["x"][3:7])[:, 0], atol=1e-6)

@@ -204,6 +204,5 @@ def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, ha
     if settings.export and (note := export_note(trainee.model)):
         worker.say(note)
     if settings.export and worker.is_chief and (has_own_code or trainee.recipe.has_transform):
-        export_files(
-            trainee.model, trainee.recipe, trainee.assemble, [], settings.batch_size, {}, worker.node.scratch
-        )
+        size = trainee.batch_size or settings.batch_size
+        export_files(trainee.model, trainee.recipe, trainee.assemble, [], size, {}, worker.node.scratch)

@@ -91,7 +91,7 @@ def _hand_over(
             trainee.recipe,
             trainee.assemble,
             snapshot.tables,
-            settings.batch_size,
+            trainee.batch_size or settings.batch_size,
             origin,
             worker.node.scratch,
         )

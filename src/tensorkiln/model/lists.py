@@ -44,8 +44,9 @@ class Lists:
         """
         shapes = [np.maximum(self.longest[axis][rows], length) for axis, length in least.items()]
         order = np.lexsort([*(lengths[rows] for lengths in self.longest.values()), *shapes])
-        ends = np.flatnonzero(np.diff(np.stack(shapes)[:, order]).any(axis=0)) + 1 if shapes else []
-        return np.split(rows[order], ends)
+        if not shapes:
+            return [rows[order]]
+        return np.split(rows[order], np.flatnonzero(np.diff(np.stack(shapes)[:, order]).any(axis=0)) + 1)
 
     def in_step(self, groups: Sequence[Sequence[Axis]]) -> np.ndarray:
         """For each row, whether the lists of each group are known to be equally long."""

@@ -207,16 +207,29 @@ ACTS = {
 }
 
 
-@pytest.mark.parametrize("act", ACTS)
-def test_a_callback_sees_and_changes_the_model_as_in_plain_keras(act):
+class WholeBatch(keras.layers.Layer):
+    """Needs a fixed number of rows, so worker 0 runs each step for all."""
+
+    def call(self, x):
+        return x + 0.1 * keras.ops.reshape(keras.ops.arange(x.shape[0], dtype=x.dtype), (x.shape[0], 1))
+
+
+def unsplit():
+    model = keras.Sequential([keras.Input((2,), batch_size=10), WholeBatch(), *layered().layers])
+    model.compile(keras.optimizers.SGD(0.05, momentum=0.5), "mse", metrics=["mae"])
+    return model
+
+
+@pytest.mark.parametrize(
+    ("act", "build"), [*((act, layered) for act in ACTS), *((act, unsplit) for act in list(ACTS)[:3])]
+)
+def test_a_callback_sees_and_changes_the_model_as_in_plain_keras(act, build):
     data = linear.rows()
     pair = np.stack([data["a"], data["b"]], 1), data["y"]
     arguments = {"epochs": 3, "batch_size": 10, "shuffle": False, "verbose": False}
-    plain = layered()
+    plain = build()
     expected = plain.fit(*pair, validation_data=pair, callbacks=[acting(**ACTS[act])], **arguments).history
-    result = linear.fit(
-        None, layered, validation=data, workers=2, callbacks=[acting(**ACTS[act])], **arguments
-    )
+    result = linear.fit(None, build, validation=data, workers=2, callbacks=[acting(**ACTS[act])], **arguments)
 
     assert result.history == {name: pytest.approx(values, 1e-4) for name, values in expected.items()}
     weights = np.concatenate([array.ravel() for array in plain.get_weights()])

@@ -44,7 +44,7 @@ class Trained:
         from tensorkiln.train.callbacks.attributes import set_attributes
 
         with keras_settings.using(self.keras_settings):
-            model = revive(self.build(), self.recipe, self.snapshot, _REBUILD)
+            model = revive(self.build(), self.recipe, self.snapshot, _REBUILD, self.batch_size)
             set_attributes(model, self.attributes)
             yield model
 

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.model.graphs import is_from_keras, tensor_spec, trace
+from tensorkiln.model.graphs import is_from_keras, trace
 from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
@@ -60,21 +60,24 @@ def code_digest(trainee: Trainee, transform: Any) -> str:
     recipe = trainee.recipe.without_markers(keeps_ragged=True)
     try:
         return computation_digest(
-            traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform)))
+            traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform)), trainee.batch_size)
         )
     finally:
         ready_for(trainee.model, trainee.recipe)
 
 
-def traced_code(wired: WiredModel, trains: bool = True) -> Any:
-    """Traces the model's step and its forward pass, as one worker alone would run them."""
+def traced_code(wired: WiredModel, rows: int | None, trains: bool = True) -> Any:
+    """Traces the model's step and its forward pass, as one worker alone would run them on `rows` rows."""
 
     def both(arrays: dict[str, Any]) -> Any:
         logs = wired.model.train_step(wired.data(arrays)) if trains else None
         # A branch that only scoring takes is part of the export.
         return logs, wired.forward(arrays) if wired.is_callable else None
 
-    return trace(both, {key: tensor_spec(spec) for key, spec in wired.recipe.specs.items()})
+    return trace(
+        both,
+        {key: tf.TensorSpec((rows, *spec.shape), spec.dtype) for key, spec in wired.recipe.specs.items()},
+    )
 
 
 def computation_digest(traced: Any) -> str:

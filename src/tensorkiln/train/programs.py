@@ -25,7 +25,7 @@ from tensorkiln.train.metrics import Logs
 from tensorkiln.train.preparation import Prepared, prepare
 from tensorkiln.train.refining import Refinement, refined
 from tensorkiln.train.resume import KERAS_SETTINGS
-from tensorkiln.train.settings import Settings, names_in
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings, names_in
 from tensorkiln.train.setup.lengths import apply_lengths
 from tensorkiln.train.trainee import Trainee, built_by
 from tensorkiln.train.wiring import targets
@@ -108,7 +108,7 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     model = built_by(evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects)), 0)
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])
-    revive(model, recipe, snapshot, _PASS_BUILD)
+    revive(model, recipe, snapshot, _PASS_BUILD, evaluation.batch_size or DEFAULT_BATCH_SIZE)
     set_attributes(model, evaluation.attributes)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
     names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]

@@ -45,7 +45,7 @@ class Attributes:
         return {"values": values, "is_all": is_all}
 
     def _forward(self) -> str:
-        return computation_digest(traced_code(self._trainee, trains=False))
+        return computation_digest(traced_code(self._trainee, self._trainee.batch_size, trains=False))
 
 
 def set_attributes(model: Any, changes: Mapping[str, Any] | None) -> None:

@@ -47,7 +47,7 @@ class FirstStep:
             )
 
     def _computation(self) -> tuple[str, list[Any]]:
-        traced = traced_code(self._trainee)
+        traced = traced_code(self._trainee, self._trainee.batch_size)
         return computation_digest(traced), [variable.ref() for variable in traced.variables]
 
 

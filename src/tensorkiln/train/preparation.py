@@ -174,9 +174,8 @@ def _wired(
     for name in (*columns.fill, *columns.pad) if isinstance(feed, DatasetFeed) else ():
         feed.profile.column(name)
     image, padded = training.sets[0].reading.image, [each.profile for each in feeds if each.pads_lists]
-    recipe = make_recipe(
-        model, feed.profile, columns, training.build, worker.say, image, settings.batch_size, padded
-    )
+    rows = settings.batch_size or (feed.fixed_batch if isinstance(feed, DatasetFeed) else None)
+    recipe = make_recipe(model, feed.profile, columns, training.build, worker.say, image, rows, padded)
     pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
     recipe = replace(recipe, pictures=pictures, classes=refinement.classes)
     if settings.class_weight and not recipe.labels:

@@ -185,3 +185,17 @@ def test_joined_columns_keep_a_fixed_batch_size(shapes, target):
     )
     traced = joined.get_concrete_function(*(tf.TensorSpec((5, *shape)) for shape in shapes))
     assert traced.structured_outputs.shape == (5, *target)
+
+
+def test_the_rows_of_a_sharded_dataset_are_in_order_in_the_global_batch():
+    def build():
+        model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+        model.compile("sgd", lambda y, predicted: ops.square(ops.cumsum(predicted, axis=0) - y))
+        return model
+
+    def dataset(context):
+        return tf.data.Dataset.from_tensor_slices((X[:13], Y[:13])).shard(context.size, context.rank).batch(3)
+
+    result, model = tk.fit(build, dataset, workers=2, **QUICK), seeded(build)
+    model.fit(X[:13], Y[:13], batch_size=6, shuffle=False, verbose=0)
+    assert_same_weights(result.model, model)

@@ -136,7 +136,7 @@ class _DatasetReader(Reader):
     def take(self, most_steps: int) -> Piece:
         own = self._sizes[self._feed.ring.rank]
         piece = self._feed.piece(
-            self._next if own else None, np.array([own]), np.array([sum(self._sizes)]), np.array([-1])
+            self._next if own else None, np.array([own]), np.array([sum(self._sizes)]), np.array([0])
         )
         self._advance()
         return piece

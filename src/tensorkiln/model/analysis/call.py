@@ -53,6 +53,7 @@ class Call:
         self.data = set(self.unclaimed)
         """The inputs whose items reach the result, and with them their leaks."""
         self.leaks: dict[Symbol, str] = {}
+        self.is_drawn = False
 
     def operand(self, number: int) -> Value:
         if self.inputs[number].kind not in (Kind.SHARED, Kind.ROWS):
@@ -100,7 +101,7 @@ class Call:
         content = as_extents(self.inputs[number])
         if content is None:
             raise Unproven
-        self.handled(number)
+        self.is_drawn |= self.handled(number).is_drawn
         return [item if isinstance(item, Extent) else int(item) for item in content.flat]
 
     def consume(self, *axes: Axis) -> None:
@@ -239,7 +240,7 @@ def as_extents(value: Value) -> np.ndarray | None:
     if value.content is not None or value.kind is not Kind.SHARED or value.axes is None:
         return value.content
     shape: list[Any] = [Extent.of(axis) for axis in value.axes]
-    if len(shape) > 1 or not all(isinstance(size, int) and size <= 16 for size in shape) or value.is_drawn:
+    if len(shape) > 1 or not all(isinstance(size, int) and size <= 16 for size in shape):
         return None
     items = [Extent(1, [Length(Symbol(leaks=value.leaks))]) for _ in range(shape[0] if shape else 1)]
     return np.array(items, object).reshape(shape)

@@ -81,6 +81,12 @@ def _gather(node: Node, items: np.ndarray, indices: np.ndarray, axis: np.ndarray
     return np.take(items, indices.astype(int), int(axis))
 
 
+def _split(node: Node, items: np.ndarray, sizes: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
+    if min(sizes) < 0:
+        raise ValueError
+    return np.split(items, np.cumsum(sizes)[:-1], int(axis))
+
+
 def _product(node: Node, items: np.ndarray, axis: np.ndarray) -> Any:
     return np.prod(items, tuple(map(int, axis.flat)), keepdims=node.attribute("keep_dims").b)
 
@@ -133,12 +139,15 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "Slice": lambda node, items, begin, size: items[
         tuple(slice(b, None if s == -1 else b + s) for b, s in zip(begin, size, strict=True))
     ],
+    "Split": lambda node, axis, items: np.split(items, node.attribute("num_split").i, int(axis)),
+    "SplitV": _split,
     "GatherV2": _gather,
     "Prod": _product,
     "BroadcastArgs": _broadcast,
 }
 _ON_EXTENTS: dict[str, Callable[..., Any]] = {
     "Cast": _between_integers,
+    "ZerosLike": lambda node, items: np.zeros(items.shape, np.int64),
     "Mul": _itemwise(operator.mul),
     "FloorDiv": _itemwise(operator.floordiv),
     "Maximum": _itemwise(_larger),
@@ -148,7 +157,8 @@ _ON_EXTENTS: dict[str, Callable[..., Any]] = {
 }
 _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["Add", "AddV2"], np.add),
-    **dict.fromkeys(["Select", "SelectV2"], np.where),
+    "Select": lambda *arrays: np.where(*(each.T for each in arrays)).T,  # its condition is the first axis
+    "SelectV2": np.where,
     **dict.fromkeys(["EnsureShape", "Snapshot", "CheckNumerics"], np.asarray),
     "AddN": lambda *terms: functools.reduce(np.add, terms),
     "Sub": np.subtract,

@@ -36,6 +36,8 @@ class Findings:
     """Operations whose gradient the user has replaced."""
     writes: list[Node] = field(default_factory=list)
     """Operations that change a variable."""
+    leaks: dict[Symbol, str] = field(default_factory=dict)
+    """The padding that may have altered what they write."""
 
 
 class Scope:
@@ -97,7 +99,8 @@ class Scope:
     def mixed(self, node: Node, inputs: Sequence[Value]) -> Value:
         leaks: dict[Symbol, str] = {}
         for each in inputs:
-            leaks |= leaks_of(each.axes, str(node)) | dict(each.leaks)
+            axes = (*(each.axes or ()), *(each.form.reach if each.form else ()))
+            leaks |= leaks_of(axes, str(node)) | dict(each.leaks)
         reason = next((each.reason for each in inputs if each.kind is Kind.MIXED), str(node))
         return Value(Kind.MIXED, leaks=leaks, reason=reason, is_drawn=any(each.is_drawn for each in inputs))
 
@@ -126,6 +129,7 @@ class Scope:
         if node.op not in CONTAINERS:
             if not effects.is_known(node) and node.op != "Assert":
                 self.findings.writes.append(node)
+                self.findings.leaks |= self.mixed(node, inputs).leaks
             if objection := effects.objection(node, inputs, self):
                 self.findings.effects.append(objection)
             is_mixed = node.op != "IdentityN" and any(each.kind is Kind.MIXED for each in inputs)
@@ -156,8 +160,10 @@ class Scope:
         if not results:
             return None
         # A number that is read from a variable has a symbol here, but it still differs from call to call.
-        is_stored = any(each.is_stored for each in inputs)
-        return [replace(from_content(each, str(node)), is_stored=is_stored) for each in results]
+        is_stored, is_drawn = any(each.is_stored for each in inputs), any(each.is_drawn for each in inputs)
+        return [
+            replace(from_content(each, str(node)), is_stored=is_stored, is_drawn=is_drawn) for each in results
+        ]
 
     def _by_rule(self, rule: Rule, call: Call) -> list[Value]:
         results = rule(call)
@@ -173,7 +179,7 @@ class Scope:
         data = [call.inputs[number] for number in call.data]
         for each in data:
             leaks |= each.leaks
-        is_drawn = any(each.is_drawn for each in data)
+        is_drawn = call.is_drawn or any(each.is_drawn for each in data)
         is_stored = call.node.op in effects.READS or any(each.is_stored for each in data)
         return [
             replace(

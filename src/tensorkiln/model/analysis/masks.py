@@ -14,10 +14,11 @@ import tensorflow as tf
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.values import Kind, Length, Symbol, Value, leaks_of, lengths_in
-from tensorkiln.model.graphs import hooked, hooked_family
+from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
 
 _RECURRENT = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _CELLS = (keras.layers.LSTMCell, keras.layers.GRUCell, keras.layers.SimpleRNNCell)
+_CONVOLUTIONAL = (keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D)
 
 
 class MaskHooks:
@@ -29,6 +30,7 @@ class MaskHooks:
         with (
             hooked(keras.layers.RNN, "call", self._recurrent),
             hooked(keras.layers.Bidirectional, "call", self._recurrent),
+            hooked(keras.layers.Conv1D, "call", self._convolution),
             hooked(keras.losses.Loss, "__call__", self._loss),
         ):
             yield
@@ -56,12 +58,23 @@ class MaskHooks:
             return outputs
         is_forward = not is_twofold and not layer.go_backwards
         for tensor in flat:
-            is_sequence = tensor.shape.rank == 3
+            is_sequence = tensor.shape.rank == sequences.shape.rank
             if is_sequence and is_forward:  # the real items come first
                 self._pass_on(tensor, inputs, None)
             elif mask is not None and (is_twofold if is_sequence else not _ends_in_zeros(parts)):
                 self._pass_on(tensor, inputs, mask)
         return outputs
+
+    def _convolution(self, original: Any, layer: Any, inputs: Any) -> Any:
+        """A causal one looks only back, and the real items come first."""
+        output = original(layer, inputs)
+        is_causal = (
+            layer.padding == "causal" and layer.strides == (1,) and layer.data_format == "channels_last"
+        )
+        is_stock = type(layer) is keras.layers.Conv1D and is_from_keras(layer.activation)
+        if is_causal and is_stock and self._is_here(inputs, output):
+            self._pass_on(output, [inputs], None)
+        return output
 
     def _pass_on(self, output: Any, inputs: Sequence[Any], mask: Any) -> None:
         """The output leaks only what the inputs do, provided that the mask is off in the steps' padding."""
@@ -75,11 +88,9 @@ class MaskHooks:
                 return value
             if mask is not None and not _is_off(self._scope.value(mask.name), steps[0]):
                 return value
-            axes = (
-                value.shape
-                if value.rank == 2
-                else (value.shape[0], (Length(steps[0].symbol),), value.shape[2])
-            )
+            axes = value.shape
+            if value.rank == given[0].rank:
+                axes = (axes[0], (Length(steps[0].symbol),), *axes[2:])
             # Lists that were merged into the rows must have come through as they were.
             return replace(value, axes=axes, leaks=_leaks(given)) if value.shape[0] == rows else value
 
@@ -118,8 +129,10 @@ class MaskHooks:
 
 
 def _is_stock(layer: Any) -> bool:
-    is_known = type(layer) in (*_RECURRENT, keras.layers.RNN) and type(layer.cell) in _CELLS
-    return is_known and not layer.stateful
+    if type(layer) not in (*_RECURRENT, keras.layers.RNN):
+        return type(layer) in _CONVOLUTIONAL and not layer.stateful
+    cells = layer.cell.cells if type(layer.cell) is keras.layers.StackedRNNCells else [layer.cell]
+    return all(type(cell) in _CELLS for cell in cells) and not layer.stateful
 
 
 def _ends_in_zeros(layers: Sequence[Any]) -> bool:

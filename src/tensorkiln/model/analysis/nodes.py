@@ -1,7 +1,8 @@
 """One view of operations, whether they are being traced, stored in a GraphDef or the body of a function."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -13,8 +14,14 @@ Shape = tuple[int | None, ...] | None
 def _definition(op: str) -> Any:
     try:
         return tf.Graph().op_def_for_type(op)
-    except tf.errors.NotFoundError:
+    except (tf.errors.NotFoundError, RuntimeError):
         return None
+
+
+@functools.cache
+def is_stateful(op: str) -> bool:
+    definition = _definition(op)
+    return definition is None or definition.is_stateful or any(each.is_ref for each in definition.input_arg)
 
 
 class Node:
@@ -34,9 +41,7 @@ class Node:
 
     @property
     def is_stateful(self) -> bool:
-        if self._definition is None:
-            return True
-        return self._definition.is_stateful or any(each.is_ref for each in self._definition.input_arg)
+        return is_stateful(self.op)
 
     @functools.cached_property
     def output_starts(self) -> dict[str, int]:
@@ -49,6 +54,20 @@ class Node:
             else:
                 count += self.attribute(output.number_attr).i if output.number_attr else 1
         return starts | {"": count}
+
+    def resolved(self, functions: Callable[[str], Any]) -> "Node":
+        """TensorFlow 1 calls a function by using its name as the operation's."""
+        if self._definition is None:
+            with contextlib.suppress(KeyError):
+                self._definition = functions(self.op).signature
+                self._attributes = {"f": tf.compat.v1.AttrValue(func={"name": self.op})}
+                self.op = "StatefulPartitionedCall"
+        return self
+
+    def keeping_controls(self, names: Container[str]) -> "Node":
+        """Forgets that it runs after anything else, such as a function's argument."""
+        self.controls = [name for name in self.controls if name in names]
+        return self
 
     def shape(self, output: int = 0) -> Shape:
         return self._shapes[output] if output < len(self._shapes) else None
@@ -70,7 +89,8 @@ class Body:
     """Nodes by name, and the functions that they can call."""
 
     def __init__(self, node: Callable[[str], Node], functions: Callable[[str], Any]) -> None:
-        self.node, self.function = functools.cache(node), functools.cache(functions)
+        self.function = functools.cache(functions)
+        self.node = functools.cache(lambda name: node(name).resolved(self.function))
 
     @classmethod
     def traced(cls, graph: Any) -> "Body":
@@ -85,26 +105,31 @@ class Body:
 
         def function(name: str) -> Function:
             if name not in library:
-                library.update(_by_name(graph.as_graph_def(add_shapes=True).library.function))
-            return Function(library[name], body.function)
+                definitions = graph.as_graph_def(add_shapes=True).library.function
+                library.update({each.signature.name: each for each in definitions})
+            return Function.defined(library[name], body.function)
 
         body = cls(node, function)
         return body
 
-    @classmethod
-    def stored(cls, graph_def: Any) -> "Body":
-        nodes, library = {each.name: each for each in graph_def.node}, _by_name(graph_def.library.function)
-        body: Body = cls(
-            lambda name: Node(nodes[name], [tensor_name(each) for each in nodes[name].input]),
-            lambda name: Function(library[name], body.function),
-        )
-        return body
-
 
 class Function(Body):
-    def __init__(self, definition: Any, functions: Callable[[str], Any]) -> None:
-        nodes = {each.name: each for each in definition.node_def}
-        bare = {name: Node(each, []) for name, each in nodes.items()}
+    def __init__(
+        self,
+        node: Callable[[str], Node],
+        functions: Callable[[str], Any],
+        names: list[str],
+        arguments: list[str],
+        results: list[str],
+        signature: Any = None,
+    ) -> None:
+        super().__init__(node, functions)
+        self.names, self.arguments, self.results, self.signature = names, arguments, results, signature
+
+    @classmethod
+    def defined(cls, definition: Any, functions: Callable[[str], Any]) -> "Function":
+        nodes = by_name(definition.node_def)
+        bare = {name: Node(each, []).resolved(functions) for name, each in nodes.items()}
 
         def numbered(name: str) -> str:
             node, *output = name.split(":")
@@ -112,10 +137,14 @@ class Function(Body):
                 return name if name.startswith("^") else f"<{name}>:0"
             return f"{node}:{bare[node].output_starts.get(output[0], 0) + int(output[1])}"
 
-        super().__init__(lambda name: Node(nodes[name], [*map(numbered, nodes[name].input)]), functions)
-        self.names = list(nodes)
-        self.arguments = [numbered(each.name) for each in definition.signature.input_arg]
-        self.results = [numbered(definition.ret[each.name]) for each in definition.signature.output_arg]
+        return cls(
+            lambda name: Node(nodes[name], [*map(numbered, nodes[name].input)]).keeping_controls(nodes),
+            functions,
+            list(nodes),
+            [numbered(each.name) for each in definition.signature.input_arg],
+            [numbered(definition.ret[each.name]) for each in definition.signature.output_arg],
+            definition.signature,
+        )
 
 
 def tensor_name(name: str) -> str:
@@ -126,8 +155,8 @@ def node_name(tensor: str) -> str:
     return tensor.rpartition(":")[0]
 
 
-def _by_name(functions: Iterable[Any]) -> Mapping[str, Any]:
-    return {each.signature.name: each for each in functions}
+def by_name(node_defs: Iterable[Any]) -> Mapping[str, Any]:
+    return {each.name: each for each in node_defs}
 
 
 def _shape(shape: Any) -> Shape:

@@ -176,6 +176,11 @@ class Form:
     Its kind is MIXED, so only the rules that know its form can make use of it.
     """
 
+    @property
+    def reach(self) -> tuple[Axis, ...]:
+        """The axes on whose lengths the tensor's numbers depend."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False)
 class Value:

@@ -9,7 +9,8 @@ import tensorflow as tf
 
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.masks import MaskHooks
-from tensorkiln.model.analysis.nodes import Body, node_name, tensor_name
+from tensorkiln.model.analysis.nodes import Body, is_stateful, node_name, tensor_name
+from tensorkiln.model.analysis.stored import StoredGraph
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -56,7 +57,7 @@ def judge_function(
                 name: tf.convert_to_tensor(each).name for name, each in function(dict(tensors)).items()
             }
         for operation in graph.get_operations():
-            if operation.op_def.is_stateful:
+            if is_stateful(operation.type):
                 scope.visit(operation.name)
         verdicts.append(_verdict(scope, inputs, outputs))
 
@@ -68,7 +69,7 @@ def judge_graph(
     graph_def: Any, inputs: Mapping[str, str], outputs: Mapping[str, str], pads: Mapping[str, Any]
 ) -> Verdict:
     """The same for a stored graph. `inputs` and `outputs` give the tensor for each name."""
-    body, values = Body.stored(graph_def), {}
+    body, values = StoredGraph(graph_def), {}
     for name, tensor in inputs.items():
         node = body.node(node_name(tensor_name(tensor)))
         if node.op in ("Placeholder", "PlaceholderWithDefault"):
@@ -97,9 +98,10 @@ def fed(name: str, shape: Any, dtype: Any = None, pad: Any = None) -> Value:
 
 def _verdict(scope: Scope, inputs: Mapping[str, Value], outputs: Mapping[str, str]) -> Verdict:
     values = {name: scope.value(tensor) for name, tensor in outputs.items()}
-    reasons, leaks = [], dict[Symbol, str]()
+    reasons, leaks = [], dict(scope.findings.leaks)
     for name, value in values.items():
         leaks |= value.leaks
+        leaks |= leaks_of(value.form.reach if value.form else (), value.reason)
         reshaped = [axis for axis in (value.axes or ())[1:] if not _levels(axis)]
         leaks |= leaks_of(reshaped, f"the shape of the output {name!r}")
         if not value.has_rows_first or value.is_local:

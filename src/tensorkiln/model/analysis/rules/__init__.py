@@ -27,6 +27,12 @@ RULES: dict[str, Rule] = {
 
 PATTERNS: dict[str, list[Rule]] = {}
 """Rules for special uses of an operation. They are tried first, and even if an input is mixed."""
-for _ops, _rule in (*indices.PATTERNS, *ragged.PATTERNS, *sparse.PATTERNS, *mapping.PATTERNS):
+for _ops, _rule in (
+    *control.PATTERNS,
+    *indices.PATTERNS,
+    *ragged.PATTERNS,
+    *sparse.PATTERNS,
+    *mapping.PATTERNS,
+):
     for _op in _ops.split():
         PATTERNS.setdefault(_op, []).append(_rule)

@@ -166,6 +166,12 @@ def _is_unwritten(value: Value) -> bool:
     return value.reason == _UNWRITTEN
 
 
+def _still_unwritten(call: Call) -> Value:
+    if not _is_unwritten(call.inputs[0]):
+        raise Unproven
+    return call.handled(0)
+
+
 def _reserve(call: Call) -> Value:
     call.handled(0)
     return replace(_not_over_rows([as_axis(call.extents(1)[0])]), reason=_UNWRITTEN)
@@ -213,4 +219,5 @@ RULES: dict[str, Rule] = {
     "TensorListGetItem": _get_item,
     "TensorListSetItem": _set_item,
 }
+PATTERNS: list[tuple[str, Rule]] = [("Identity", _still_unwritten)]
 CONTAINERS = {op for op, rule in RULES.items() if rule in (_call, _branch, _loop, _switch, _merge)}

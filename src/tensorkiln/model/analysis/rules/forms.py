@@ -35,6 +35,10 @@ class Indices(Form):
     def target(self) -> Axis:
         return self.targets[0] or ()
 
+    @property
+    def reach(self) -> tuple[Axis, ...]:
+        return (self.target,)
+
 
 @dataclass(frozen=True)
 class Splits(Form):
@@ -46,6 +50,10 @@ class Splits(Form):
     """Whether it lacks the last or the first split, or is only their number."""
     origin: object
     """The same for parts of the same splits."""
+
+    @property
+    def reach(self) -> tuple[Axis, ...]:
+        return self.outer, self.inner
 
 
 def indices(call: Call, axes: tuple[Axis, ...], *targets: Axis | None, columns: int = -1) -> Value:

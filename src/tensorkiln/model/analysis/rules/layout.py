@@ -162,15 +162,15 @@ def _concat(call: Call) -> Value:
 
 
 def _pack(call: Call) -> Value:
-    is_total = any(value.kind is Kind.TOTAL for value in call.inputs)
-    if is_total and all(value.kind in (Kind.TOTAL, Kind.SHARED) for value in call.inputs):
+    kinds = {value.kind for value in call.inputs}
+    is_total = kinds - {Kind.SHARED} == {Kind.TOTAL}
+    if is_total:
         call.unclaimed.clear()
-        return Value(Kind.TOTAL, call.fresh_axes(), common_power(call.inputs))
-    values = [call.operand(n) for n in range(len(call.inputs))]
+    values = call.inputs if is_total else [call.operand(n) for n in range(len(call.inputs))]
     labels = range(values[0].rank)
     axes = list(call.combine([(value, labels) for value in values], labels, common, broadcasts=False).shape)
     axes.insert(call.node.attribute("axis").i % (len(axes) + 1), axis_of([len(values)]))
-    return with_axes(axes)
+    return Value(Kind.TOTAL, tuple(axes), common_power(values)) if is_total else with_axes(axes)
 
 
 def _unpack(call: Call) -> list[Value]:

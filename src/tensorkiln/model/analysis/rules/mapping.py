@@ -30,6 +30,10 @@ class RowList(Form):
     item: tuple[Axis, ...] | None = None
     """The axes of an item, once they are written."""
 
+    @property
+    def reach(self) -> tuple[Axis, ...]:
+        return self.axis, *(self.item or ())
+
 
 def _row_list(call: Call, axis: Axis, item: tuple[Axis, ...] | None = None) -> Value:
     if ROWS not in axis:

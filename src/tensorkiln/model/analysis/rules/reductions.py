@@ -132,6 +132,12 @@ def _by_class(call: Call) -> list[Value]:
     return [call.combine(operands, "r"), call.combine(operands, "rC", output=1)]
 
 
+def _solve(call: Call) -> Value:
+    matrices, sides = call.operand(0), call.operand(1)
+    batch = range(matrices.rank - 2)
+    return call.combine([(matrices, [*batch, "i", "j"]), (sides, [*batch, "k", "n"])], [*batch, "m", "n"])
+
+
 def _last_axes(count: int) -> Rule:
     """For an operation on each vector or matrix of its first input."""
 
@@ -166,6 +172,7 @@ RULES: dict[str, Rule] = {
         ],
         _last_axes(2),
     ),
+    **dict.fromkeys(["MatrixSolve", "MatrixTriangularSolve"], _solve),
     "Einsum": _einsum,
     "TopKV2": _top_k,
 }

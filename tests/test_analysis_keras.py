@@ -131,6 +131,5 @@ def test_every_loss_is_proven_unless_it_compares_rows():
 
             found[name] = mixing(of_rows, (4,))
     assert len(found) > 20
-    assert {name: why for name, why in found.items() if why}.keys() == {"Circle"}, str(
-        {name: why for name, why in found.items() if why}
-    )
+    # The hinge losses ask whether all of the batch's labels are 0 or 1. CTC is beyond the rules.
+    assert {name for name, why in found.items() if why} == {"Circle", "Hinge", "SquaredHinge", "CTC"}

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from tensorkiln.model.analysis.verdict import judge_function
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*destroy the mask")
 L = keras.layers
 IDS = np.array([[3, 1, 0, 0], [2, 5, 4, 1], [6, 0, 0, 0]])
 
@@ -112,7 +113,6 @@ def test_what_looks_only_back_needs_no_mask(make, looks_back):
     assert judged(after(embedding(False), make())) == (looks_back, looks_back)
 
 
-@pytest.mark.filterwarnings("ignore:.*destroy the mask")
 def test_a_mask_that_a_layer_drops_is_missed():
     assert judged(after(embedding(True), L.Conv1D(2, 1), L.GlobalAveragePooling1D())) == (False, False)
 
@@ -138,6 +138,21 @@ def test_a_width_that_the_graph_pads_to_mixes_rows_unless_it_is_masked(masks):
     is_apart = np.allclose(model(tf.constant(["a"]))[0], model(tf.constant(["a", "b b a"]))[0])
     verdict = judge_function(lambda d: {"y": model(d["x"])}, {"x": tf.TensorSpec((None,), "string")}, {})
     assert (verdict.mixing is None, is_apart) == (masks, masks)
+
+
+@pytest.mark.parametrize("masks", [True, False])
+def test_a_loss_for_each_item_pairs_the_labels_with_the_items(masks):
+    table, loss = (
+        embedding(masks),
+        keras.losses.SparseCategoricalCrossentropy(from_logits=True, reduction=None),
+    )
+    table.build()
+    specs = dict.fromkeys("xy", tf.TensorSpec((None, None), "int64"))
+    verdict = judge_function(lambda d: {"loss": loss(d["y"], table(d["x"]))}, specs, dict.fromkeys("xy", 0))
+    assert (verdict.mixing, verdict.padded, verdict.paired) == (None, {}, ((("x", 0), ("y", 0)),))
+    mean = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    verdict = judge_function(lambda d: {"loss": mean(d["y"], table(d["x"]))}, specs, dict.fromkeys("xy", 0))
+    assert (not verdict.padded) == masks
 
 
 def test_an_output_follows_its_lists_and_lists_that_meet_are_paired():

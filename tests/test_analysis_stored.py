@@ -29,7 +29,7 @@ def judged(function, rows):
         x = v1.placeholder(tf.string if rows.dtype == object else rows.dtype, (None, *rows.shape[1:]))
         y = function(x)
         session.run([v1.global_variables_initializer(), v1.tables_initializer()])
-        together, alone = session.run(y, {x: rows}), [session.run(y, {x: row[None]})[0] for row in rows]
+        together, alone = session.run(y, {x: rows}), [session.run(y, {x: [row]})[0] for row in rows]
     verdict = judge_graph(graph.as_graph_def(add_shapes=True), {"x": x.name}, {"y": y.name}, {})
     return verdict.mixing is None, all(
         np.allclose(a, b, atol=1e-6) for a, b in zip(alone, together, strict=True)
@@ -126,7 +126,7 @@ def words(x):
         (lambda x: tf.reduce_sum(words(x), 1), TEXTS, True),
         (lambda x: tf.reduce_sum(words(x).to_tensor(), 1), TEXTS, True),
         (lambda x: tf.reduce_sum(words(x).to_tensor(1), 1), TEXTS, False),
-        (lambda x: words(x).to_tensor(7, [None, 2]), TEXTS, True),
+        (lambda x: words(x).to_tensor(7, shape=[None, 2]), TEXTS, True),
         (lambda x: words(x).row_starts(), TEXTS, False),
         (lambda x: tf.reduce_sum(tf.strings.unicode_decode(x, "UTF-8"), 1), TEXTS, True),
         (lambda x: tf.reduce_sum(parsed(x, tf.io.RaggedFeature(tf.int64)), 1), EXAMPLES, True),
@@ -216,6 +216,17 @@ def test_text_is_vectorised_row_by_row(options):
     model = keras.Sequential([L.TextVectorization(vocabulary=["a"], **options), L.Dense(2)])
     model(tf.constant(TEXTS))
     assert mixing(model, (), "string") is None
+
+
+@pytest.mark.filterwarnings("ignore:.*destroy the mask")
+@pytest.mark.parametrize("masks", [True, False])
+@pytest.mark.parametrize("make", [lambda: L.LSTM(2), lambda: L.Bidirectional(L.GRU(2))])
+def test_a_masked_loop_is_known_by_its_operations(make, masks):
+    model = keras.Sequential(
+        [L.TextVectorization(vocabulary=["a"]), L.Embedding(3, 2, mask_zero=masks), make()]
+    )
+    model(tf.constant(TEXTS))
+    assert (mixing(model, (), "string") is None) == masks
 
 
 def test_images_are_decoded_row_by_row():

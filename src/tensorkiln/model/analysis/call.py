@@ -130,7 +130,7 @@ class Call:
 
     def match(self, first: Axis, second: Axis) -> None:
         """Demands that two axes have their rows and items in the same places."""
-        if not _paired(first, second):
+        if not paired(first, second):
             raise Unproven
 
     def fresh(self, position: int, output: int = 0) -> Axis:
@@ -214,7 +214,7 @@ class Call:
         if not present:
             return (), {}
         first = present[0]
-        if not all(_paired(first, other) for other in present[1:]):
+        if not all(paired(first, other) for other in present[1:]):
             # Axes that begin with the rows and are equally long have each row's items in the same places.
             if any(ROWS in axis for axis in present) and not all(axis[:1] == (ROWS,) for axis in present):
                 raise Unproven
@@ -250,7 +250,7 @@ def _fill(factor: Any) -> Any:
     return factor.fill
 
 
-def _paired(first: Axis, second: Axis) -> bool:
+def paired(first: Axis, second: Axis) -> bool:
     """Whether two axes have the same factors, given that lists which meet item by item are equally long."""
     if len(first) != len(second):
         return False

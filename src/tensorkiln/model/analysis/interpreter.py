@@ -88,12 +88,14 @@ class Scope:
         scope = self.enter(body, dict(zip(body.arguments, arguments, strict=True)))
         return [scope.value(each) for each in body.results]
 
-    def enter(self, body: Function, given: Mapping[str, Value]) -> "Scope":
+    def enter(self, body: Function, given: Mapping[str, Value], *, may_write: bool = True) -> "Scope":
         """The scope of a call, with its side effects analysed."""
-        scope = Scope(body, given, self.findings)
+        scope, writes = Scope(body, given, self.findings), len(self.findings.writes)
         for name in body.names:
             if body.node(name).is_stateful:
                 scope.visit(name)
+        if self.findings.writes[writes:] and not may_write:
+            raise Unproven
         return scope
 
     def mixed(self, node: Node, inputs: Sequence[Value]) -> Value:

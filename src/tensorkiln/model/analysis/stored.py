@@ -64,13 +64,17 @@ class StoredGraph(Body):
         array, positions = self._maker(node.inputs[0]), self._maker(node.inputs[1])
         if positions.op != "Range" or [self._number(each) for each in positions.inputs[::2]] != [0, 1]:
             return False
-        count = self._maker(positions.inputs[1])
-        is_size = count.op == "TensorArraySizeV3" and count.inputs[0] == node.inputs[0]
-        return node.op == "TensorArrayScatterV3" or is_size or positions.inputs[1:2] == array.inputs
+        if node.op == "TensorArrayScatterV3":
+            return True
+        stop, count = positions.inputs[1], self._maker(positions.inputs[1])
+        if count.op == "TensorArraySizeV3":
+            return count.inputs[0] == node.inputs[0]
+        return array.op == "TensorArrayV3" and self._number(stop) == self._number(array.inputs[0])
 
     def _number(self, tensor: str) -> Any:
+        """A constant's value, or else the tensor's name."""
         node = self._maker(tensor)
-        return tf.make_ndarray(node.attribute("value").tensor).tolist() if node.op == "Const" else None
+        return tf.make_ndarray(node.attribute("value").tensor).tolist() if node.op == "Const" else tensor
 
     def _switches(self, loop: str) -> list[str]:
         return [name for name, each in self._nodes.items() if each.op == "Switch" and each.input[1] == loop]

@@ -6,7 +6,7 @@ from tensorkiln.model.analysis.rules import (
     elementwise,
     indices,
     layout,
-    mapping,
+    loops,
     networks,
     parsing,
     ragged,
@@ -27,12 +27,7 @@ RULES: dict[str, Rule] = {
 
 PATTERNS: dict[str, list[Rule]] = {}
 """Rules for special uses of an operation. They are tried first, and even if an input is mixed."""
-for _ops, _rule in (
-    *control.PATTERNS,
-    *indices.PATTERNS,
-    *ragged.PATTERNS,
-    *sparse.PATTERNS,
-    *mapping.PATTERNS,
-):
-    for _op in _ops.split():
-        PATTERNS.setdefault(_op, []).append(_rule)
+for _family in (control, indices, loops, ragged, sources, sparse):
+    for _ops, _rule in _family.PATTERNS:
+        for _op in _ops.split():
+            PATTERNS.setdefault(_op, []).append(_rule)

@@ -1,7 +1,7 @@
 """Calls, branches and loops, which are analysed within, and the lists that loops read and write."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from tensorkiln.model.analysis.call import Call, Rule
@@ -102,15 +102,20 @@ def _gates(call: Call, tensor: str) -> Iterator[tuple[Value, bool]]:
 
 def _loop(call: Call) -> list[Value]:
     test, body = (call.node.attribute(each).func.name for each in ("cond", "body"))
-    values = _arguments(call)
-    for _ in range(_MOST_ROUNDS):
+
+    def step(values: list[Value]) -> list[Value]:
         (condition,) = call.scope.apply(test, values)
-        results = call.scope.apply(body, _decided_by(call, condition, values))
-        if condition.kind is not Kind.SHARED:
-            return _decided_by(call, condition, values)
-        joined = [_either(call, *pair) for pair in zip(values, results, strict=True)]
+        return _decided_by(call, condition, call.scope.apply(body, _decided_by(call, condition, values)))
+
+    return settled(call, _arguments(call), step)
+
+
+def settled(call: Call, values: list[Value], step: Callable[[list[Value]], list[Value]]) -> list[Value]:
+    """What is known of a loop's variables after any number of steps."""
+    for _ in range(_MOST_ROUNDS):
+        joined = [_either(call, *pair) for pair in zip(values, step(values), strict=True)]
         if all(_is_alike(*pair) for pair in zip(values, joined, strict=True)):
-            return _decided_by(call, condition, joined)
+            return joined
         values = joined
     raise Unproven
 
@@ -119,7 +124,9 @@ def _either(call: Call, first: Value, second: Value) -> Value:
     """What is known of a tensor that is one of two."""
     if _is_unwritten(first) or _is_unwritten(second):
         written = second if _is_unwritten(first) else first
-        return replace(written, leaks={**first.leaks, **second.leaks})
+        return replace(
+            written, leaks={**first.leaks, **second.leaks}, is_drawn=first.is_drawn or second.is_drawn
+        )
     leaks = {**first.leaks, **second.leaks}
     known = {"is_drawn": first.is_drawn or second.is_drawn, "is_stored": first.is_stored and second.is_stored}
     is_same = _same_content(first, second)
@@ -153,7 +160,8 @@ def _same_content(first: Value, second: Value) -> bool:
 def _is_alike(first: Value, second: Value) -> bool:
     def traits(value: Value) -> tuple[object, ...]:
         fills = [each.fill is None for each in lengths_in(value.axes)]
-        return value.kind, value.power, value.axes, fills, set(value.leaks), value.is_drawn, value.is_stored
+        history = set(value.leaks), value.is_drawn, value.is_stored, _is_unwritten(value)
+        return value.kind, value.power, value.axes, fills, value.form, history
 
     return traits(first) == traits(second) and _same_content(first, second)
 

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from tensorkiln.model.analysis.call import Call, Rule
-from tensorkiln.model.analysis.folding import MOST_ITEMS, constant
+from tensorkiln.model.analysis.call import Call, Rule, paired
+from tensorkiln.model.analysis.folding import MOST_ITEMS, constant, fold
 from tensorkiln.model.analysis.values import (
+    ROWS,
     Extent,
     Kind,
     Unproven,
@@ -43,6 +44,31 @@ def _shape(call: Call) -> list[Value]:
     return results
 
 
+def _variable(call: Call) -> Value:
+    """Stored graphs may lack the shapes of tensors, but a variable states its own."""
+    node = call.source(0, "VarHandleOp") if call.inputs else call.node
+    shape = node.attribute("shape").shape
+    if shape.unknown_rank or any(dim.size < 0 for dim in shape.dim):
+        raise Unproven
+    return with_axes(as_axis(dim.size) for dim in shape.dim)
+
+
+def _compared(call: Call) -> Value:
+    """Whether two shapes with as many rows are equal. Lists whose lengths are compared meet item by item."""
+    first, second = (call.handled(n).content for n in range(2))
+    if first is None or second is None or not any(each.is_symbolic for each in call.inputs):
+        raise Unproven
+    if fold(call.node, [first, second]):
+        raise Unproven
+    pairs = np.broadcast(first, second)
+    for one, other in (map(as_axis, pair) for pair in pairs):
+        if one.count(ROWS) != other.count(ROWS):
+            raise Unproven
+        if not paired(one, other):
+            call.consume(*((each,) for each in (*one, *other) if each != ROWS))
+    return with_axes(map(as_axis, pairs.shape), is_drawn=any(each.is_drawn for each in call.inputs))
+
+
 def _fill(call: Call) -> Value:
     sizes, item = call.extents(0), call.inputs[1].uniform
     if item is not None and all(isinstance(size, int) for size in sizes) and math.prod(sizes) <= MOST_ITEMS:
@@ -68,7 +94,9 @@ def _random(call: Call) -> Value:
 RULES: dict[str, Rule] = {
     "Const": _constant,
     **dict.fromkeys(["Shape", "ShapeN", "Size", "Rank"], _shape),
+    **dict.fromkeys(["VariableV2", "ReadVariableOp"], _variable),
     "Fill": _fill,
     "Range": _range,
     **dict.fromkeys([*RANDOM, *_SEEDED], _random),
 }
+PATTERNS: list[tuple[str, Rule]] = [("Equal NotEqual", _compared)]

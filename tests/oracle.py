@@ -1,10 +1,13 @@
 """Plain single-process Keras, against which `fit` is judged."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.api.display import Display
 
 QUICK = {"export": False, "summaries": False, "verbose": False}
 
@@ -44,7 +47,11 @@ def assert_parity(
     shared = {"epochs": 2, "batch_size": 7, "shuffle": False, "class_weight": None}
     shared |= {name: given.pop(name) for name in list(given) if name in shared}
     validation = data if validates else None
-    result = tk.fit(build, data, validation=validation, **shared, **(QUICK | {"workers": 2} | given))
+    given = QUICK | {"workers": 2} | given
+    with mock.patch.object(Display, "say", autospec=True, side_effect=Display.say) as say:
+        result = tk.fit(build, data, validation=validation, **shared, **given)
+    on_the_chief = [call.args[1] for call in say.call_args_list if "Worker 0 runs each" in call.args[1]]
+    assert bool(on_the_chief) == (given["workers"] > 1 and not splits), on_the_chief
     model = seeded(build)
     if isinstance(y, list | dict):
         model.run_eagerly = True  # traced, Keras weighs each output's reported loss by how it was traced

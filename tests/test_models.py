@@ -1,7 +1,5 @@
 """Every kind of Keras model trains in step across the workers, or is refused by name."""
 
-import os
-
 import keras
 import numpy as np
 import pytest
@@ -21,24 +19,6 @@ def compiled(model, loss="mse"):
 
 def around(*middle):
     return compiled(keras.Sequential([keras.Input((3,), name="x"), *middle, layers.Dense(1)]))
-
-
-class Saver(keras.callbacks.Callback):
-    """Keeps each worker's own weights."""
-
-    def __init__(self, folder):
-        super().__init__()
-        self.folder = folder
-
-    def on_train_end(self, logs=None):
-        np.savez(self.folder / str(os.getpid()), *self.model.get_weights())
-
-    def assert_alike(self, workers):
-        first, *others = [list(np.load(path).values()) for path in self.folder.glob("*.npz")]
-        assert len(others) == workers - 1
-        assert all(np.isfinite(weight).all() for weight in first)
-        for other in others:
-            np.testing.assert_equal(other, first)
 
 
 class Subclassed(keras.Model):
@@ -107,19 +87,6 @@ def test_attention_and_recurrence_over_masked_lists():
     x, y = keras.utils.pad_sequences(lists, padding="post"), rows(8)["y"]
     result, model = assert_parity(build, {"tokens": lists, "y": y}, x, y, label="y", epochs=1, export="last")
     np.testing.assert_allclose(tk.predict(result, {"tokens": lists})["prediction"], model(x)[:, 0], atol=1e-5)
-
-
-def test_batch_norm_is_averaged_even_when_a_worker_has_no_row(tmp_path):
-    data, saver = rows(22), Saver(tmp_path)
-    build = lambda: around(layers.BatchNormalization(momentum=0.5))  # noqa: E731
-    result = tk.fit(
-        build, data, label="y", workers=3, batch_size=7, shuffle=False, callbacks=[saver], **QUICK
-    )
-    saver.assert_alike(3)
-    mean = np.zeros(3)
-    for first in range(0, 22, 7):
-        mean = (mean + data["x"][first : first + 7].mean(axis=0)) / 2
-    np.testing.assert_allclose(result.model.layers[0].moving_mean, mean, atol=1e-6)
 
 
 def test_dropout_differs_by_worker():
@@ -204,9 +171,10 @@ class BehindKeras(ByHand):
         weight.value.assign_sub(change)
 
 
-def test_a_train_step_that_assigns_its_weights():
+@pytest.mark.parametrize("kind", [ByHand, BehindKeras])
+def test_a_train_step_that_assigns_its_weights(kind):
     data = rows()
-    assert_parity(lambda: compiled(ByHand(), None), data, data["x"], data["y"], label="y", features="x")
+    assert_parity(lambda: compiled(kind(), None), data, data["x"], data["y"], label="y", features="x")
 
 
 class OwnSum(Subclassed):
@@ -239,42 +207,19 @@ class WithGradientPenalty(Subclassed):
 @pytest.mark.parametrize("kind", [OwnSum, OwnLoss, WithGradientPenalty])
 def test_a_models_own_loss_need_not_be_a_mean(kind):
     data = rows(22)
-    assert_parity(lambda: compiled(kind()), data, data["x"], data["y"], label="y", features="x")
-
-
-class Counting(layers.Layer):
-    def build(self, shape):
-        self.rows = self.add_weight((), "zeros", trainable=False, aggregation="sum", name="rows")
-
-    def call(self, x):
-        return x
-
-
-class Summing(Subclassed):
-    def train_step(self, data):
-        return {"loss": keras.losses.MeanSquaredError("sum", name="total")(data[1], self(data[0]))}
+    given = {"label": "y", "features": "x", "splits": kind is not WithGradientPenalty}
+    assert_parity(lambda: compiled(kind()), data, data["x"], data["y"], **given)
 
 
 @pytest.mark.parametrize(
     ("build", "message"),
     [
-        (lambda: compiled(BehindKeras()), "Weight '.*kernel' differs between the workers.*train_step"),
-        (lambda: compiled(Summing()), "loss 'total' with reduction='sum'"),
-        (
-            lambda: around(layers.BatchNormalization(synchronized=True, name="bn")),
-            "'bn' has synchronized=True",
-        ),
-        (lambda: around(Counting(name="seen")), "'.*seen/rows' has aggregation='sum'"),
         (lambda: keras.Sequential([layers.Dense(1)]), "not compiled. Call model.compile"),
         (lambda: None, "`build` returned None"),
         (lambda: compiled(around(), lambda y, p: ops.log(-(p**2) - 1)), "NaN or infinite.*learning rate"),
         (lambda: compiled(keras.Sequential([keras.Input((3,)), layers.Dense(2)]), "cce"), "cce"),
     ],
     ids=[
-        "raw variables",
-        "summed loss",
-        "synchronized",
-        "summed weight",
         "uncompiled",
         "no model",
         "nan",

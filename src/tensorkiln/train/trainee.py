@@ -158,8 +158,9 @@ class Trainee(WiredModel):
 
     @functools.cached_property
     def _rows_of_a_step(self) -> int:
-        with tf.init_scope():
-            return int(self._feed.read().take(1).totals[0])
+        if isinstance(self._feed, ShardFeed):
+            return min(self._feed.schedule.batch_size, self._feed.schedule.rows)
+        return self._feed.read().take(1).rows
 
     def _first_batch(self) -> dict[str, Any]:
         return {

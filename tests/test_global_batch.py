@@ -136,6 +136,32 @@ def test_a_step_alters_the_global_gradients(kind):
     assert_like_keras(lambda: around(kind=kind), validates=False)
 
 
+class Averaging(keras.Sequential):
+    """Its optimizer's and metrics' variables are made in the first trace, which may be given up after that."""
+
+    remembers = False
+
+    def train_step(self, data):
+        x, y = data
+        with tf.GradientTape() as tape:
+            loss = self.compute_loss(y=y, y_pred=(predicted := self(x)))
+        self.optimizer.apply(tape.gradient(loss, self.weights), self.weights)
+        logs = self.compute_metrics(x, y, predicted)
+        if self.remembers:
+            self.weights[-1].assign_add(0.1 * ops.max(y, axis=0))
+        return {"mae": logs["mae"]}
+
+
+class Remembering(Averaging):
+    remembers = True
+
+
+@pytest.mark.parametrize("kind", [slow(Averaging), Remembering])
+def test_a_step_that_makes_variables(kind):
+    build = functools.partial(around, kind=kind, optimizer="adam", metrics=["mae"])
+    assert_like_keras(build, validates=False, splits=not kind.remembers)
+
+
 @tf.custom_gradient
 def clipped_backwards(x):
     return tf.identity(x), lambda gradient: tf.clip_by_norm(gradient, 0.1)

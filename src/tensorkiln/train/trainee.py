@@ -15,7 +15,7 @@ from tensorkiln.errors import ArgumentError, DataError, ModelError, TensorkilnEr
 from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
 from tensorkiln.model.graphs import is_from_keras, trace
 from tensorkiln.model.inputs import Assemble
-from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.layers import all_layers, watching_adaptables
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train.feed import Feed, ShardFeed
@@ -59,6 +59,7 @@ class Trainee(WiredModel):
     def rehearse(self, feed: Feed) -> list[Any]:
         """Builds the model, its loss and its metrics by tracing them. Returns the adaptable layers that it calls."""
         model, used, self._feed = self.model, {}, feed
+        self._require_whole_batches()
 
         def note(layer: Any, inputs: Any, proceed: Any) -> Any:
             used[id(layer)] = layer
@@ -76,7 +77,11 @@ class Trainee(WiredModel):
 
         def attempt(rows: int | None) -> None:
             specs = self.recipe.specs
-            trace(build, {key: tf.TensorSpec([rows, *spec.shape], spec.dtype) for key, spec in specs.items()})
+            with tf.variable_creator_scope(_created_at_once):
+                trace(
+                    build,
+                    {key: tf.TensorSpec([rows, *spec.shape], spec.dtype) for key, spec in specs.items()},
+                )
             self.batch_size = rows
 
         try:
@@ -101,7 +106,8 @@ class Trainee(WiredModel):
 
         def traced(run: Step, rows: int | None = None) -> StepLoop:
             prepare = functools.partial(self.data, class_weight=class_weight)
-            return StepLoop(wrap(run), prepare, self.recipe, self.model.run_eagerly, rows)
+            with tf.variable_creator_scope(_created_at_once):
+                return StepLoop(wrap(run), prepare, self.recipe, self.model.run_eagerly, rows)
 
         def whole(rows: int | None) -> StepLoop:
             compiled = self.model.jit_compile and not self.model.run_eagerly
@@ -200,6 +206,20 @@ class Trainee(WiredModel):
                     return None
             return steps.logs()
 
+    def _require_whole_batches(self) -> None:
+        if not isinstance(self._feed, ShardFeed):
+            return
+        rows, size = self._feed.schedule.rows, self._rows_of_a_step
+        for layer in all_layers(self.model):
+            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
+                kept_rows = keras.tree.flatten(layer.states)[0].shape[0]
+                if size != kept_rows or rows % size:
+                    raise DataError(
+                        f"Layer {layer.name!r} is stateful and keeps a state for each of {kept_rows} rows, but "
+                        f"{self._feed.name} has {rows:,} rows in batches of {size}. Pass batch_size={kept_rows}, "
+                        "and a whole number of batches."
+                    )
+
     def _require_labels(self) -> None:
         if type(self.model).compute_loss is not keras.Model.compute_loss:
             return
@@ -249,3 +269,9 @@ class Trainee(WiredModel):
                 f"model's output of shape {', '.join(map(str, outputs))}. For class numbers use a sparse_ loss, and "
                 f"for several outputs a dict as `label`. Keras says: {str(error)[:400]}"
             ) from None
+
+
+def _created_at_once(create: Any, **options: Any) -> Any:
+    """A trace leaves its variables' first values for later, and one that is given up never gives them any."""
+    with contextlib.nullcontext() if tf.is_symbolic_tensor(options.get("initial_value")) else tf.init_scope():
+        return create(**options)

@@ -10,6 +10,7 @@ from tensorkiln.model.analysis.values import Kind
 from tensorkiln.model.graphs import hooked_family
 from tensorkiln.train.metrics import MetricState, is_container
 from tensorkiln.train.parallel.global_batch import GlobalBatch
+from tensorkiln.train.parallel.part import Unsplittable
 
 _HAND_ON = (keras.metrics.MeanMetricWrapper.update_state, keras.metrics.RootMeanSquaredError.update_state)
 """These compute values from labels and outputs, and pass them to Mean's method."""
@@ -40,8 +41,9 @@ class MetricHooks:
         if not self._metrics.is_summed(metric):
             return update(batch.whole((arguments, keywords)))
         if original in _HAND_ON:
-            return original(metric, *arguments, **keywords)
-        if self._adds_by_row(metric, keras.tree.flatten((arguments, keywords))):
+            with contextlib.suppress(Unsplittable):  # such as for a branch, which the whole batch must take
+                return original(metric, *arguments, **keywords)
+        elif self._adds_by_row(metric, keras.tree.flatten((arguments, keywords))):
             return update((arguments, keywords))
         if original is _MEAN and (shared_out := self._one_value(*arguments, **keywords)):
             return update((shared_out, {}))
@@ -55,7 +57,8 @@ class MetricHooks:
 
     def _adds_by_row(self, metric: Any, given: list[Any]) -> bool:
         """Whether the metric adds something for each row, given that it works along the last axis."""
-        tensors = [each for each in given if each is not None]
+        masks = [getattr(each, "_keras_mask", None) for each in given]
+        tensors = [each for each in (*given, *masks) if each is not None]
         if not all(tf.is_symbolic_tensor(each) and self._batch.has_rows(each) for each in tensors):
             return False
         # Summing the items of a width that only this worker's rows decide would count too little padding.

@@ -68,8 +68,8 @@ def _loss(
     given = (y_true, y_pred, sample_weight)
     if not batch.is_current:
         return original(loss, *given)
-    tensors = [each for each in keras.tree.flatten(given) if tf.is_symbolic_tensor(each)]
-    if any(batch.value(each).mixing for each in tensors):
+    values = [batch.value(each) for each in keras.tree.flatten(given[:2]) if tf.is_symbolic_tensor(each)]
+    if any(each.mixing for each in values) or len({each.kind for each in values}) > 1:
         return original(loss, *batch.whole(given))
     with batch.recording() as made:
         value = original(loss, *given)

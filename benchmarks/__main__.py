@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 from benchmarks import launch, report, rows
-from benchmarks.targets import ROWS, Side
+from benchmarks.comparisons import ROWS, Side
 
 NAMES = list(dict.fromkeys(row.name for row in ROWS))
 
@@ -17,7 +17,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"{', '.join(NAMES)} (default: all)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side (default: 3)")
     parser.add_argument("--only", choices=["ours", "baselines"], help="leave the other side out")
+    parser.add_argument("--against", type=Path, metavar="DIR", help="compare with another checkout instead")
     args = parser.parse_args()
+    if args.against and not (args.against / "src" / "tensorkiln").is_dir():
+        parser.error(f"{args.against} is no checkout of tensorkiln")
     if unknown := [name for name in args.names if name not in NAMES]:
         parser.error(f"no benchmark is called {unknown[0]!r}; choose from {', '.join(NAMES)}")
     if args.repeats < 1:
@@ -32,6 +35,8 @@ def say(message: str) -> None:
 def main() -> int:
     args = parse_arguments()
     chosen = [row for row in ROWS if not args.names or row.name in args.names]
+    if args.against:
+        chosen = list(dict.fromkeys(row.against_checkout(args.against.resolve()) for row in chosen))
     # A side that several rows share runs once in each repeat.
     sides = list(dict.fromkeys(figure.side for row in chosen for figure in (row.ours, row.baseline)))
     if args.only:

@@ -5,11 +5,13 @@ the whole span after it: about 20 s for our runs, so that two checkpoints fall i
 baselines, whose steps are all alike.
 
 - `ours_checkpointed` is `ours` with `checkpoint_seconds=10`, to the local disk.
+- `ours_batch_norm` has BatchNormalization after each convolution.
 - `mirrored` is `tf_keras`'s `fit` under `MultiWorkerMirroredStrategy`, with default settings.
 - `independent` is the ceiling: two plain Keras 3 processes that exchange nothing, with the pinning, thread
   counts and allocator settings of our workers. They start their spans together, and their rates are added.
 """
 
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -31,11 +33,13 @@ def data() -> dict[str, np.ndarray]:
     return {"image": random.random((rows, *SHAPE), np.float32), "label": random.integers(2, size=rows)}
 
 
-def model(keras: ModuleType) -> Any:
+def model(keras: ModuleType, normalised: bool = False) -> Any:
     layers = keras.layers
     network = keras.Sequential([keras.Input(SHAPE)])
     for filters in (32, 64, 128, 128):
         network.add(layers.Conv2D(filters, 3, activation="relu"))
+        if normalised:
+            network.add(layers.BatchNormalization())
         network.add(layers.MaxPooling2D())
     for layer in (
         layers.Flatten(),
@@ -48,19 +52,19 @@ def model(keras: ModuleType) -> Any:
     return network
 
 
-def build() -> Any:
+def build(normalised: bool = False) -> Any:
     import keras
 
-    return model(keras)
+    return model(keras, normalised)
 
 
-def ours(folder: Path, checkpoint_seconds: float = 3600) -> dict[str, float]:
+def ours(folder: Path, checkpoint_seconds: float = 3600, normalised: bool = False) -> dict[str, float]:
     import keras
 
     import tensorkiln as tk
 
     tk.fit(
-        build,
+        partial(build, normalised),
         data(),
         label="label",
         workers=clock.WORKERS,
@@ -77,6 +81,10 @@ def ours(folder: Path, checkpoint_seconds: float = 3600) -> dict[str, float]:
 
 def ours_checkpointed(folder: Path) -> dict[str, float]:
     return ours(folder, checkpoint_seconds=10)
+
+
+def ours_batch_norm(folder: Path) -> dict[str, float]:
+    return ours(folder, normalised=True)
 
 
 def mirrored(folder: Path) -> dict[str, float]:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.targets import Side
+from benchmarks.comparisons import Side
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers"
@@ -74,7 +74,7 @@ def measure(side: Side, scratch: Path) -> dict[str, float]:
     python = str(PEERS / "bin/python") if side.peer == "tensorflowonspark" else sys.executable
     environment = {
         **os.environ,
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *([side.checkout / "src"] if side.checkout else [])])),
         "PYSPARK_PYTHON": python,
         "SPARK_LOCAL_IP": "127.0.0.1",
         "AWS_EC2_METADATA_DISABLED": "true",

@@ -29,27 +29,28 @@ def data() -> dict[str, np.ndarray]:
     return {"pixels": random.random((rows, 784), np.float32), "label": random.integers(10, size=rows)}
 
 
-def model(keras: ModuleType, **settings: int) -> Any:
+def model(keras: ModuleType, normalised: bool = False, **settings: int) -> Any:
     layers = keras.layers
-    mlp = keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), layers.Dense(10)])
+    middle = [layers.BatchNormalization()] if normalised else []
+    mlp = keras.Sequential([keras.Input((784,)), layers.Dense(128, "relu"), *middle, layers.Dense(10)])
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     mlp.compile(optimizer="adam", loss=loss, metrics=["accuracy"], **settings)
     return mlp
 
 
-def build() -> Any:
+def build(normalised: bool = False) -> Any:
     import keras
 
-    return model(keras)
+    return model(keras, normalised)
 
 
-def ours(folder: Path) -> dict[str, float]:
+def ours(folder: Path, normalised: bool = False) -> dict[str, float]:
     import keras
 
     import tensorkiln as tk
 
     tk.fit(
-        build,
+        partial(build, normalised),
         data(),
         label="label",
         workers=clock.WORKERS,
@@ -60,6 +61,11 @@ def ours(folder: Path) -> dict[str, float]:
         verbose=False,
     )
     return _figures(folder)
+
+
+def ours_batch_norm(folder: Path) -> dict[str, float]:
+    """With BatchNormalization after the hidden layer."""
+    return ours(folder, normalised=True)
 
 
 def ours_collectives(folder: Path) -> dict[str, float]:

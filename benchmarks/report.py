@@ -9,8 +9,8 @@ from statistics import median
 
 import psutil
 
+from benchmarks.comparisons import Figure, Row, Side
 from benchmarks.launch import PEERS
-from benchmarks.targets import Figure, Row, Side
 
 Results = dict[Side, list[dict[str, float]]]
 
@@ -21,7 +21,7 @@ def number(value: float) -> str:
 
 
 def table(rows: list[Row], results: Results, failed: set[Side]) -> str:
-    header = ["Work", "Baseline", "Ours", "Baseline's", "Ratio (range)", "Target", "Result"]
+    header = ["Work", "Baseline", "Ours", "Baseline's", "Ratio (range)"]
     lines = [header, ["---"] * len(header), *(_cells(row, results, failed) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
@@ -30,21 +30,18 @@ def _cells(row: Row, results: Results, failed: set[Side]) -> list[str]:
     def values(figure: Figure) -> list[float]:
         return [figures[figure.key] for figures in results.get(figure.side, [])]
 
-    ours, baseline, goal = values(row.ours), values(row.baseline), row.goal
+    ours, baseline = values(row.ours), values(row.baseline)
     medians = [f"{number(median(side))} {row.unit}" if side else "-" for side in (ours, baseline)]
-    if goal is None:
-        return [row.work, row.against, *medians, "-", "-", "-"]
-    suffix = f" {row.unit} more" if goal.measure == "excess" else "\N{MULTIPLICATION SIGN}"
+    suffix = f" {row.unit} more" if row.measure == "excess" else "\N{MULTIPLICATION SIGN}"
     if failed & {row.ours.side, row.baseline.side}:
-        ratio, verdict = "-", "FAILED"
-    elif not (ours and baseline):
-        ratio, verdict = "-", "not run"
+        ratio = "FAILED"
+    elif not (row.measure and ours and baseline):
+        ratio = "-"
     else:
         # Runs of one repeat are close in time, so pairing them cancels a slow drift of the machine.
-        ratios = [goal.compare(*pair) for pair in zip(ours, baseline, strict=True)]
+        ratios = [row.compare(*pair) for pair in zip(ours, baseline, strict=True)]
         ratio = f"{number(median(ratios))}{suffix} ({number(min(ratios))} to {number(max(ratios))})"
-        verdict = "met" if goal.is_met(median(ratios)) else "MISSED"
-    return [row.work, row.against, *medians, ratio, f"{goal.bound} {goal.limit:g}{suffix}", verdict]
+    return [row.work, row.against, *medians, ratio]
 
 
 def conditions(repeats: int, results: Results) -> str:

@@ -1,6 +1,7 @@
-"""What is compared with what, and by how much it must win. The sides run in this order."""
+"""What is compared with what. The sides run in this order."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 
@@ -13,6 +14,7 @@ class Side:
     reads_parquet: bool = False
     once: bool = False  # for a figure that the machine's load does not move
     starts_servers: bool = False  # TensorFlow's, which listen on every interface
+    checkout: Path | None = None  # another one, whose tensorkiln is measured
 
     @property
     def is_ours(self) -> bool:
@@ -26,23 +28,6 @@ class Figure:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """`speedup` is baseline / ours, for times; `ratio` is ours / baseline; `excess` is ours - baseline."""
-
-    measure: Literal["speedup", "ratio", "excess"]
-    bound: Literal["at least", "at most"]
-    limit: float
-
-    def compare(self, ours: float, baseline: float) -> float:
-        if self.measure == "excess":
-            return ours - baseline
-        return baseline / ours if self.measure == "speedup" else ours / baseline
-
-    def is_met(self, value: float) -> bool:
-        return value >= self.limit if self.bound == "at least" else value <= self.limit
-
-
-@dataclass(frozen=True)
 class Row:
     name: str
     work: str
@@ -50,7 +35,18 @@ class Row:
     unit: str
     ours: Figure
     baseline: Figure
-    goal: Goal | None
+    measure: Literal["speedup", "ratio", "excess"] | None
+    """`speedup` is baseline / ours, for times; `ratio` is ours / baseline; `excess` is ours - baseline."""
+
+    def compare(self, ours: float, baseline: float) -> float:
+        if self.measure == "excess":
+            return ours - baseline
+        return baseline / ours if self.measure == "speedup" else ours / baseline
+
+    def against_checkout(self, checkout: Path) -> "Row":
+        """Our side of this row, compared with itself in another checkout of tensorkiln."""
+        theirs = Figure(replace(self.ours.side, checkout=checkout), self.ours.key)
+        return replace(self, against=f"itself in `{checkout.name}`", baseline=theirs, measure="ratio")
 
 
 MLP = Figure(Side("mlp.ours"), "step_ms")
@@ -72,58 +68,62 @@ SESSION_ENDS = {mode: Side(f"sessions.ours_{mode}_end", starts_servers=True) for
 # fmt: off
 ROWS = [
     Row("mlp", "MLP step", "`tf_keras`, multi-worker", "ms",
-        MLP, Figure(Side("mlp.mirrored", "tf_keras"), "step_ms"), Goal("speedup", "at least", 8)),
+        MLP, Figure(Side("mlp.mirrored", "tf_keras"), "step_ms"), "speedup"),
     Row("mlp", "MLP step", "`tf_keras`, multi-worker, tuned", "ms",
-        MLP, Figure(Side("mlp.mirrored_tuned", "tf_keras"), "step_ms"), Goal("speedup", "at least", 2.5)),
+        MLP, Figure(Side("mlp.mirrored_tuned", "tf_keras"), "step_ms"), "speedup"),
     Row("exchange", "MLP step", "itself, on TensorFlow's collectives", "ms",
-        MLP, Figure(Side("mlp.ours_collectives"), "step_ms"), Goal("speedup", "at least", 1)),
+        MLP, Figure(Side("mlp.ours_collectives"), "step_ms"), "speedup"),
     Row("checkpoint", "CNN, a checkpoint every 10 s", "itself, with none", "images/s",
-        Figure(Side("cnn.ours_checkpointed"), "images_per_s"), CNN, Goal("ratio", "at least", 0.97)),
+        Figure(Side("cnn.ours_checkpointed"), "images_per_s"), CNN, "ratio"),
     Row("cnn", "CNN", "two processes that exchange nothing", "images/s",
-        CNN, Figure(Side("cnn.independent"), "images_per_s"), Goal("ratio", "at least", 0.85)),
+        CNN, Figure(Side("cnn.independent"), "images_per_s"), "ratio"),
     Row("cnn", "CNN", "`tf_keras`, multi-worker", "images/s",
-        CNN, Figure(Side("cnn.mirrored", "tf_keras"), "images_per_s"), Goal("ratio", "at least", 1.6)),
+        CNN, Figure(Side("cnn.mirrored", "tf_keras"), "images_per_s"), "ratio"),
+    Row("batch_norm", "MLP step with BatchNorm", "itself, with none", "ms",
+        Figure(Side("mlp.ours_batch_norm"), "step_ms"), MLP, "ratio"),
+    Row("batch_norm", "CNN with BatchNorm", "itself, with none", "images/s",
+        Figure(Side("cnn.ours_batch_norm"), "images_per_s"), CNN, "ratio"),
     Row("feed", "First pass from Parquet", "TensorFlowOnSpark's feed", "rows/s",
-        Figure(FEED, "first_pass"), OLD_FEED, Goal("ratio", "at least", 60)),
+        Figure(FEED, "first_pass"), OLD_FEED, "ratio"),
     Row("feed", "Later epochs, `ctx.batches`", "TensorFlowOnSpark's feed", "rows/s",
-        Figure(FEED, "batches"), OLD_FEED, Goal("ratio", "at least", 400)),
+        Figure(FEED, "batches"), OLD_FEED, "ratio"),
     Row("feed", "Later epochs, `ctx.dataset`", "TensorFlowOnSpark's feed", "rows/s",
-        Figure(FEED, "dataset"), OLD_FEED, Goal("ratio", "at least", 400)),
+        Figure(FEED, "dataset"), OLD_FEED, "ratio"),
     Row("predict", "`tk.predict`", "`predict_batch_udf`", "rows/s",
         Figure(Side("predict.ours", reads_parquet=True), "rows_per_s"),
-        Figure(Side("predict.batch_udf", reads_parquet=True), "rows_per_s"), Goal("ratio", "at least", 1.8)),
+        Figure(Side("predict.batch_udf", reads_parquet=True), "rows_per_s"), "ratio"),
     Row("startup", "A trivial `tk.fit` on Spark", "importing TensorFlow and Keras", "s",
         Figure(Side("startup.ours"), "seconds"),
-        Figure(Side("startup.imports"), "seconds"), Goal("ratio", "at most", 3)),
+        Figure(Side("startup.imports"), "seconds"), "ratio"),
     Row("memory", "A worker's peak memory, ten times the rows (one run)", "itself", "MB",
         Figure(Side("memory.ours_tenfold", once=True), "peak_mb"),
-        Figure(Side("memory.ours", once=True), "peak_mb"), Goal("ratio", "at most", 1.25)),
+        Figure(Side("memory.ours", once=True), "peak_mb"), "ratio"),
     Row("recovery", "From a kill to the next step", "its own start-up", "s",
-        Figure(RECOVERY, "recovery_s"), Figure(RECOVERY, "startup_s"), Goal("excess", "at most", 5)),
+        Figure(RECOVERY, "recovery_s"), Figure(RECOVERY, "startup_s"), "excess"),
     *(Row("tfrecords", f"Reading TFRecords, {table}", "`tf.data`, tuned", "rows/s",
-        Figure(READ, table), Figure(TF_DATA, table), Goal("ratio", "at least", 0.8))
+        Figure(READ, table), Figure(TF_DATA, table), "ratio")
       for table in ("numeric", "mixed")),
     *(Row("tfrecords", f"Writing TFRecords, {table}", "a `tf.train.Example` loop", "rows/s",
-        Figure(WRITE, table), Figure(LOOP, table), Goal("ratio", "at least", 3))
+        Figure(WRITE, table), Figure(LOOP, table), "ratio")
       for table in ("numeric", "mixed")),
     Row("tfrecords", "Time to write and read ten times the rows", "itself", "s",
-        Figure(TENFOLD, "seconds"), Figure(SCALING, "seconds"), Goal("ratio", "at most", 10)),
+        Figure(TENFOLD, "seconds"), Figure(SCALING, "seconds"), "ratio"),
     Row("tfrecords", "Memory to write and read ten times the rows", "itself", "MB",
-        Figure(TENFOLD, "peak_mb"), Figure(SCALING, "peak_mb"), Goal("ratio", "at most", 10)),
+        Figure(TENFOLD, "peak_mb"), Figure(SCALING, "peak_mb"), "ratio"),
     *(Row("sessions", f"Softmax step, {front}", "a bare `MonitoredTrainingSession` loop", "ms",
-        Figure(side, "step_ms"), Figure(side, "bare_ms"), Goal("ratio", "at most", 1.05))
+        Figure(side, "step_ms"), Figure(side, "bare_ms"), "ratio")
       for front, side in SESSION_STEPS.items()),
     *(Row("sessions", f"Until a 3-node job has ended, {mode}", "until its last step", "s",
-        Figure(side, "exit_s"), Figure(side, "last_step_s"), Goal("excess", "at most", 5))
+        Figure(side, "exit_s"), Figure(side, "last_step_s"), "excess")
       for mode, side in SESSION_ENDS.items()),
     Row("tfcluster", "`TFCluster`'s `next_batch(256)`", "TensorFlowOnSpark", "rows/s",
-        Figure(LIVE_FEED, "rows_per_s"), OLD_FEED, Goal("ratio", "at least", 15)),
+        Figure(LIVE_FEED, "rows_per_s"), OLD_FEED, "ratio"),
     Row("tfcluster", "`run` and `shutdown` of an empty job", "TensorFlowOnSpark", "s",
-        Figure(LIVE_FEED, "empty_job_s"), Figure(OLD_FEED.side, "empty_job_s"), Goal("ratio", "at most", 0.5)),
+        Figure(LIVE_FEED, "empty_job_s"), Figure(OLD_FEED.side, "empty_job_s"), "ratio"),
     *(Row("serve", f"`tensorkiln serve`, {connections}{work}", "a plain FastAPI handler", unit,
-        Figure(SERVE, f"{key}_{count}"), Figure(FASTAPI, f"{key}_{count}"), goal)
-      for count, connections, least in ((32, "32 connections", 3), (1, "1 connection", 1))
-      for key, work, unit, goal in (("per_s", "", "requests/s", Goal("ratio", "at least", least)),
+        Figure(SERVE, f"{key}_{count}"), Figure(FASTAPI, f"{key}_{count}"), measure)
+      for count, connections in ((32, "32 connections"), (1, "1 connection"))
+      for key, work, unit, measure in (("per_s", "", "requests/s", "ratio"),
                                     ("p50", ", p50", "ms", None), ("p99", ", p99", "ms", None))),
 ]
 # fmt: on

@@ -110,6 +110,12 @@ def common_power(terms: list[Value]) -> int:
     return powers.pop()
 
 
+def _bitcast(call: Call) -> Value:
+    if call.node.dtype().size != call.node.dtype("type").size:
+        raise Unproven
+    return _elementwise(call)
+
+
 def _select(call: Call) -> Value:
     """The old form, whose condition lies along the first axis."""
     values = [call.operand(n) for n in range(3)]
@@ -125,6 +131,7 @@ def _bias_add(call: Call) -> Value:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(_OPERATIONS.split(), _elementwise),
+    "Bitcast": _bitcast,
     "Select": _select,
     "BiasAdd": _bias_add,
 }

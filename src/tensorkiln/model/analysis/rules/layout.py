@@ -95,6 +95,7 @@ def _sliced(call: Call, axis: Axis, part: slice, position: int) -> Axis:
         and isinstance(stop[0], Length)
         and stop[0].symbol.is_padded
         and not any(lengths_in([axis]))
+        and call.inputs[0].kind is Kind.SHARED
     ):
         return stop  # a table of positions, cut to the length of the lists
     call.consume(axis, *(as_axis(each) for each in (part.start, part.stop, part.step) if each is not None))

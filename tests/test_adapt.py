@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from keras import layers
-from oracle import QUICK, refusal
+from oracle import QUICK, assert_same_weights, refusal, seeded
 
 import tensorkiln as tk
 
@@ -227,3 +227,33 @@ def unreached():
 )
 def test_refusals(build, message):
     refusal(message, build, DATA, label="y", batch_size=41)
+
+
+class Remembering(keras.Model):
+    """Cannot be built without its batch size."""
+
+    def __init__(self, adapts):
+        super().__init__()
+        self.normal, self.memory = layers.Normalization(), layers.LSTM(1, stateful=True)
+        self.calls = self.add_weight((), "zeros", trainable=False)
+        if adapts:
+            self.normal.adapt(DATA["x"][:40])
+
+    def call(self, x):
+        self.calls.assign_add(1)
+        return self.memory(tf.reshape(self.normal(x), (x.shape[0], 2, 1)))
+
+
+def remembering(adapts=False):
+    model = Remembering(adapts)
+    model.compile("sgd", "mse")
+    return model
+
+
+def test_a_stateful_model_is_adapted_resumed_and_revived_as_keras_trains_it(tmp_path):
+    data, shared = {name: DATA[name][:40] for name in "xy"}, {"batch_size": 8, "shuffle": False}
+    for epochs in (1, 2):
+        result = tk.fit(remembering, data, label="y", epochs=epochs, model_dir=tmp_path, **shared, **QUICK)
+    expected = seeded(lambda: remembering(adapts=True))
+    expected.fit(data["x"], data["y"], epochs=2, verbose=0, **shared)
+    assert_same_weights(result.model, expected, 1e-4)

@@ -65,11 +65,6 @@ class Adapter:
         features = self._recipe.features.items()
         return {feature_key(name): tf.TensorSpec((self._rows, *s.shape), s.dtype) for name, s in features}
 
-    def build(self) -> None:
-        """Only builds the model, for one whose state is restored."""
-        if not all(layer.built for layer in all_layers(self._model)):
-            self._trace(self._call)
-
     def adapt(self, finish: Finish) -> None:
         """Layers in series take a pass over the rows each."""
         members = all_layers(self._model)

@@ -22,14 +22,9 @@ _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_d
 def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> list[Any]:
     """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables."""
     model = trainee.model
-    adapter = Adapter(model, trainee.forward, feed, trainee.recipe)
-
     if start.checkpoint:
         stored = Snapshot.from_arrays(start.checkpoint.arrays)
-        restore_tables(
-            model, stored.tables, adapter.build if trainee.is_callable else lambda: None, _ANOTHER_MODEL
-        )
-        trainee.rehearse(feed)
+        restore_tables(model, stored.tables, lambda: trainee.rehearse(feed), _ANOTHER_MODEL)
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
 
@@ -38,6 +33,7 @@ def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> li
         warm = WarmStart(
             model, old if isinstance(old, Snapshot) else read_export(old, worker.node.scratch)[0]
         )
+    adapter = Adapter(model, trainee.forward, feed, trainee.recipe)
     if trainee.is_callable:
         adapter.adapt(warm.finish if warm else finish_afresh)
     refuse_unadapted(model, adapter.adapted)

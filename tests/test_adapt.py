@@ -257,3 +257,26 @@ def test_a_stateful_model_is_adapted_resumed_and_revived_as_keras_trains_it(tmp_
     expected = seeded(lambda: remembering(adapts=True))
     expected.fit(data["x"], data["y"], epochs=2, verbose=0, **shared)
     assert_same_weights(result.model, expected, 1e-4)
+
+
+class Eager(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.normal, self.last = layers.Normalization(), layers.Dense(1)
+
+    def call(self, x):
+        return self.last(tf.constant(self.normal(x).numpy()))
+
+
+@pytest.mark.filterwarnings("error:.*unbuilt state")
+def test_a_model_that_cannot_be_traced_is_adapted_and_revived():
+    def build():
+        model = Eager()
+        model.compile("sgd", "mse", run_eagerly=True)
+        return model
+
+    data = {name: DATA[name] for name in "xy"}
+    result = tk.fit(build, data, label="y", validation=data, **QUICK)
+    np.testing.assert_allclose(result.model.normal.get_weights()[0], DATA["x"].mean(0), 1e-5)
+    loss = np.mean((np.asarray(result.model(tf.constant(DATA["x"])))[:, 0] - DATA["y"]) ** 2)
+    assert loss == pytest.approx(result.metrics["val_loss"], rel=1e-4)

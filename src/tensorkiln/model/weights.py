@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tensorkiln.errors import ModelError
 from tensorkiln.model.building import with_open_or_fixed_batch
+from tensorkiln.model.graphs import trace
 from tensorkiln.model.inputs import packed
 from tensorkiln.model.layers import all_layers, finalise, set_table, table_layers, watching_adaptables
 from tensorkiln.model.recipe import Recipe
@@ -79,8 +80,22 @@ def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_si
     """Gives a newly made model the trained state. `batch_size` is for one that cannot be built without it."""
 
     def call(rows: int | None) -> None:
-        inputs = [keras.Input(each.shape, rows, each.dtype) for each in recipe.inputs]
-        model(packed(model, recipe, inputs))
+        given = [
+            keras.Input(each.shape, rows, each.dtype, ragged=each.lists == "ragged") for each in recipe.inputs
+        ]
+        inputs = packed(model, recipe, given)
+        if rows is None:
+            model(inputs)
+            return
+
+        # Keras cannot build a stateful layer, or one that only runs eagerly, from its own symbolic tensors.
+        def on_zeros() -> None:
+            model(keras.tree.map_structure(_zeros, inputs))
+
+        if model.run_eagerly:
+            on_zeros()  # the weights that this changes are overwritten
+        else:
+            trace(on_zeros)
 
     def build() -> None:
         if all(layer.built for layer in all_layers(model)):
@@ -98,6 +113,11 @@ def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_si
 
 def has_own_train_step(model: Any) -> bool:
     return getattr(model.train_step, "__func__", None) is not keras.Model.train_step
+
+
+def _zeros(like: Any) -> Any:
+    zeros = tf.zeros([size or 1 for size in like.shape], like.dtype)
+    return tf.RaggedTensor.from_tensor(zeros) if like.ragged else zeros
 
 
 def _set_matching(layer: Any, table: Mapping[str, Any], remedy: str) -> None:

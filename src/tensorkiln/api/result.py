@@ -18,6 +18,7 @@ from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import Stored, rebuilding_notes
 from tensorkiln.train.resume import Progress
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 
 Location = str | os.PathLike[str]
 _REBUILD = "`build` must make the same model each time that it is called."
@@ -44,7 +45,9 @@ class Trained:
         from tensorkiln.train.callbacks.attributes import set_attributes
 
         with keras_settings.using(self.keras_settings):
-            model = revive(self.build(), self.recipe, self.snapshot, _REBUILD, self.batch_size)
+            model = revive(
+                self.build(), self.recipe, self.snapshot, _REBUILD, self.batch_size or DEFAULT_BATCH_SIZE
+            )
             set_attributes(model, self.attributes)
             yield model
 

@@ -1,0 +1,1 @@
+"""Property tests on generated models. CONTRIBUTING.md says how to run other seeds."""

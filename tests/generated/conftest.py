@@ -1,0 +1,1 @@
+from generated.threads import threaded  # noqa: F401

@@ -287,6 +287,29 @@ def test_lora_is_kept_whatever_the_new_models_adapters(tmp_path, capsys):
         np.testing.assert_array_equal(ours, theirs)
 
 
+def towers(rate, rank=None):
+    def tower(name):
+        stack = [layers.StringLookup(9, name="ids"), layers.Embedding(9, 4, name="table")]
+        return keras.Sequential([keras.Input((1,), dtype="string"), *stack], name=name)
+
+    given = {name: keras.Input((), dtype="string", name=name) for name in ("word", "text")}
+    x = ops.concatenate([tower(f"of_{name}")(column[:, None]) for name, column in given.items()], 1)
+    for name in ("first", "second"):
+        attention = layers.MultiHeadAttention(2, 2, name=name)
+        x = attention(x, x)
+        if rank:
+            attention.value_dense.enable_lora(rank, 5, b_initializer="random_normal")
+    return compiled(keras.Model(given, layers.Dense(1, name="out")(layers.Flatten()(x))), rate)
+
+
+@pytest.mark.slow
+def test_inner_lookups_and_adapters_that_share_a_name_are_told_apart():
+    old, names = fit(towers, MONDAY, options={"rank": 2}), ("word", "text")
+    for options in ({}, {"rank": 2}):
+        new = fit(towers, TUESDAY, old, options=options)
+        np.testing.assert_allclose(scores(new, MONDAY, names), scores(old, MONDAY, names), atol=1e-6)
+
+
 @given(
     st.lists(st.integers(0, 12), unique=True),
     st.dictionaries(st.integers(0, 12), st.integers(1, 4)),

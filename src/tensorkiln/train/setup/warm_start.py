@@ -50,10 +50,8 @@ class WarmStart:
 
     def make_room(self, uses: LookupUses) -> None:
         """Cuts each vocabulary to what its weights hold, and lets new tokens take the places of old ones."""
-        shapes, names = (
-            {n: w.shape for n, w in zip(self._old.names, self._old.weights, strict=True)},
-            self._names(),
-        )
+        shapes = {name: each.shape for name, each in zip(self._old.names, self._old.weights, strict=True)}
+        names = self._names()
         for layer in [layer for layer in table_layers(self._model) if id(layer) in self._counts]:
             readers, config = uses.readers_of(layer), layer.get_config()
             tables = [each for each in readers if isinstance(each.layer, keras.layers.Embedding)]

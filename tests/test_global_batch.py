@@ -267,7 +267,7 @@ def test_loss_scaling_with_sparse_gradients():
         return model
 
     data = rows(22) | {"y": 300 * rows(22)["y"]}
-    result, model = assert_parity(build, data, data["k"], data["y"], label="y", epochs=4, tolerance=3e-3)
+    _, model = assert_parity(build, data, data["k"], data["y"], label="y", epochs=4, tolerance=3e-3)
     assert 0 < int(model.optimizer.iterations) < 16  # some steps overflowed, and some did not
 
 

@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from tensorkiln.train.parallel.global_batch import CURRENT
+from tensorkiln.train.parallel.part import CURRENT_BATCH
 
 T = TypeVar("T")
 
@@ -25,5 +25,5 @@ def all_gather(tensor: T) -> T:
             scores = ops.matmul(tk.all_gather(users), ops.transpose(tk.all_gather(items)))
             return -ops.mean(ops.diagonal(ops.log_softmax(scores)))
     """
-    batch = CURRENT.get()
+    batch = CURRENT_BATCH.get()
     return batch.whole(tensor) if batch and batch.is_current else tensor

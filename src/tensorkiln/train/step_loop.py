@@ -42,7 +42,10 @@ class StepLoop:
         # Traced by itself first, because a step may create variables, which a loop's body may not.
         self._steps = {} if eagerly else {rows: self._traced_step(rows)}
         for traced in self._steps.values():
-            self.names, self.variables = list(traced.structured_outputs), list(traced.variables)
+            # In the order of first use: `traced.variables` is a set's, and checkpoints go by position.
+            place = {id(handle): number for number, handle in enumerate(traced.captured_inputs)}
+            self.variables = sorted(traced.variables, key=lambda each: place.get(id(each.handle), -1))
+            self.names = list(traced.structured_outputs)
 
     def run(self, arrays: dict[str, Any], piece: Piece, first: int, stop: int, number: int) -> Logs:
         """Runs some of a piece's steps, which have the same number of rows if the model must know it."""

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import keras
@@ -22,9 +21,6 @@ from tensorkiln.train.parallel.part import Unsplittable
 # Keras carries these on a tensor: the mask, and the logits behind a softmax or a sigmoid.
 _RIDERS = ("_keras_mask", "_keras_logits")
 _METRIC_STATE = Value(Kind.MIXED, reason="the use of a metric's running value")
-
-CURRENT: ContextVar["GlobalBatch | None"] = ContextVar("global_batch", default=None)
-"""Set while a split step is traced."""
 
 
 class GlobalBatch:

@@ -1,6 +1,7 @@
 """A worker's part of a step's rows, and their places in the global batch."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ class Unsplittable(BaseException):
 
 class NeedsExchange(BaseException):
     """Ends a trace for XLA, which cannot compile an exchange."""
+
+
+CURRENT_BATCH: ContextVar[Any] = ContextVar("global_batch", default=None)
+"""The GlobalBatch of the split step that is being traced. It is kept here, so that `tk.all_gather` loads no Keras."""
 
 
 def places(counts: Sequence[int], lead: int) -> np.ndarray:

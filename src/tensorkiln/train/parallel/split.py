@@ -13,9 +13,10 @@ from tensorkiln.model.graphs import hooked
 from tensorkiln.train.metrics import Logs, MetricState
 from tensorkiln.train.parallel import batch_norm
 from tensorkiln.train.parallel.collectives import Collectives
-from tensorkiln.train.parallel.global_batch import CURRENT, GlobalBatch
+from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.gradients import GradientHooks
 from tensorkiln.train.parallel.metric_hooks import MetricHooks
+from tensorkiln.train.parallel.part import CURRENT_BATCH
 
 
 def split_step(
@@ -54,11 +55,11 @@ def split_step(
 
 @contextlib.contextmanager
 def _current(batch: GlobalBatch) -> Iterator[None]:
-    token = CURRENT.set(batch)
+    token = CURRENT_BATCH.set(batch)
     try:
         yield
     finally:
-        CURRENT.reset(token)
+        CURRENT_BATCH.reset(token)
 
 
 def _loss(

@@ -20,7 +20,10 @@ from snippet_checks import check_text
 import tensorkiln as tk
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
+    *sorted((ROOT / "docs").glob("*.md")),
+]
 SNIPPETS = [snippet for page in PAGES for snippet in snippets.snippets_of(page)]
 
 # Python that is fenced as text because it needs files of the reader's, by its first line, with code that makes them.

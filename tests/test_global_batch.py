@@ -237,9 +237,9 @@ def test_a_loss_that_needs_whole_pairs(workers):
 
 
 def stateful():
-    stack = [keras.Input((3,), batch_size=4, name="x"), layers.Reshape((3, 1)), layers.LSTM(1, stateful=True)]
-    model = keras.Sequential(stack)
-    model.compile("sgd", "mse")
+    stack = [keras.Input((3,), batch_size=4, name="x"), layers.Reshape((1, 3)), layers.LSTM(2, stateful=True)]
+    model = keras.Sequential([*stack, layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
     return model
 
 
@@ -255,7 +255,9 @@ def test_a_fixed_batch_size(build, workers):
 
 
 def test_a_short_batch_is_refused_where_a_layer_keeps_a_state_for_each_row():
-    refusal("stateful.*4 rows.*22 rows", stateful, rows(22), label="y", features="x", batch_size=4)
+    given = {"label": "y", "features": "x", "batch_size": 4}
+    refusal("stateful.*4 rows.*22 rows", stateful, rows(22), **given)
+    refusal("stateful.*validation.*6 rows", stateful, rows(8), validation=rows(6), **given)
 
 
 @pytest.mark.slow

@@ -131,7 +131,7 @@ class Loop:
     def _end_epoch(self, is_whole: bool, saves: bool) -> None:
         progress, settings, epoch = self._progress, self._settings, self._progress.epoch
         self._prepared.state.check(progress.step)
-        logs = progress.running | self._validate()
+        logs = progress.running | self._validate(ends_epoch=is_whole)
         self._summarise(logs)
         if settings.summaries == "histograms":
             self._prepared.summaries.histograms(progress.step, self._model)
@@ -155,11 +155,11 @@ class Loop:
         if saves or progress.is_finished(settings.totals):
             self._checkpoints.save()
 
-    def _validate(self) -> Logs:
+    def _validate(self, ends_epoch: bool = False) -> Logs:
         logs: Logs = {}
         for prefix, feed in self._prepared.validation.items():
             with self._prepared.averages.in_use():
-                results = self._evaluate(feed)
+                results = self._evaluate(feed, ends_epoch)
             if results is None:
                 self._terminate()
             else:
@@ -171,7 +171,7 @@ class Loop:
             self._prepared.summaries.scalars(progress.step, logs)
         return logs
 
-    def _evaluate(self, feed: Feed) -> Logs | None:
+    def _evaluate(self, feed: Feed, ends_epoch: bool) -> Logs | None:
         """None if SIGTERM cut it short."""
         trainee, each = self._prepared.trainee, self._callbacks.has_batch_hooks("test")
         so_far: Logs = {}
@@ -195,7 +195,7 @@ class Loop:
         self._model.stop_evaluating = False
         self._callbacks.call("on_test_begin", {})
         most = 1 if each or self._model.stop_evaluating else self._round
-        results = trainee.evaluate(feed, before_piece, after_piece, most) or so_far
+        results = trainee.evaluate(feed, before_piece, after_piece, most, ends_epoch) or so_far
         if not terminates:
             self._checkpoints.note_scored()
         # Also before SIGTERM's checkpoint, so that callbacks put back the weights that they swapped out.

@@ -20,6 +20,7 @@ from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
 from tensorkiln.train.refining import Refinement, plan, refined
 from tensorkiln.train.settings import Settings
+from tensorkiln.train.setup.checks import require_whole_batches
 from tensorkiln.train.setup.initialise import initialise
 from tensorkiln.train.setup.lengths import fix_lengths
 from tensorkiln.train.state import Averages, State
@@ -87,6 +88,8 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
 
     changes()
     tables = initialise(worker, trainee, feed, start)
+    for each in validation:
+        require_whole_batches(model, each)
     lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}
     # A run that has ended with no length keeps its export, which has none.
     if lengths or not (

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,19 +9,19 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
-from tensorkiln.data.nesting import STRING, listed
-from tensorkiln.errors import ArgumentError, DataError, ModelError, TensorkilnError
+from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
 from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
-from tensorkiln.model.graphs import is_from_keras, trace
+from tensorkiln.model.graphs import trace
 from tensorkiln.model.inputs import Assemble
-from tensorkiln.model.layers import all_layers, watching_adaptables
+from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.weights import has_own_train_step
-from tensorkiln.train.feed import Feed, ShardFeed
+from tensorkiln.model.weights import has_own_train_step, read, write
+from tensorkiln.train.feed import Feed
 from tensorkiln.train.metrics import Logs, MetricState, kept
 from tensorkiln.train.parallel.chief import gathered
 from tensorkiln.train.parallel.lockstep import Lockstep
 from tensorkiln.train.parallel.part import NeedsExchange, Unsplittable
+from tensorkiln.train.setup import checks
 from tensorkiln.train.step_loop import StepLoop
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.wired import WiredModel
@@ -59,7 +58,6 @@ class Trainee(WiredModel):
     def rehearse(self, feed: Feed) -> list[Any]:
         """Builds the model, its loss and its metrics by tracing them. Returns the adaptable layers that it calls."""
         model, used, self._feed = self.model, {}, feed
-        self._require_whole_batches()
 
         def note(layer: Any, inputs: Any, proceed: Any) -> Any:
             used[id(layer)] = layer
@@ -70,8 +68,8 @@ class Trainee(WiredModel):
             with watching_adaptables(note):
                 predicted = model(x, training=False) if self.is_callable else None
             if not has_own_train_step(model):
-                self._require_labels()
-                self._require_fitting_labels(y, predicted)
+                checks.require_labels(model, self.recipe)
+                checks.require_fitting_labels(model, self.recipe, feed, y, predicted)
                 model.compute_loss(x, y, predicted, weight)
                 model.compute_metrics(x, y, predicted, weight)
 
@@ -96,6 +94,7 @@ class Trainee(WiredModel):
             model.reset_metrics()
         if not has_own_train_step(model) and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
+        checks.require_whole_batches(model, feed)
         return list(used.values())
 
     def steps(
@@ -164,9 +163,7 @@ class Trainee(WiredModel):
 
     @functools.cached_property
     def _rows_of_a_step(self) -> int:
-        if isinstance(self._feed, ShardFeed):
-            return min(self._feed.schedule.batch_size, self._feed.schedule.rows)
-        return self._feed.read().take(1).rows
+        return checks.known_batch_size(self._feed) or self._feed.read().take(1).rows
 
     def _first_batch(self) -> dict[str, Any]:
         return {
@@ -185,10 +182,12 @@ class Trainee(WiredModel):
         before_piece: Callable[[int], None],
         after_piece: Callable[[int], bool],
         most_steps: int,
+        ends_epoch: bool = False,
     ) -> Logs | None:
         """The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
 
         It leaves the running metrics and the random state as they were, so evaluating never alters training.
+        Only where it `ends_epoch` does a stateful layer go on from there, as under Keras's `fit`.
         """
         if feed.is_endless:
             raise ArgumentError(f"{feed.name.capitalize()} repeats for ever. Drop .repeat().")
@@ -204,71 +203,11 @@ class Trainee(WiredModel):
                 done += len(piece.shares)
                 if not after_piece(done):
                     return None
-            return steps.logs()
-
-    def _require_whole_batches(self) -> None:
-        if not isinstance(self._feed, ShardFeed):
-            return
-        rows, size = self._feed.schedule.rows, self._rows_of_a_step
-        for layer in all_layers(self.model):
-            if isinstance(layer, keras.layers.RNN) and layer.stateful and layer.built:
-                kept_rows = keras.tree.flatten(layer.states)[0].shape[0]
-                if size != kept_rows or rows % size:
-                    raise DataError(
-                        f"Layer {layer.name!r} is stateful and keeps a state for each of {kept_rows} rows, but "
-                        f"{self._feed.name} has {rows:,} rows in batches of {size}. Pass batch_size={kept_rows}, "
-                        "and a whole number of batches."
-                    )
-
-    def _require_labels(self) -> None:
-        if type(self.model).compute_loss is not keras.Model.compute_loss:
-            return
-        if getattr(self.model, "loss", None) is not None and not self.recipe.labels:
-            raise ArgumentError(
-                "The model was compiled with a loss, but `label` is not given. Name its column."
-            )
-        for group in self.recipe.labels.values():
-            if group[0].dtype == STRING:
-                raise DataError(
-                    f"Label {group[0].column!r} holds text, but a loss takes numbers. Map the classes to 0, 1, "
-                    "2, ..., e.g. with Spark's StringIndexer or pandas.factorize."
-                )
-
-    def _require_fitting_labels(self, y: Any, predicted: Any) -> None:
-        """An open number of rows broadcasts against anything, so the loss is traced with a known one.
-
-        For Keras's losses it is one that no other axis has. A user's may need whole groups, so it gets the real one.
-        """
-        tensors = keras.tree.flatten((y, predicted))
-        is_stock = type(self.model).compute_loss is keras.Model.compute_loss
-        if not is_stock or not all(isinstance(each, tf.Tensor) and each.shape.rank for each in tensors):
-            return
-        labels, outputs = (
-            [(None, *each.shape[1:]) for each in keras.tree.flatten(group)] for group in (y, predicted)
-        )
-        if labels == outputs or any(each.shape[0] is not None for each in keras.tree.flatten(predicted)):
-            return
-        losses = [getattr(each, "fn", each) for each in keras.tree.flatten(self.model.loss)]
-        if all(each is None or isinstance(each, str) or is_from_keras(each) for each in losses):
-            count = next(n for n in itertools.count(2) if all(n not in each.shape for each in tensors))
-        elif isinstance(self._feed, ShardFeed):
-            count = self._rows_of_a_step
-        else:
-            return
-        try:
-            counted = keras.tree.map_structure(
-                lambda each: tf.ensure_shape(each, [count, *each.shape[1:]]), (y, predicted)
-            )
-            self.model.compute_loss(None, *counted)
-        except ValueError as error:
-            if "shape" not in str(error.__cause__ or error):
-                return  # tracing the step raises it, with the user's traceback
-            columns = listed(spec.column for group in self.recipe.labels.values() for spec in group)
-            raise DataError(
-                f"Label {columns} has shape {', '.join(map(str, labels))}, which the loss cannot compare with the "
-                f"model's output of shape {', '.join(map(str, outputs))}. For class numbers use a sparse_ loss, and "
-                f"for several outputs a dict as `label`. Keras says: {str(error)[:400]}"
-            ) from None
+            layers = checks.stateful_layers(self.model) if ends_epoch else []
+            states = keras.tree.flatten([layer.states for layer in layers])
+            logs, reached = steps.logs(), read(states)
+        write(states, reached)
+        return logs
 
 
 def _created_at_once(create: Any, **options: Any) -> Any:

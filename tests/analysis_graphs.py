@@ -249,6 +249,7 @@ def gather(p, x):
         [
             lambda: tf.gather(x, p.pick([[0], [0, 0], signs, rows, rows[::-1], rows // 2]), axis=p.axis(x)),
             lambda: tf.gather(x, signs, batch_dims=1),
+            lambda: tf.tensor_scatter_nd_add(x, tf.stack(p.draw.sample([rows, signs[:, 0]], 2), 1), x[:, 0]),
             lambda: tf.gather_nd(x, tf.stack(p.draw.sample([rows, signs[:, 0]], 2), 1)),
             lambda: tf.gather_nd(x, tf.stack([rows, p.pick([rows * 0, tf.maximum(p.lengths() - 1, 0)])], 1)),
         ]
@@ -297,6 +298,7 @@ def ragged(p, x):
             ),
         ]
     )()
+    lists = lists[:, p.pick([slice(None), slice(None), slice(2), slice(1, None), slice(-2, None), slice(-1)])]
     lists = lists.with_flat_values(p.pick([tf.cos, tf.cos, tf.cumsum, lambda v: v[::-1]])(lists.flat_values))
     result = p.pick(
         [
@@ -372,3 +374,38 @@ def mapped(p, x):
     if p.pick([True, True, False]):
         return tf.map_fn(each, x)
     return tf.scan(lambda before, row: before + row, x)
+
+
+@step
+def attend(p, x):
+    events = p.like(p.inputs["events"])
+    events += p.pick([0.0, tf.cast(tf.range(tf.shape(events)[1]), tf.float32)[:, None]])
+    scores, mask = tf.tanh(tf.matmul(events, events, transpose_b=True)), p.mask(p.inputs["items"])
+    mask = p.pick([mask[:, None], mask[:, None], mask[:, :, None], mask[:, None] & mask[:, :, None]])
+    attended = tf.matmul(tf.nn.softmax(tf.where(mask, scores, p.pick([-1e9, -1e9, -1.0]))), events)
+    return p.pick([attended, attended[:, 0]])
+
+
+@step
+def recurrent(p, x):
+    events = p.like(p.inputs["events"])
+    steps, is_reversed = tf.shape(events)[1], p.pick([False, True])
+
+    def listed(tensor):
+        tensor = tf.transpose(tensor, [1, 0, 2])
+        tensor = tf.reverse(tensor, [0]) if is_reversed == p.pick([True] * 5 + [False]) else tensor
+        return tf.TensorArray(tensor.dtype, steps).unstack(tensor)
+
+    items, masks = listed(events), listed(p.pick([p.mask(events), p.mask(events), events > -9]))
+
+    def body(n, state, clock, states):
+        time = p.pick([0.0, 0.0, clock, tf.cast(n, tf.float32)])
+        new = tf.tanh(
+            p.pick([tf.sin, tf.sin, lambda v: centre(p, v)])(state) + items.read(p.pick([n, n, n, 0])) + time
+        )
+        kept = tf.where(masks.read(n), *p.pick([(new, state), (new, state), (state, new), (new, new)]))
+        return n + 1, tf.ensure_shape(kept, state.shape), clock + 1, states.write(n, p.pick([new, kept]))
+
+    start = (0, tf.zeros_like(p.inputs["vector"]), 0.0, tf.TensorArray(tf.float32, steps))
+    _, state, clock, states = tf.while_loop(lambda n, *_: n < steps, body, start)
+    return p.pick([state, state, state + clock, tf.transpose(states.stack(), [1, 0, 2])])

@@ -128,6 +128,11 @@ def check_padding(value, run, whole):
                 same(array[tuple(index)], np.full_like(array[tuple(index)], factor.fill))
 
 
+def leaks(value):
+    found = [*value.leaks, *(symbol for each in lengths_in(value.axes) for symbol in each.symbol.leaks)]
+    return any(symbol.is_padded for symbol in found)
+
+
 def check(seed, tally):
     for step, value, run in Generated(seed).claims():
         try:
@@ -139,7 +144,7 @@ def check(seed, tally):
                 check_rows(value, run, whole)
             elif not value.is_local:
                 check_parts(value, run, whole)
-            if not value.leaks:
+            if not (is_leaking := leaks(value)):
                 check_padding(value, run, whole)
         except tf.errors.OpError:  # open lengths that do not fit
             continue
@@ -147,7 +152,7 @@ def check(seed, tally):
             raise AssertionError(f"Seed {seed}, step {step}: {value}") from error
         tally[value.kind] += 1
         tally[step] += 1
-        tally["leaks"] += bool(value.leaks)
+        tally["leaks"] += is_leaking
 
 
 @pytest.mark.parametrize(

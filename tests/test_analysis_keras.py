@@ -67,11 +67,17 @@ LAYERS = [
     and name not in (NOT_CALLED_ALONE + SLOW_TO_TRACE).split()
 ]
 MIXING = {"MelSpectrogram"}  # its decibels are relative to the batch's loudest
-MIXING_IN_TRAINING = {"BatchNormalization", "CutMix", "MixUp", "Mosaic"}
+MIXING_IN_TRAINING = {
+    "BatchNormalization",
+    "CutMix",
+    "Equalization",
+    "MixUp",
+    "Mosaic",
+    "RandomElasticTransform",
+}
 BEYOND_THE_RULES = {
     "ContrastLimitedAdaptiveHistogramEqualization"
 }  # it computes places in the flattened batch
-BEYOND_THE_RULES_IN_TRAINING = {"RandomElasticTransform"}
 
 
 def mixing(function, shape, dtype="float32"):
@@ -108,7 +114,7 @@ def test_a_layer_is_proven_unless_it_mixes_rows(name):
     reason = mixing(lambda x: call(x, training=False), *rows)
     assert bool(reason) == (name in MIXING | BEYOND_THE_RULES), reason
     later = mixing(lambda x: call(x, training=True), *rows)
-    assert bool(later) == bool(reason or name in MIXING_IN_TRAINING | BEYOND_THE_RULES_IN_TRAINING), later
+    assert bool(later) == bool(reason or name in MIXING_IN_TRAINING), later
 
 
 def test_every_activation_is_proven():
@@ -133,3 +139,13 @@ def test_every_loss_is_proven_unless_it_compares_rows():
     assert len(found) > 20
     # The hinge losses ask whether all of the batch's labels are 0 or 1. CTC is beyond the rules.
     assert {name for name, why in found.items() if why} == {"Circle", "Hinge", "SquaredHinge", "CTC"}
+
+
+def test_every_metric_function_is_proven_unless_it_compares_rows():
+    functions = {name: each for name, each in vars(keras.metrics).items() if inspect.isfunction(each)}
+    found = {
+        name: mixing(lambda x, name=name: functions[name](x[:, 0] if "sparse" in name else x, x), (4,))
+        for name in functions.keys() - {"get", "serialize", "deserialize"}
+    }
+    assert "sparse_categorical_accuracy" in found
+    assert {name for name, why in found.items() if why} == {"hinge", "squared_hinge"}

@@ -155,6 +155,19 @@ def test_a_loss_for_each_item_pairs_the_labels_with_the_items(masks):
     assert (not verdict.padded) == masks
 
 
+def test_attention_within_an_empty_list_reads_its_padding():
+    def weights(d):
+        return tf.nn.softmax(tf.where(d["x"] != 0, d["x"], -1e9))
+
+    def padded(function):
+        return judge_function(
+            lambda d: {"y": function(d)}, {"x": tf.TensorSpec((None, None))}, {"x": 0}
+        ).padded
+
+    assert weights({"x": tf.zeros([1, 1])})[0, 0] != weights({"x": tf.zeros([1, 2])})[0, 0]
+    assert padded(lambda d: weights(d)[:, 0]) and not padded(weights) and not padded(lambda d: d["x"][:, 0])
+
+
 def test_an_output_follows_its_lists_and_lists_that_meet_are_paired():
     specs = dict.fromkeys("abc", tf.TensorSpec((None, None)))
     verdict = judge_function(

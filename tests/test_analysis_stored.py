@@ -127,6 +127,8 @@ def words(x):
         (lambda x: tf.reduce_sum(words(x).to_tensor(), 1), TEXTS, True),
         (lambda x: tf.reduce_sum(words(x).to_tensor(1), 1), TEXTS, False),
         (lambda x: words(x).to_tensor(7, shape=[None, 2]), TEXTS, True),
+        (lambda x: tf.reduce_sum(words(x)[:, 1:] + 1, 1), TEXTS, True),
+        (lambda x: tf.strings.length(tf.strings.ngrams(tf.stack([x, x, x], 1), 2)), TEXTS, True),
         (lambda x: words(x).row_starts(), TEXTS, False),
         (lambda x: tf.reduce_sum(tf.strings.unicode_decode(x, "UTF-8"), 1), TEXTS, True),
         (lambda x: tf.reduce_sum(parsed(x, tf.io.RaggedFeature(tf.int64)), 1), EXAMPLES, True),
@@ -244,7 +246,7 @@ def test_python_code_is_not_proven():
     )
 
 
-@pytest.mark.parametrize("op", ["InventedNextYear", "BesselI0e"])
+@pytest.mark.parametrize("op", ["InventedNextYear", "Dawsn"])
 @pytest.mark.parametrize(
     "wrap",
     [

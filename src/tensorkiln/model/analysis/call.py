@@ -18,6 +18,7 @@ from tensorkiln.model.analysis.values import (
     Symbol,
     Unproven,
     Value,
+    as_axis,
     axis_of,
     entries_in,
     leaks_of,
@@ -103,6 +104,11 @@ class Call:
             raise Unproven
         self.is_drawn |= self.handled(number).is_drawn
         return [item if isinstance(item, Extent) else int(item) for item in content.flat]
+
+    def length(self, number: int) -> Axis:
+        """An input that gives one length."""
+        (size,) = self.extents(number)
+        return as_axis(size)
 
     def consume(self, *axes: Axis) -> None:
         """Notes that the operation combines or picks the items along these axes."""

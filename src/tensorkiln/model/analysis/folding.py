@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.model.analysis.nodes import Node
-from tensorkiln.model.analysis.values import ROWS, Extent
+from tensorkiln.model.analysis.values import ROWS, Extent, Length, Symbol, as_axis, leaks_of, lengths_in
 
 MOST_ITEMS = 64
 
@@ -113,6 +113,29 @@ def _larger(first: Any, second: Any) -> Any:
     return max(first, second)
 
 
+def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
+    """For arithmetic on a shape vector. It must leave the number of rows as it is, or cancel it."""
+
+    def item(node: Node, first: Any, second: Any) -> Any:
+        axes = [as_axis(first), as_axis(second)]
+        if not any(lengths_in(axes)):
+            return function(int(first), int(second))
+        if function is operator.mod and (first in (0, second)):
+            return 0
+        if function is not operator.mod and second == 0:
+            return first
+        if ROWS in lengths_in(axes):
+            raise ValueError
+        return Extent(1, [Length(Symbol(leaks=leaks_of(axes, str(node))))])
+
+    def arithmetic(node: Node, *arrays: np.ndarray) -> np.ndarray:
+        if not any(each.ndim for each in arrays):
+            raise ValueError
+        return _itemwise(functools.partial(item, node))(node, *arrays)
+
+    return arithmetic
+
+
 def _broadcast(node: Node, *shapes: np.ndarray) -> np.ndarray:
     rank = max(map(len, shapes))
     first, second = ([1] * (rank - len(shape)) + list(shape) for shape in shapes)
@@ -141,6 +164,9 @@ _MOVES: dict[str, Callable[..., Any]] = {
     ],
     "Split": lambda node, axis, items: np.split(items, node.attribute("num_split").i, int(axis)),
     "SplitV": _split,
+    "PadV2": lambda node, items, amounts, fill: np.pad(
+        items, amounts.astype(int), constant_values=fill.item()
+    ),
     "GatherV2": _gather,
     "Prod": _product,
     "BroadcastArgs": _broadcast,
@@ -150,6 +176,9 @@ _ON_EXTENTS: dict[str, Callable[..., Any]] = {
     "ZerosLike": lambda node, items: np.zeros(items.shape, np.int64),
     "Mul": _itemwise(operator.mul),
     "FloorDiv": _itemwise(operator.floordiv),
+    **dict.fromkeys(["Add", "AddV2"], _on_shapes(operator.add)),
+    "Sub": _on_shapes(operator.sub),
+    "FloorMod": _on_shapes(operator.mod),
     "Maximum": _itemwise(_larger),
     "Equal": _itemwise(_equal, bool),
     "NotEqual": _itemwise(lambda a, b: not _equal(a, b), bool),

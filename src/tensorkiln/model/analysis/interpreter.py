@@ -23,7 +23,8 @@ from tensorkiln.model.analysis.values import (
 )
 
 _SHAPE_ARITHMETIC = {"Pack", "ConcatV2", "Mul"}
-_UNPROVEN = (Unproven, LookupError, StopIteration, ValueError)  # the others come of what no rule foresees
+_UNPROVEN = (Unproven, ArithmeticError, LookupError, StopIteration, TypeError, ValueError)
+"""The others come of a use of an operation that its rule does not foresee."""
 
 
 @dataclass
@@ -103,7 +104,9 @@ class Scope:
         for each in inputs:
             axes = (*(each.axes or ()), *(each.form.reach if each.form else ()))
             leaks |= leaks_of(axes, str(node)) | dict(each.leaks)
-        reason = next((each.reason for each in inputs if each.kind is Kind.MIXED), str(node))
+        reason = next(
+            (each.reason for each in inputs if each.kind is Kind.MIXED and not each.form), str(node)
+        )
         return Value(Kind.MIXED, leaks=leaks, reason=reason, is_drawn=any(each.is_drawn for each in inputs))
 
     def _known(self, tensor: str) -> Value:

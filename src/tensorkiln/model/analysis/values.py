@@ -1,6 +1,7 @@
 """What the analysis knows of a tensor: how it depends on the batch, and where its rows and padding lie."""
 
 import enum
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -44,6 +45,11 @@ class Symbol:
     @property
     def is_padded(self) -> bool:
         return self.is_local or self.origin is not None
+
+    @functools.cached_property
+    def if_empty(self) -> "Symbol":
+        """Stands among leaks for padding that has altered only padding, which is all that an empty list has."""
+        return Symbol()
 
     def pair_with(self, other: "Symbol") -> None:
         if other.peers is not self.peers:

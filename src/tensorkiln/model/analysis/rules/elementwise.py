@@ -20,7 +20,8 @@ _OPERATIONS = """
     Snapshot Softplus Softsign Sqrt Square SquaredDifference StaticRegexFullMatch StaticRegexReplace StopGradient
     StringJoin StringLength StringLower StringStrip StringToHashBucket StringToHashBucketFast
     StringToHashBucketStrong StringToNumber StringUpper Sub Substr Tan Tanh TruncateDiv TruncateMod Xdivy Xlog1py
-    Xlogy ZerosLike DecodeBase64 EncodeBase64 UnicodeTranscode
+    Xlogy ZerosLike DecodeBase64 EncodeBase64 UnicodeTranscode Angle BesselI0 BesselI1 Betainc Conj Igamma Igammac
+    NextAfter Polygamma Zeta FakeQuantWithMinMaxVars UnicodeScript
 """
 _LINEAR = {"Identity", "StopGradient", "Neg", "Snapshot", "EnsureShape"}
 _SUMS = {"Add", "AddV2", "AddN", "Sub"}

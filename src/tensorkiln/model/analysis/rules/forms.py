@@ -16,7 +16,9 @@ from tensorkiln.model.analysis.values import (
     with_axes,
 )
 
-Part = Literal["all", "starts", "ends", "count"]
+Part = Literal["all", "count", "starts", "ends", "after", "before", "between"]
+"""All splits or only their number. Or for each list its start, its end, a place that is not before its start,
+one that is not after its end, or one that is neither."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,6 @@ class Splits(Form):
     outer: Axis
     inner: Axis
     part: Part
-    """Whether it lacks the last or the first split, or is only their number."""
     origin: object
     """The same for parts of the same splits."""
 

@@ -17,7 +17,6 @@ from tensorkiln.model.analysis.values import (
     Extent,
     Unproven,
     Value,
-    as_axis,
     axis_of,
     entries_in,
     refilled,
@@ -28,7 +27,7 @@ _ORDINARY = {**elementwise.RULES, **layout.RULES, **sources.RULES}
 
 
 def _row_numbers(call: Call) -> Value:
-    axis = as_axis(*call.extents(1))
+    axis = call.length(1)
     if call.constant(0) != 0 or call.constant(2) != 1 or call.node.dtype("Tidx") not in WHOLE:
         raise Unproven
     return indices(call, (axis,), axis)
@@ -136,6 +135,17 @@ def _gather_nd(call: Call) -> Value:
     return _picked(call, form, tuple(axes))
 
 
+def _scattered(call: Call) -> Value:
+    """Each row alters its own items."""
+    form, (*axes, last) = call.formed(1, Indices), call.inputs[1].shape
+    if Extent.of(last) != len(form.targets) or form.columns not in (None, len(axes)):
+        raise Unproven
+    for axis, other in zip(_picked(call, form, tuple(axes)).shape, call.operand(2).shape, strict=True):
+        call.match(axis, other)
+    call.regroup(*axes, *((each,) for each in form.target if entries_in([(each,)])))
+    return with_axes(refilled(call.operand(0).shape))
+
+
 def segments(call: Call, ids: int, count: int | None) -> tuple[Axis, Axis]:
     """The axis of an input of segment ids, and that of the segments. `count` is the input that gives their number."""
     form, (axis,) = call.formed(ids, Indices), call.inputs[ids].shape
@@ -187,7 +197,8 @@ PATTERNS: list[tuple[str, Rule]] = [
     ("Pack ConcatV2", _joined),
     ("Gather GatherV2", _gather),
     ("GatherNd", _gather_nd),
-    (_each("Segment{0} Segment{0}V2 UnsortedSegment{0}", "Sum Mean Max Min Prod"), _by_segment),
+    (_each("TensorScatter{0}", "Update Add Sub Max Min"), _scattered),
+    (_each("Segment{0} Segment{0}V2 UnsortedSegment{0}", "Sum Mean Max Min Prod Join"), _by_segment),
     (_each("SparseSegment{0} SparseSegment{0}WithNumSegments", "Sum Mean SqrtN"), _picked_by_segment),
     ("Bincount DenseBincount", _segment_sizes),
 ]

@@ -7,6 +7,7 @@ from typing import Any
 from tensorkiln.model.analysis.call import Call, Labels, Rule, common
 from tensorkiln.model.analysis.folding import slice_index
 from tensorkiln.model.analysis.rules.elementwise import broadcast, common_power, is_number
+from tensorkiln.model.analysis.rules.sources import variable_axes
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -102,6 +103,12 @@ def _sliced(call: Call, axis: Axis, part: slice, position: int) -> Axis:
     return call.fresh(position)
 
 
+def _has_firm_start(value: Value, axis: Axis) -> bool:
+    """Whether more padding leaves the first item as it is. An empty list is padded to one item at least."""
+    peers = [peer for each in lengths_in([axis]) for peer in each.symbol.peers]
+    return ROWS not in axis and not any(peer.if_empty in value.leaks for peer in peers)
+
+
 def _strided_slice(call: Call) -> Value:
     value = call.operand(0)
     index = slice_index(call.node, call.extents(1), call.extents(2), call.extents(3))
@@ -113,9 +120,7 @@ def _strided_slice(call: Call) -> Value:
             axes.append(())
         elif isinstance(each, slice):
             axes.append(_sliced(call, next(source), each, len(axes)))
-        elif (axis := next(source)) and (
-            each != 0 or ROWS in axis
-        ):  # a list's first item is never padded away
+        elif (axis := next(source)) and not (each == 0 and _has_firm_start(value, axis)):
             call.consume(axis, as_axis(each))
     return with_axes(axes)
 
@@ -145,13 +150,22 @@ def _broadcast_to(call: Call) -> Value:
 
 
 def _pad(call: Call) -> Value:
-    value = call.operand(0)
-    return call.along(value, [n for n, amounts in enumerate(call.constant(1)) if amounts.any()])
+    value, amounts = call.operand(0), call.extents(1)
+    call.consume(*map(as_axis, amounts))
+    return call.along(value, [n for n in range(value.rank) if amounts[2 * n : 2 * n + 2] != [0, 0]])
 
 
 def _reverse(call: Call) -> Value:
     value = call.operand(0)
     call.consume(*(value.shape[n] for n in call.axes(-1, value.rank)))
+    return with_axes(refilled(value.shape))
+
+
+def _reverse_sequences(call: Call) -> Value:
+    value = call.operand(0)
+    rows, steps = (call.node.attribute(each).i for each in ("batch_dim", "seq_dim"))
+    call.match(value.shape[rows], *call.operand(1).shape)
+    call.consume(value.shape[steps])
     return with_axes(refilled(value.shape))
 
 
@@ -207,6 +221,9 @@ def _look_up(call: Call) -> Value:
     shape, kept = node.shape(), keys.rank - (node.op == "GatherNd")
     if node.op == "ResourceGather" and node.attribute("batch_dims").i:
         raise Unproven
+    if shape is None and node.op == "ResourceGather":
+        _, *item = variable_axes(call.source(0, "VarHandleOp"))
+        return with_axes([*refilled(keys.shape), *item])
     if shape is None and node.op != "LookupTableFindV2":
         raise Unproven
     added = [("new", n) for n in range(kept, kept if shape is None else len(shape))]
@@ -223,7 +240,7 @@ def _one_hot(call: Call) -> Value:
 
     axes = list(call.combine([(value, labels)], labels, fill).shape)
     position = call.node.attribute("axis").i % (value.rank + 1)
-    axes.insert(position, call.fresh(position))
+    axes.insert(position, call.fresh(position) if depth is None else as_axis(depth))
     return with_axes(axes)
 
 
@@ -242,6 +259,7 @@ RULES: dict[str, Rule] = {
     "BroadcastTo": _broadcast_to,
     **dict.fromkeys(["Pad", "PadV2", "MirrorPad"], _pad),
     **dict.fromkeys(["ReverseV2", "Roll"], _reverse),
+    "ReverseSequence": _reverse_sequences,
     "ConcatV2": _concat,
     "Pack": _pack,
     "Unpack": _unpack,

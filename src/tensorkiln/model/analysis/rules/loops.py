@@ -17,7 +17,6 @@ from tensorkiln.model.analysis.values import (
     Length,
     Unproven,
     Value,
-    as_axis,
     leaks_of,
     lengths_in,
     refilled,
@@ -66,10 +65,10 @@ class CountingLoop:
         pairs = _comparisons(test, test.results[0])
         if not all(counter in self.counters and limit in self.kept for counter, limit in pairs):
             raise Unproven
-        first, *others = (call.extents(limit) for _, limit in pairs)
+        first, *others = (call.length(limit) for _, limit in pairs)
         if any(each != first for each in others) or any(test.node(name).is_stateful for name in test.names):
             raise Unproven
-        self.axis = as_axis(*first)
+        self.axis = first
 
     def argument(self, tensor: str) -> int | None:
         tensor = _before(self.body, tensor)
@@ -121,7 +120,7 @@ def _row_list(call: Call, axis: Axis, item: tuple[Axis, ...] | None = None) -> V
 
 def _reserve(call: Call) -> Value:
     call.handled(0)
-    return _row_list(call, as_axis(*call.extents(1)))
+    return _row_list(call, call.length(1))
 
 
 def _unstack(call: Call) -> Value:

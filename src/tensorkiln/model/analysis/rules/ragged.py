@@ -9,7 +9,15 @@ from tensorkiln.model.analysis.call import Call, Rule
 from tensorkiln.model.analysis.folding import slice_index
 from tensorkiln.model.analysis.rules import counts
 from tensorkiln.model.analysis.rules.elementwise import broadcast
-from tensorkiln.model.analysis.rules.forms import Indices, Splits, indices, row_splits, splits, values_along
+from tensorkiln.model.analysis.rules.forms import (
+    Indices,
+    Part,
+    Splits,
+    indices,
+    row_splits,
+    splits,
+    values_along,
+)
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -27,6 +35,8 @@ from tensorkiln.model.analysis.values import (
     refilled,
     with_axes,
 )
+
+_LIMITS: dict[str, tuple[Part, Part]] = {"Minimum": ("after", "ends"), "Maximum": ("before", "starts")}
 
 
 def _length(call: Call, axis: Axis) -> Value:
@@ -81,6 +91,32 @@ def _difference(call: Call) -> Value:
     return with_axes([form.outer])
 
 
+def _shifted(call: Call) -> Value:
+    form, step = call.formed(0, Splits), call.constant(1)
+    if step.ndim or not ((form.part == "starts" and step >= 0) or (form.part == "ends" and step <= 0)):
+        raise Unproven
+    return call.with_form(replace(form, part="after" if form.part == "starts" else "before"))
+
+
+def _limited(call: Call) -> Value:
+    form = call.formed(0, Splits)
+    part, limit = _LIMITS[call.node.op]
+    if form.part != part or call.formed(1, Splits) != replace(form, part=limit):
+        raise Unproven
+    return call.with_form(replace(form, part="between"))
+
+
+def _slices(call: Call) -> list[Value]:
+    """The positions of a slice of each list."""
+    first, second = call.formed(0, Splits), call.formed(1, Splits)
+    is_inside = {first.part, second.part} <= {"starts", "between", "ends"}
+    if not is_inside or first.origin is not second.origin or call.constant(2).tolist() != 1:
+        raise Unproven
+    call.regroup(first.outer, first.inner)
+    entries = call.new_entries().axis
+    return [splits(call, first.outer, entries), indices(call, (entries,), first.inner)]
+
+
 def _one_each(call: Call) -> Value:
     """range(rows + 1) gives each row one entry."""
     rows = counts.beside(call.scope, counts.made_by(call.scope, call.node.inputs[1], "Add", "AddV2"), 1)
@@ -125,7 +161,7 @@ def _sequence_mask(call: Call) -> Value:
 
 def _never_cut(call: Call) -> Value:
     """minimum(lengths, width), for lengths that were counted within that width."""
-    (width,) = as_axis(*call.extents(1))
+    (width,) = call.length(1)
     if not isinstance(width, Length) or not counts.is_within(call.scope, call.node.inputs[0], width):
         raise Unproven
     return with_axes(refilled(call.operand(0).shape))
@@ -194,7 +230,9 @@ def _by_list(call: Call) -> Axis:
 def _ngrams(call: Call) -> list[Value]:
     outer = _by_list(call)
     call.regroup(outer)
-    inner = call.new_entries().axis
+    entries = call.new_entries()
+    is_even = not entries_in([call.formed(1, Splits).inner])
+    inner = (*outer, Length(Symbol(leaks=entries.leaks))) if is_even else entries.axis
     return [with_axes([inner]), splits(call, outer, inner)]
 
 
@@ -229,6 +267,9 @@ PATTERNS: list[tuple[str, Rule]] = [
     ("Shape Size", _count),
     ("StridedSlice", _sliced),
     ("Sub", _difference),
+    ("Add AddV2", _shifted),
+    ("Minimum Maximum", _limited),
+    ("RaggedRange", _slices),
     ("Range", _one_each),
     ("Mul", _times),
     ("Maximum", _widest),

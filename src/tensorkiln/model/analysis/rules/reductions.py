@@ -15,6 +15,7 @@ from tensorkiln.model.analysis.values import (
     Unproven,
     Value,
     entries_in,
+    leaks_of,
     lengths_in,
     refilled,
 )
@@ -107,6 +108,7 @@ def _softmax(call: Call) -> Value:
     call.combine([(value, range(value.rank))], kept, ignores=lambda fills: is_far_below(fills[0]))
     *others, last = value.shape
     is_masked = all(is_far_below(each.fill) for each in lengths_in(value.axes) if (each,) == last)
+    call.leaks |= {symbol.if_empty: reason for symbol, reason in leaks_of([last], str(call.node)).items()}
     is_weightless = call.node.op == "Softmax" and is_masked and last in others
     zero = np.zeros((), call.node.dtype().as_numpy_dtype) if is_weightless else None
     return Value(value.kind, (*refilled(others), *refilled([last], zero)))
@@ -132,10 +134,15 @@ def _by_class(call: Call) -> list[Value]:
     return [call.combine(operands, "r"), call.combine(operands, "rC", output=1)]
 
 
+def _search(call: Call) -> Value:
+    return call.combine([(call.operand(0), "rs"), (call.operand(1), "rv")], "rv", broadcasts=False)
+
+
 def _solve(call: Call) -> Value:
     matrices, sides = call.operand(0), call.operand(1)
-    batch = range(matrices.rank - 2)
-    return call.combine([(matrices, [*batch, "i", "j"]), (sides, [*batch, "k", "n"])], [*batch, "m", "n"])
+    first, second = range(2 - matrices.rank, 0), range(2 - sides.rank, 0)
+    operands: list[tuple[Value, Labels]] = [(matrices, [*first, "i", "j"]), (sides, [*second, "k", "n"])]
+    return call.combine(operands, [*max(first, second, key=len), "m", "n"])
 
 
 def _last_axes(count: int) -> Rule:
@@ -148,6 +155,9 @@ def _last_axes(count: int) -> Rule:
             if shape is None or value.rank < count:
                 raise Unproven
             kept = value.rank - count
+            if len(shape) < kept or shape == (0,):  # a result that was not asked for
+                results.append(call.scope.mixed(call.node, call.inputs))
+                continue
             labels = [n if n < kept else ("new", n) for n in range(len(shape))]
             results.append(call.combine([(value, range(value.rank))], labels, output=output))
         return results
@@ -164,15 +174,17 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ["SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"], _by_class
     ),
-    **dict.fromkeys(["FFT", "IFFT", "RFFT", "IRFFT", "NthElement"], _last_axes(1)),
+    **dict.fromkeys(["FFT", "IFFT", "RFFT", "IRFFT", "NthElement", "MatrixDiagV3"], _last_axes(1)),
     **dict.fromkeys(
         [
             *("MatrixBandPart", "MatrixDiagPartV3", "MatrixInverse", "MatrixDeterminant", "Cholesky"),
             *("LogMatrixDeterminant", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D"),
+            *("Eig", "Qr", "SelfAdjointEigV2", "Svd"),
         ],
         _last_axes(2),
     ),
     **dict.fromkeys(["MatrixSolve", "MatrixTriangularSolve"], _solve),
+    **dict.fromkeys(["LowerBound", "UpperBound"], _search),
     "Einsum": _einsum,
     "TopKV2": _top_k,
 }

@@ -7,8 +7,10 @@ import numpy as np
 
 from tensorkiln.model.analysis.call import Call, Rule, paired
 from tensorkiln.model.analysis.folding import MOST_ITEMS, constant, fold
+from tensorkiln.model.analysis.nodes import Node
 from tensorkiln.model.analysis.values import (
     ROWS,
+    Axis,
     Extent,
     Kind,
     Unproven,
@@ -44,13 +46,16 @@ def _shape(call: Call) -> list[Value]:
     return results
 
 
-def _variable(call: Call) -> Value:
+def variable_axes(node: Node) -> list[Axis]:
     """Stored graphs may lack the shapes of tensors, but a variable states its own."""
-    node = call.source(0, "VarHandleOp") if call.inputs else call.node
     shape = node.attribute("shape").shape
     if shape.unknown_rank or any(dim.size < 0 for dim in shape.dim):
         raise Unproven
-    return with_axes(as_axis(dim.size) for dim in shape.dim)
+    return [as_axis(dim.size) for dim in shape.dim]
+
+
+def _variable(call: Call) -> Value:
+    return with_axes(variable_axes(call.source(0, "VarHandleOp") if call.inputs else call.node))
 
 
 def _compared(call: Call) -> Value:

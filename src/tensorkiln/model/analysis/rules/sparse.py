@@ -96,6 +96,17 @@ def _times_dense(call: Call) -> Value:
     return with_axes([*refilled([first]), call.fresh(1)])
 
 
+def _reduce(call: Call) -> Value:
+    """Only entries count, so the width does not."""
+    axes = _sparse(call, 0, 1, 2)[1]
+    reduced, keeps = call.axes(3, len(axes)), call.node.attribute("keep_dims").b
+    if 0 in reduced:
+        raise Unproven
+    return with_axes(
+        () if n in reduced else axis for n, axis in enumerate(refilled(axes)) if keeps or n not in reduced
+    )
+
+
 def _cross(call: Call) -> list[Value]:
     count = call.node.attribute("N").i
     firsts = [_sparse(call, n, count + n, 2 * count + n)[1][0] for n in range(count)]
@@ -164,6 +175,7 @@ PATTERNS: list[tuple[str, Rule]] = [
     ("SparseReshape", _reshape),
     ("SparseReorder", _reorder),
     ("SparseFillEmptyRows", _fill_empty_rows),
+    ("SparseReduceSum SparseReduceMax", _reduce),
     ("SparseTensorDenseMatMul", _times_dense),
     ("SparseCross SparseCrossV2 SparseCrossHashed", _cross),
     ("StringSplit StringSplitV2", _split_strings),

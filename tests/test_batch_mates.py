@@ -3,18 +3,22 @@
 import asyncio
 import contextlib
 import json
+import os
 import warnings
 from pathlib import Path
 
+import canned_models
 import keras
 import numpy as np
 import pyarrow as pa
 import pytest
 import tensorflow as tf
+from canned_models import COLUMNS, TAG, X
 from keras import layers, ops
 from saved_models import save, save_v1, spec, v1
 
 import tensorkiln as tk
+from tensorkiln.compat import estimator
 from tensorkiln.data.profile import Profile
 from tensorkiln.model.export import export_files, export_note
 from tensorkiln.model.inputs import assembler
@@ -168,7 +172,7 @@ def test_an_export_with_no_recorded_verdict_scores_as_it_did_and_is_batched(size
     for found, row in zip(scored, rows, strict=True):
         for output in ("score", "each"):
             np.testing.assert_allclose(found[output], row[output], atol=1e-6)
-    assert len(sizes) <= 6  # the lists have six lengths
+    assert len(sizes) == (1 if name == "masked" else 6)  # the lists have six lengths
 
     sizes.clear()
     single = [row for row in rows if len(row["items"]) == 1]
@@ -193,3 +197,18 @@ def test_a_model_that_needs_a_batch_size_which_it_does_not_declare_scores_any_ro
 def test_an_export_of_images_with_no_recorded_verdict_is_batched():
     signature = Versions(Folder(FIXTURES / "export-v2")).newest.model.signature(None)
     assert signature.batching(dict.fromkeys(signature.inputs, 1), signature.outputs).mixing is None
+
+
+def test_the_export_of_an_estimator_is_batched(tmp_path, sizes):
+    columns = [*COLUMNS, tf.feature_column.embedding_column(TAG, 2)]
+    model = estimator.DNNClassifier([3], columns, str(tmp_path), batch_norm=True)
+    model.train(canned_models.rows(X > 0), max_steps=1)
+    features = tf.feature_column.make_parse_example_spec(columns)
+    receiver = estimator.export.build_parsing_serving_input_receiver_fn(features)
+    export = os.fsdecode(model.export_saved_model(str(tmp_path / "out"), receiver))
+    data = pa.table({"x": [0.5, -1, 2], "tag": [["a", "b"], [], ["b"]]})
+    for signature in ("serving_default", "regression", "predict"):
+        sizes.clear()
+        together, alone = (tk.predict(export, data, signature=signature, batch_size=n) for n in (None, 1))
+        assert sizes == [3, 1, 1, 1]
+    np.testing.assert_allclose(together["logistic"], alone["logistic"], atol=1e-6)

@@ -20,26 +20,6 @@ PADS = {"items": 0.0, "events": 0.0}
 STEPS = []
 
 
-def batch(seed, lengths):
-    """Rows with lists of these lengths."""
-    draw = np.random.default_rng(seed)
-
-    def numbers(*shape):
-        return (draw.uniform(0.2, 1.5, shape) * draw.choice([-1, 1], shape)).astype("float32")
-
-    return [
-        {"vector": numbers(3), "matrix": numbers(2, 3), "items": numbers(n), "events": numbers(n, 3)}
-        for n in lengths
-    ]
-
-
-def stacked(rows, width):
-    def padded(name, values):
-        return np.pad(values, [(0, width - len(values)), (0, 0)][: values.ndim]) if name in PADS else values
-
-    return {name: np.stack([padded(name, row[name]) for row in rows]) for name in SPECS}
-
-
 class Program:
     def __init__(self, seed, inputs):
         self.draw, self.inputs, self.pool = random.Random(seed), inputs, list(inputs.values())

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import tensorflow as tf
-from analysis_graphs import PADS, SPECS, Program, batch, stacked
+from analysis_graphs import PADS, SPECS, Program
 
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.nodes import Body
@@ -17,6 +17,30 @@ from tensorkiln.model.graphs import trace
 LENGTHS, WIDTH = (2, 4, 0, 1, 3), 4
 PARTS = ([0, 1], [2], [3, 4])
 STEPS = 8
+# Optimising a graph would take longer than running it.
+PLAIN = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
+PLAIN.graph_options.rewrite_options.disable_meta_optimizer = True
+PLAIN.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
+
+
+def batch(seed, lengths):
+    """Rows with lists of these lengths."""
+    draw = np.random.default_rng(seed)
+
+    def numbers(*shape):
+        return (draw.uniform(0.2, 1.5, shape) * draw.choice([-1, 1], shape)).astype("float32")
+
+    return [
+        {"vector": numbers(3), "matrix": numbers(2, 3), "items": numbers(n), "events": numbers(n, 3)}
+        for n in lengths
+    ]
+
+
+def stacked(rows, width):
+    def padded(name, values):
+        return np.pad(values, [(0, width - len(values)), (0, 0)][: values.ndim]) if name in PADS else values
+
+    return {name: np.stack([padded(name, row[name]) for row in rows]) for name in SPECS}
 
 
 class Generated:
@@ -34,12 +58,11 @@ class Generated:
         }
         self.scope = Scope(Body.traced(self.graph), given)
         self.rows = batch(seed, LENGTHS)
-        self.graph_def = self.graph.as_graph_def()
 
     def claims(self):
         """Each tensor of which something is proven: its step, its Value and a function that computes it."""
         with tf.Graph().as_default():
-            tf.import_graph_def(self.graph_def, name="")
+            tf.import_graph_def(self.graph.as_graph_def(), name="")
             with tf.compat.v1.Session(config=PLAIN) as session:
                 for step, tensor in self.made:
 
@@ -48,11 +71,6 @@ class Generated:
                         return session.run(tensor.name, {self.names[name]: arrays[name] for name in SPECS})
 
                     yield step, self.scope.value(tensor.name), run
-
-
-PLAIN = tf.compat.v1.ConfigProto(inter_op_parallelism_threads=-1)
-PLAIN.graph_options.rewrite_options.disable_meta_optimizer = True
-PLAIN.graph_options.optimizer_options.opt_level = tf.compat.v1.OptimizerOptions.L0
 
 
 def same(actual, expected):

@@ -56,7 +56,8 @@ def main() -> int:
         if any(side.reads_parquet for side in results):
             rows.write_parquet(scratch)
         for repeat in range(1, args.repeats + 1):
-            for side in results:
+            # Every other repeat goes backwards, so that no side always follows the same one.
+            for side in list(results)[:: 1 if repeat % 2 else -1]:
                 if side in failed or (side.once and repeat > 1):
                     continue
                 started = time.monotonic()

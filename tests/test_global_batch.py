@@ -93,6 +93,30 @@ def test_a_loss_with_a_branch_or_a_function_is_called_on_the_global_batch(loss):
     assert_like_keras(lambda: around(loss=loss))
 
 
+@keras.saving.register_keras_serializable("tests")
+class Power(keras.losses.Loss):
+    def __init__(self, power=2, **options):
+        super().__init__(**options)
+        self.power = power
+
+    def call(self, y, predicted):
+        return ops.abs(y - predicted)[:, 0] ** self.power
+
+
+class Beyond(keras.metrics.Mean):
+    def __init__(self, limit=0.0, **options):
+        super().__init__(**options)
+        self.limit = limit
+
+    def update_state(self, y, predicted, sample_weight=None):
+        super().update_state(ops.abs(y - predicted) > self.limit, sample_weight)
+
+
+def test_a_loss_and_a_metric_from_outside_build_keep_their_arguments():
+    loss, metric = Power(1), Beyond(1.5, name="beyond")
+    assert_like_keras(lambda: around(loss=loss, metrics=[metric]), workers=2)
+
+
 @pytest.mark.parametrize(
     "options", [{}, slow({"synchronized": True, "momentum": 0.5}), slow({"renorm": True})], ids=str
 )
@@ -285,3 +309,25 @@ def test_a_run_on_the_chief_resumes_with_the_same_bits(tmp_path):
     )
     np.testing.assert_equal(resumed.model.get_weights(), whole.model.get_weights())
     assert resumed.history == whole.history
+
+
+class SharpnessAware(keras.Sequential):
+    def train_step(self, data):
+        def gradients():
+            with tf.GradientTape() as tape:
+                loss = self.compute_loss(y=data[1], y_pred=self(data[0], training=True))
+            return tape.gradient(loss, self.trainable_weights)
+
+        uphill, norm = tf.clip_by_global_norm(gradients(), 0.05)
+        for weight, step in zip(self.trainable_weights, uphill, strict=True):
+            weight.assign_add(step)
+        there = gradients()
+        for weight, step in zip(self.trainable_weights, uphill, strict=True):
+            weight.assign_sub(step)
+        self.optimizer.apply(there, self.trainable_weights)
+        return {"norm": norm}
+
+
+@pytest.mark.slow
+def test_a_step_takes_gradients_twice():
+    assert_like_keras(lambda: around(layers.BatchNormalization(), kind=SharpnessAware), 23, validates=False)

@@ -22,6 +22,7 @@ import cloudpickle
 from tensorkiln.errors import ArgumentError
 
 _NEVER_SHIPPED = {"__main__", "__mp_main__", "tensorkiln", "pyspark", "py4j"}
+_KERAS_BASES = {("keras", "Loss"), ("keras", "Metric")}
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,15 @@ class _Pickler(cloudpickle.Pickler):
             if lines := linecache.getlines(value.co_filename):
                 self.scripts[value.co_filename] = lines
             return marshal.loads, (marshal.dumps(value),)
+        elif _is_users_loss_or_metric(type(value)):
+            # Keras would rebuild it from its config, which lacks the arguments of a class with no get_config.
+            return object.__new__, (type(value),), vars(value)
         return super().reducer_override(value)
+
+
+def _is_users_loss_or_metric(kind: type) -> bool:
+    bases = {(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__}
+    return not kind.__module__.startswith("keras.") and not bases.isdisjoint(_KERAS_BASES)
 
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.SourceLoader):  # type: ignore[misc]

@@ -26,6 +26,7 @@ from tensorkiln.cli import main, progress
 from tensorkiln.cli.predict import features_of, outputs_of
 from tensorkiln.data.delimited import blocks
 from tensorkiln.data.files import file_source
+from tensorkiln.model import scoring
 from tensorkiln.model.manifest import KERAS_STATE, MANIFEST
 from tensorkiln.storage import Folder
 
@@ -43,7 +44,6 @@ def model(tmp_path_factory):
             spec("float32", 2),
             spec("string"),
         ),
-        size=(lambda x: {"n": tf.fill(tf.shape(x), tf.size(x))}, spec("float32")),
         number=(lambda code: {"n": tf.strings.to_number(code)}, spec("string")),
     )
 
@@ -132,8 +132,16 @@ def test_the_batch_size_holds_across_blocks_and_files(predict, model, monkeypatc
     monkeypatch.setattr(blocks, "_COLUMN_BYTES", 1)
     for name, numbers in {"a.csv": range(13), "b.csv": range(13, 24)}.items():
         Path(name).write_text("x\n" + "".join(f"{n}\n" for n in numbers))
-    printed = predict(model, "*.csv", "--signature", "size", "--batch-size", "10")
-    assert printed.split() == ["x,prediction", *(f"{n},{10 if n < 20 else 4}" for n in range(24))]
+    sizes, call = [], scoring._checked_call
+
+    def counted(signature, outputs, inputs):
+        sizes.append(len(inputs["x"]))
+        return call(signature, outputs, inputs)
+
+    monkeypatch.setattr(scoring, "_checked_call", counted)
+    rows = csv.DictReader(io.StringIO(predict(model, "*.csv", "--batch-size", "10")))
+    assert [float(row["prediction"]) for row in rows] == [2 * n for n in range(24)]
+    assert sizes == [10, 10, 4]
 
 
 def test_an_export_of_fit_scores_as_in_python(predict):

@@ -1,0 +1,1 @@
+"""The rules by which a column's values become a tensor's."""

@@ -14,7 +14,9 @@ os.environ.update(
     TF_CPP_MIN_LOG_LEVEL="2",
 )
 # The suite may itself run in a Slurm step or a Kubeflow job.
-for name in [name for name in os.environ if name.startswith(("TF_CONFIG", "SLURM_", "GEMINI_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("TF_CONFIG", "SLURM_", "GEMINI_", "TENSORKILN_SECRET"))
+]:
     del os.environ[name]
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")

@@ -1,7 +1,9 @@
 """How the scripts of a joined cluster meet, and what they accept from each other. Each is a thread here."""
 
+import gzip
 import json
 import pickle
+import secrets
 import socket
 import struct
 import threading
@@ -19,11 +21,15 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from joined_nodes import tf_configs
 
+import tensorkiln as tk
+from tensorkiln.api import joined
+from tensorkiln.api.joined import JoinedTeam
 from tensorkiln.api.joined_codec import CODEC
 from tensorkiln.api.joined_terms import argument_terms, data_terms
-from tensorkiln.cluster import joined_lobby
+from tensorkiln.cluster import joined_lobby, joined_secret
 from tensorkiln.cluster.joined import own_gpu
 from tensorkiln.cluster.joined_assembly import Assembly
+from tensorkiln.cluster.joined_secret import Secret, secret_for
 from tensorkiln.cluster.platforms import detect
 from tensorkiln.collective.codec import DataCodec
 from tensorkiln.data.sources import source_of
@@ -82,8 +88,8 @@ def cluster(**counts):
     return [detect(variables) for variables in tf_configs(**counts)]
 
 
-def member(platform, work=lambda assembly: assembly.gather("names", str(assembly.platform.own))):
-    assembly = Assembly(platform, CODEC, lambda: False)
+def member(platform, work=lambda assembly: assembly.gather("names", str(assembly.platform.own)), secret=None):
+    assembly = Assembly(platform, secret or secret_for(platform, None), CODEC, lambda: False)
     try:
         value = work(assembly)
     except Exception as error:
@@ -148,17 +154,67 @@ def test_strangers_are_turned_away_and_the_cluster_still_forms():
             assert member(worker) == leading.result() == ["worker 0", "worker 1"]
 
 
-def test_only_a_node_with_the_secret_joins(monkeypatch):
-    own = threading.local()
-    monkeypatch.setattr(joined_lobby, "_secret", lambda: getattr(own, "secret", b"right"))
+def test_only_a_node_with_the_secret_joins(caplog):
     chief, worker = cluster(worker=2)
     with ThreadPoolExecutor(1) as pool:
-        leading = pool.submit(member, chief)
-        own.secret = b""
+        leading = pool.submit(member, chief, secret=Secret(b"right"))
         with pytest.raises(ClusterError, match="another TENSORKILN_SECRET"):
             member(worker)
-        own.secret = b"right"
-        assert member(worker) == leading.result()
+        assert member(worker, secret=Secret(b"right")) == leading.result()
+    assert "turned away for lack of the secret" in caplog.text
+
+
+def test_the_secret_of_the_ring_depends_on_the_clusters_and_is_new_each_time(monkeypatch):
+    def rings(secret):
+        monkeypatch.setenv("TENSORKILN_SECRET", secret)
+        ended = everywhere(cluster(worker=2), lambda assembly: assembly.new_secret("ring"))
+        (shared,) = {each.result() for each in ended}
+        return shared
+
+    assert rings("one") != rings("one")
+    monkeypatch.setattr(secrets, "token_bytes", bytes)  # all that crosses the network is now the same
+    assert rings("one") == rings("one") != rings("two")
+
+
+@pytest.fixture
+def apart(monkeypatch):
+    """Two nodes that take each other for other hosts."""
+    monkeypatch.setattr(joined_secret, "is_loopback", lambda host: False)
+    monkeypatch.setattr(joined_lobby, "_SHARING_SECONDS", 0)
+    return cluster(worker=2)
+
+
+@pytest.mark.parametrize("other", ["192.0.2.1", "[2001:db8::1]", "pod-1", "0.0.0.0"])
+@pytest.mark.parametrize("blank", ["", " "])
+def test_beyond_loopback_a_call_with_no_secret_is_refused(monkeypatch, tmp_path, other, blank):
+    config = {"cluster": {"worker": ["127.0.0.1:1", f"{other}:1"]}, "task": {"type": "worker", "index": 0}}
+    monkeypatch.setenv("TF_CONFIG", json.dumps(config))
+    monkeypatch.setenv("TENSORKILN_SECRET", blank)
+    monkeypatch.setattr(JoinedTeam, "assembled", None)  # so that a failure of this test dials nobody
+    rows = {"x": np.ones(3), "y": np.ones(3)}
+    for call in (
+        lambda: tk.fit(lambda: None, rows, label="y"),
+        lambda: tk.evaluate(tmp_path, rows),
+        lambda: tk.run(print),
+    ):
+        with pytest.raises(ClusterError, match=r"no secret to prove.*TENSORKILN_SECRET.*model_dir"):
+            call()
+    assert not list(tmp_path.iterdir())
+
+
+def test_nodes_take_their_secret_from_a_folder_that_they_share(apart, tmp_path):
+    chief, worker = apart
+    with ThreadPoolExecutor(1) as pool:
+        leading = pool.submit(member, chief, secret=secret_for(chief, tmp_path / "run"))
+        with pytest.raises(ClusterError, match=r"does not find it in .*own.*TENSORKILN_SECRET"):
+            member(worker, secret=secret_for(worker, tmp_path / "own"))
+        with pytest.raises(ClusterError, match="another TENSORKILN_SECRET"):
+            member(worker, secret=Secret(b""))
+        (file,) = (tmp_path / "run/.tensorkiln").iterdir()
+        assert file.stat().st_mode & 0o777 == 0o600
+        assert member(worker, secret=secret_for(worker, tmp_path / "run")) == leading.result()
+    assert not file.exists()
+    assert [each.result() for each in everywhere(apart)] == [leading.result()] * 2  # with no folder
 
 
 def test_a_silent_peer_is_lost(monkeypatch):
@@ -167,7 +223,7 @@ def test_a_silent_peer_is_lost(monkeypatch):
     thawed = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         leading = pool.submit(member, chief)
-        link = joined_lobby.convene(worker, None, 60, 60)[0]
+        link = joined_lobby.convene(worker, Secret(b""), None, 60, 60)[0]
         monkeypatch.setattr(link, "_next", lambda: thawed.wait() and None)
         try:
             assert f"Worker 1 at {worker.own.endpoint} was lost (silent for 2 s)" in str(
@@ -190,18 +246,62 @@ def test_workers_that_see_the_same_gpus_share_them_out():
         own_gpu([offers[0]] * 3, 0)
 
 
-def test_equal_data_has_equal_terms_however_it_is_held(tmp_path):
+def test_equal_data_has_equal_terms_however_it_is_held():
     def terms(data):
         return data_terms("the data", source_of(data))
 
     table = pa.table({"n": np.arange(400_000), "words": [["a"], None, [], ["b", "c"]] * 100_000})
     assert terms(table) == terms(pa.concat_tables([table[:7], table[7:]]))
     assert terms(table) != terms(pa.concat_tables([table[:-2], table[-1:], table[-2:-1]]))
-    for name, rows in {"one": table[:50], "copy": table[:50], "other": table[4:54]}.items():
-        pq.write_table(rows, tmp_path / f"{name}.parquet")
-    assert (
-        terms(tmp_path / "one.parquet")
-        == terms(tmp_path / "copy.parquet")
-        != terms(tmp_path / "other.parquet")
-    )
     assert argument_terms({"fill": {"a": 1, "b": 2}}) == argument_terms({"fill": {"b": 2, "a": 1}})
+
+
+def agreement(*copies):
+    """The errors of nodes that each have one of the copies. The last node is a parameter server."""
+
+    def agree(platform, data):
+        team = JoinedTeam("run", platform, Secret(b""), 1)
+        with team.assembled({}):
+            team.agree_on({"the data": source_of(data)})
+
+    with ThreadPoolExecutor(len(copies) + 1) as pool:
+        nodes = zip(cluster(worker=len(copies), ps=1), [*copies, {"unread": [0]}], strict=True)
+        ended = [pool.submit(agree, *each) for each in nodes]
+    return [each.exception() and str(each.exception()) for each in ended]
+
+
+def write_parquet(path, last):
+    table = pa.table({"x": np.arange(3000), "y": [*[1] * 2999, last]})
+    pq.write_table(
+        table, path, row_group_size=1000, compression="none", use_dictionary=False, write_statistics=False
+    )
+
+
+WRITERS = {
+    "rows.parquet": write_parquet,
+    "rows.csv": lambda path, last: path.write_text("x,y\n" + "0,1\n" * 200_000 + f"0,{last}\n"),
+    "rows.jsonl": lambda path, last: path.write_text('{"y": 1}\n' * 3000 + f'{{"y": {last}}}\n'),
+    "rows": lambda path, last: tk.write_tfrecords({"y": [*[1] * 2999, last]}, path),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_files_that_differ_in_their_last_value_are_refused(tmp_path, monkeypatch, name):
+    copies = [tmp_path / folder / name for folder in ("one", "same", "other")]
+    for path, last in zip(copies, (1, 1, 2), strict=True):
+        path.parent.mkdir()
+        WRITERS[name](path, last)
+    for error in agreement(*copies):
+        assert "The nodes differ in column 'y' of the data" in error
+    monkeypatch.setattr(joined, "row_terms", None)  # equal bytes are not decoded
+    assert agreement(*copies[:2]) == [None] * 3
+
+
+def test_equal_bytes_with_other_names_are_refused_and_other_bytes_with_equal_rows_are_not(tmp_path):
+    for copy, day in (("one", 2), ("two", 3)):
+        for part in (1, day):
+            (tmp_path / copy / f"day={part}").mkdir(parents=True)
+            write_parquet(tmp_path / copy / f"day={part}" / "rows.parquet", 1)
+        (tmp_path / f"{copy}.csv.gz").write_bytes(gzip.compress(b"x,y\n1,2\n", mtime=day))
+    assert "differ in column 'day'" in agreement(tmp_path / "one", tmp_path / "two")[0]
+    assert agreement(tmp_path / "one.csv.gz", tmp_path / "two.csv.gz") == [None] * 3

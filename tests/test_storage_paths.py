@@ -158,3 +158,17 @@ def test_a_silent_server_is_an_error_and_not_a_missing_file():
         with pytest.raises(StorageError, match="did not answer") as caught:
             Folder(f"s3://{KEY}:{SECRET}@{BUCKET}/a?{options}&request_timeout=1").read("a")
     assert not isinstance(caught.value, MissingError)
+
+
+def test_only_a_cloud_or_a_named_hdfs_is_the_same_place_on_every_host(arrow, monkeypatch):
+    everywhere = ["s3://b/a", "gs://b/a", "abfss://c@a.dfs.core.windows.net/a", "hdfs://names:8020/a"]
+    own = [
+        "/a",
+        "s3://b/a?endpoint_override=127.0.0.1:1",
+        "abfs://c@127.0.0.1/a",
+        "hdfs:///a",
+        "hdfs://localhost:1/a",
+    ]
+    assert [uri for uri in everywhere + own if Folder(uri).is_global] == everywhere
+    monkeypatch.setenv("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+    assert not Folder("s3://b/a").is_global

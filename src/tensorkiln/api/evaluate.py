@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -53,7 +54,13 @@ def evaluate(
     if build is not None:
         require_build(build)
     label, source = selection_of("label", label), source_of(data)
-    team = team_for("evaluate", [source], spark, workers)
+    team = team_for(
+        "evaluate",
+        [source],
+        spark,
+        workers,
+        model_dir=model if isinstance(model, str | os.PathLike) else None,
+    )
     arguments = {"label": label, "weight": weight, "batch_size": batch_size and int(batch_size), "gpus": gpus}
     arguments["model"] = f"a Result at step {model.step}" if isinstance(model, Result) else "a path"
     with team.assembled(arguments), contextlib.closing(Display(verbose)) as display, with_remarks([source]):

@@ -16,8 +16,8 @@ from tensorkiln.api.launch import check_gang, in_any_order
 from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, Trained, weights_of
 from tensorkiln.api.sets import gather_sets
-from tensorkiln.api.signals import deferring_sigterm
 from tensorkiln.cluster.job import Service
+from tensorkiln.cluster.signals import deferring_sigterm
 from tensorkiln.data.sources import FunctionSource
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.model.snapshot import Snapshot
@@ -127,7 +127,7 @@ def fit(
         build, columns, settings, sets, _checked_callbacks(callbacks), keras_settings.current()
     )
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
-    team = team_for("fit", sources, spark, workers)
+    team = team_for("fit", sources, spark, workers, model_dir=model_dir)
     job = keras_job(
         training, parts | {"data": [each.function for each in sets]}, team.workers, gpus, max_restarts
     )

@@ -3,16 +3,26 @@
 import contextlib
 import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln.api.joined_codec import CODEC
-from tensorkiln.api.joined_terms import argument_terms, data_terms, require_same_arguments, require_same_data
+from tensorkiln.api.joined_terms import (
+    Terms,
+    argument_terms,
+    data_terms,
+    files_digest,
+    require_same_arguments,
+    require_same_data,
+    row_terms,
+)
 from tensorkiln.api.launch import Mixed, dealer, launch, spark_for
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.joined import run_joined
 from tensorkiln.cluster.joined_assembly import Assembly
+from tensorkiln.cluster.joined_secret import Secret, secret_for
 from tensorkiln.cluster.platforms import JOIN, Platform, detect
+from tensorkiln.data.files import FileSource
 from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.sources import Source
 from tensorkiln.errors import ArgumentError, ClusterError
@@ -50,10 +60,10 @@ class Team:
 
 
 class JoinedTeam(Team):
-    def __init__(self, call: str, platform: Platform, servers: int) -> None:
+    def __init__(self, call: str, platform: Platform, secret: Secret, servers: int) -> None:
         super().__init__(platform.workers, servers)
         self.is_chief = platform.position == 0
-        self._call, self._platform = call, platform
+        self._call, self._platform, self._secret = call, platform, secret
         self._names = [str(task) for task in platform.tasks]
         self._topics = map(str, itertools.count())
         self._assembly: Assembly | None = None
@@ -63,7 +73,7 @@ class JoinedTeam(Team):
         self, arguments: Mapping[str, Any], request_stop: Callable[[], bool] = lambda: False
     ) -> Iterator[None]:
         terms = {"the call": f"tk.{self._call}"} | argument_terms(arguments)
-        assembly = self._assembly = Assembly(self._platform, CODEC, request_stop)
+        assembly = self._assembly = Assembly(self._platform, self._secret, CODEC, request_stop)
         try:
             require_same_arguments(self._names, assembly.gather(next(self._topics), terms))
             yield
@@ -73,12 +83,18 @@ class JoinedTeam(Team):
         assembly.close()
 
     def agree_on(self, data: Mapping[str, Source]) -> None:
+        own = data if self._platform.position < self.workers else {}
+        workers = self._names[: self.workers]
+        require_same_data(workers, self._of_workers(data_terms(*each) for each in own.items()))
+        files = {name: source for name, source in own.items() if isinstance(source, FileSource)}
+        digests = self._of_workers({name: files_digest(source)} for name, source in files.items())
+        unlike = [name for name in files if any(theirs[name] != digests[0][name] for theirs in digests)]
+        require_same_data(workers, self._of_workers(row_terms(name, files[name]) for name in unlike))
+
+    def _of_workers(self, parts: Iterable[Terms]) -> list[dict[str, str]]:
         assert self._assembly
-        terms: dict[str, str] = {}
-        for name, source in data.items() if self._platform.position < self.workers else ():
-            terms |= data_terms(name, source)
-        everyone = self._assembly.gather(next(self._topics), terms)
-        require_same_data(self._names[: self.workers], everyone[: self.workers])
+        terms = {name: value for part in parts for name, value in part.items()}
+        return self._assembly.gather(next(self._topics), terms)[: self.workers]
 
     def from_chief(self, make: Callable[[], T]) -> T:
         assert self._assembly
@@ -95,7 +111,15 @@ class JoinedTeam(Team):
         return True
 
 
-def team_for(call: str, sources: Sequence[Source], spark: Any, workers: int | None, ps: int = 0) -> Team:
+def team_for(
+    call: str,
+    sources: Sequence[Source],
+    spark: Any,
+    workers: int | None,
+    ps: int = 0,
+    model_dir: str | os.PathLike[str] | None = None,
+) -> Team:
+    """The nodes of a platform may take their secret from `model_dir`."""
     is_on_spark = spark is not None or any(isinstance(source, FrameSource) for source in sources)
     platform = None if is_on_spark else detect(os.environ)
     if platform and platform.own.address is None and call != "evaluate":
@@ -113,4 +137,5 @@ def team_for(call: str, sources: Sequence[Source], spark: Any, workers: int | No
                 f"{name}={given}, but the cluster that {platform.source} describes has {present}{counted}. Leave "
                 f"`{name}` out, or set {JOIN}=0 to run on this machine alone."
             )
-    return JoinedTeam(call, platform, platform.servers if call == "run" else 0)
+    secret = secret_for(platform, model_dir, begins_run=call == "fit")
+    return JoinedTeam(call, platform, secret, platform.servers if call == "run" else 0)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from tensorkiln.api.launch import launch
 from tensorkiln.api.script_node import Script
-from tensorkiln.api.signals import deferring_sigterm
 from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.signals import deferring_sigterm
 from tensorkiln.cluster.stage import require_slots
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.spark.code import Parcel

@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import itertools
 import logging
-import secrets
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -39,7 +38,7 @@ def run_joined(
     placement = _placement(assembly, job) if platform.position < job.nodes else None
     for restarts in itertools.count():
         prefix = f"attempt {restarts}: "
-        secret = assembly.from_chief(prefix + "secret", lambda: secrets.token_bytes(32))
+        secret = assembly.new_secret(prefix + "secret")
         with contextlib.ExitStack() as stack:
             if placement:
                 own_job = _own_job(

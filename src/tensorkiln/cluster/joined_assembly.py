@@ -1,8 +1,10 @@
 """The scripts of a joined cluster, for the length of one call: they pass values through the chief.
 
-They may have no secret in common, so the codec must read nothing but data. An error in one is raised in all.
+On loopback they may have no secret, so the codec must read nothing but data. An error in one is raised in all.
 """
 
+import hmac
+import secrets
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar
@@ -11,6 +13,7 @@ from tensorkiln import errors
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.joined_link import Link
 from tensorkiln.cluster.joined_lobby import convene, own_port, patience
+from tensorkiln.cluster.joined_secret import Secret
 from tensorkiln.cluster.platforms import Platform
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
 
@@ -28,10 +31,12 @@ class Codec(Protocol):
 
 
 class Assembly:
-    def __init__(self, platform: Platform, codec: Codec, request_stop: Callable[[], bool]) -> None:
+    def __init__(
+        self, platform: Platform, secret: Secret, codec: Codec, request_stop: Callable[[], bool]
+    ) -> None:
         """Returns when every node has arrived. `request_stop` is called on the chief when another asks for it."""
         self.platform, self.codec, self._request_stop = platform, codec, request_stop
-        self.is_chief = platform.position == 0
+        self.is_chief, self._secret = platform.position == 0, secret
         self._silence = Timeouts().heartbeat
         self._mail: dict[str, dict[int, Any]] = {}
         self._abandoned: tuple[str, ...] = ()
@@ -41,7 +46,7 @@ class Assembly:
         """Held so that nothing else takes it. Whoever needs it closes this first."""
         self.host: str = self.port.getsockname()[0]
         try:
-            self._links = convene(platform, self.port, patience(), self._silence)
+            self._links = convene(platform, secret, self.port, patience(), self._silence)
         except BaseException:
             self.port.close()
             raise
@@ -85,6 +90,11 @@ class Assembly:
 
         self.report(topic, value)
         return self.from_chief(topic, collect, count)
+
+    def new_secret(self, topic: str) -> bytes:
+        """The same on every node. It is derived from the cluster's, and never crosses the network."""
+        nonce = self.from_chief(topic, lambda: secrets.token_bytes(32))
+        return hmac.digest(self._secret.value, b"derived" + nonce, "sha256")
 
     def abandon(self, prefix: str) -> None:
         """Ends the waiting, in any thread, on the topics that begin so."""

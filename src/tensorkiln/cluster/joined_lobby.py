@@ -1,7 +1,6 @@
 """The nodes of a joined cluster find each other, in any order, and name those that never arrive."""
 
 import contextlib
-import hashlib
 import ipaddress
 import json
 import logging
@@ -15,6 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.joined_link import Link
+from tensorkiln.cluster.joined_secret import Secret
 from tensorkiln.cluster.platforms import JOIN, SECRET, Platform, Task
 from tensorkiln.cluster.wire import WrongSecretError, handshake, read_exactly
 from tensorkiln.errors import ClusterError
@@ -27,6 +27,8 @@ _LONGEST_GREETING = 1 << 16
 _RETRY_SECONDS = 0.1
 _DIAL_SECONDS = 5.0
 _QUIET_SECONDS = 20.0
+_SHARING_SECONDS = 10.0
+"""For a network file system to show the chief's secret."""
 _MOST_NAMED = 10
 
 
@@ -50,11 +52,17 @@ def own_port(platform: Platform) -> socket.socket:
         ) from None
 
 
-def convene(platform: Platform, port: socket.socket, seconds: float, silence: float) -> dict[int, Link]:
+def convene(
+    platform: Platform, secret: Secret, port: socket.socket, seconds: float, silence: float
+) -> dict[int, Link]:
     """Returns when every node has arrived: on the chief a link to each of the others, and on those one to it."""
     if platform.position:
-        return {0: _follow(platform, seconds, silence)}
-    return _Lobby(platform, silence).fill(port, seconds)
+        links = {0: _follow(platform, secret, seconds, silence)}
+    else:
+        with secret.offered():
+            links = _Lobby(platform, secret.value, silence).fill(port, seconds)
+    secret.keep()
+    return links
 
 
 def unreachable(tasks: Sequence[Task]) -> list[Task]:
@@ -81,8 +89,8 @@ def never_arrived(
 
 
 class _Lobby:
-    def __init__(self, platform: Platform, silence: float) -> None:
-        self._platform, self._silence = platform, silence
+    def __init__(self, platform: Platform, secret: bytes, silence: float) -> None:
+        self._platform, self._secret, self._silence = platform, secret, silence
         self._knocks: queue.SimpleQueue[tuple[Link, int, str]] = queue.SimpleQueue()
         self._links: dict[int, Link] = {}
         self._remark = ""
@@ -121,13 +129,28 @@ class _Lobby:
             unless_ours.enter_context(connection).settimeout(self._silence)
             if read_exactly(connection, len(_KNOCK)) == _KNOCK:
                 connection.sendall(_ANSWER)
-                handshake(connection, _secret(), b"leads", b"joins")
+                self._require_secret(connection)
                 link = Link(connection, self._silence)
                 unless_ours.callback(link.close)
                 position, cluster = json.loads(link.receive(_LONGEST_GREETING))
                 self._knocks.put((link, int(position), cluster))
                 unless_ours.pop_all()
         self._drop_latecomers()
+
+    def _require_secret(self, connection: socket.socket) -> None:
+        """A stranger may have failed, so the wait goes on."""
+        host = connection.getpeername()[0]
+        try:
+            handshake(connection, self._secret, b"leads", b"joins")
+        except WrongSecretError:
+            remark = (
+                f" A process on {host} was turned away for lack of the secret. Give every node the same "
+                f"{SECRET}, or a model_dir that all of them share."
+            )
+            if not self._remark:
+                logger.warning(remark.strip())
+            self._remark = remark
+            raise
 
     def _drop_latecomers(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -136,7 +159,7 @@ class _Lobby:
 
     def _admit(self, link: Link, position: int, cluster: str) -> None:
         platform = self._platform
-        if cluster != _digest(platform) or not 0 < position < len(platform.tasks):
+        if cluster != platform.digest or not 0 < position < len(platform.tasks):
             self._remark = " A process that was given another cluster was turned away."
             refusal = (
                 f"The chief at {platform.own.endpoint} was given another cluster than this node: "
@@ -151,8 +174,9 @@ class _Lobby:
         _dismiss([link], refusal)
 
 
-def _follow(platform: Platform, seconds: float, silence: float) -> Link:
+def _follow(platform: Platform, secret: Secret, seconds: float, silence: float) -> Link:
     chief, clock = platform.tasks[0], _Clock(seconds)
+    refused_at: float | None = None
     assert chief.address
     while True:
         with contextlib.ExitStack() as unless_welcome:
@@ -163,22 +187,25 @@ def _follow(platform: Platform, seconds: float, silence: float) -> Link:
                 connection.sendall(_KNOCK)
                 if read_exactly(connection, len(_ANSWER)) != _ANSWER:
                     raise ConnectionError("another program, or another version of tensorkiln, answers there")
-                handshake(connection, _secret(), b"joins", b"leads")
+                secret.refresh()
+                handshake(connection, secret.value, b"joins", b"leads")
                 link = Link(connection, silence)
                 unless_welcome.callback(link.close)
-                link.send(json.dumps([platform.position, _digest(platform)]).encode())
+                link.send(json.dumps([platform.position, platform.digest]).encode())
                 # The chief answers when all have come, or when its own patience ends.
                 if (answer := link.receive(_LONGEST_GREETING)) != _WELCOME:
                     raise ClusterError(answer.decode(errors="replace"))
                 unless_welcome.pop_all()
                 return link
             except WrongSecretError:
-                raise ClusterError(
-                    f"The chief at {chief.endpoint} has another {SECRET} than this node. Give all the same one."
-                ) from None
+                refused_at = refused_at or time.monotonic()
+                if not secret.is_late or time.monotonic() > refused_at + _SHARING_SECONDS:
+                    raise secret.mismatch(chief.endpoint) from None
             except OSError as error:
                 remark = f" The last attempt to reach it gave: {error}."
         if clock.has_run_out([chief]):
+            if refused_at:
+                raise secret.mismatch(chief.endpoint)
             if others := unreachable([task for task in platform.tasks[1:] if task != platform.own]):
                 remark += f" Nothing answers for {_named(others)} either."
             raise never_arrived(platform, [chief], seconds, remark)
@@ -208,14 +235,6 @@ def _dismiss(links: Iterable[Link], reason: str) -> None:
 def _named(tasks: Sequence[Task]) -> str:
     names = ", ".join(f"{task} at {task.endpoint}" for task in tasks[:_MOST_NAMED])
     return names + (f" and {len(tasks) - _MOST_NAMED} more" if len(tasks) > _MOST_NAMED else "")
-
-
-def _secret() -> bytes:
-    return os.fsencode(os.environ.get(SECRET, ""))
-
-
-def _digest(platform: Platform) -> str:
-    return hashlib.sha256(json.dumps(platform.cluster_spec).encode()).hexdigest()
 
 
 def _interface(host: str) -> tuple[socket.AddressFamily, str]:

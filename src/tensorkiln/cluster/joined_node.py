@@ -17,7 +17,6 @@ class Membership:
     platform: Platform
     host: str
     secret: bytes = field(repr=False)
-    """It crossed the network in the clear, so it keeps out strays and proves nothing."""
     pinned: tuple[int, ...] | None
 
     def __call__(self, own: Node) -> Any:

@@ -82,6 +82,13 @@ def own_address(variable: str, text: str, present: Mapping[str, Sequence[str]]) 
     )
 
 
+def is_loopback(host: str) -> bool:
+    """Whether it is this machine on every host. Another name may resolve to loopback on one host only."""
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
 def endpoint(host: str, port: int) -> str:
     """As TF_CONFIG spells it."""
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -1,5 +1,6 @@
 """Reads from the environment which cluster a platform started, and which of its nodes this process is."""
 
+import hashlib
 import itertools
 import json
 import re
@@ -15,7 +16,7 @@ Environment = Mapping[str, str]
 JOIN = "TENSORKILN_JOIN"
 """With "0", a process takes no notice of the cluster around it."""
 SECRET = "TENSORKILN_SECRET"
-"""If the platform gives every node this, only those that have it can join."""
+"""Only the nodes that have the same one can join."""
 _TRAINERS = ("chief", "master", "worker")
 _ROLES = (*_TRAINERS, "ps", "evaluator")
 _GEMINI_ADDRESS = re.compile(r"GEMINI_IP_taskrole1_(\d+)|GEMINI_taskrole1_(\d+)_http_PORT")
@@ -73,6 +74,11 @@ class Platform:
         """By the platform's own roles."""
         groups = itertools.groupby(self.tasks, lambda task: task.role)
         return {role: [task.endpoint for task in tasks] for role, tasks in groups}
+
+    @property
+    def digest(self) -> str:
+        """The same on all nodes of one cluster."""
+        return hashlib.sha256(json.dumps(self.cluster_spec).encode()).hexdigest()
 
 
 def detect(environment: Environment, even_alone: bool = False) -> Platform | None:

@@ -1,6 +1,7 @@
 """Makes the pyarrow file system for a URI, with bounded time-outs and retries."""
 
 import os
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,7 @@ from tensorkiln.storage.location import Location
 
 _S3_ATTEMPTS = 4
 _GCS_RETRY_SECONDS = 60
+_ENDPOINT_VARIABLES = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "CLOUD_STORAGE_EMULATOR_ENDPOINT")
 
 
 def _flag(text: str) -> bool:
@@ -44,6 +46,16 @@ def connect(location: Location) -> tuple[fs.FileSystem, str]:
         root = replace(root, authority="default")  # Hadoop's fs.defaultFS.
     filesystem, prefix = fs.FileSystem.from_uri(root.uri)
     return filesystem, prefix.rstrip("/")
+
+
+def is_global(location: Location) -> bool:
+    """Whether it is in a public cloud or on a named HDFS. A disk or an endpoint may be one host's own."""
+    if location.scheme == "hdfs":
+        return not re.fullmatch(r"(|default|localhost|127\.[\d.]+|\[::1\])(:\d+)?", location.host)
+    if location.scheme in ("abfs", "abfss"):
+        return location.host.endswith(".core.windows.net")
+    has_endpoint = "endpoint_override" in location.options or any(map(os.environ.get, _ENDPOINT_VARIABLES))
+    return location.scheme != "file" and not has_endpoint
 
 
 def _s3(location: Location) -> fs.FileSystem:

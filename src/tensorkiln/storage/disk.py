@@ -47,9 +47,9 @@ class Disk:
     def read(self, path: str) -> bytes:
         return Path(path).read_bytes()
 
-    def put(self, path: str, pieces: Iterable[memoryview]) -> None:
+    def put(self, path: str, pieces: Iterable[memoryview], mode: int = 0o666) -> None:
         _make_folder(os.path.dirname(path))
-        with open(path, "xb") as file:
+        with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.writelines(pieces)
             file.flush()
             os.fsync(file.fileno())

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from tensorkiln.errors import StorageError
 from tensorkiln.storage.backend import Backend
+from tensorkiln.storage.clients import is_global
 from tensorkiln.storage.content import Content, Files, checked_name, is_temporary, pieces, temporary_name
 from tensorkiln.storage.disk import Disk
 from tensorkiln.storage.failures import explained
@@ -59,6 +60,11 @@ class Folder:
     @property
     def is_local(self) -> bool:
         return self._location.scheme == "file"
+
+    @property
+    def is_global(self) -> bool:
+        """Whether `shown` names the same place on every host."""
+        return is_global(self._location)
 
     @property
     def renames(self) -> bool:
@@ -117,11 +123,17 @@ class Folder:
     def read_all(self) -> dict[str, bytes]:
         return {name: self.read(name) for name in self.sizes()}
 
-    def write(self, name: str, content: Content) -> None:
-        """Creates or replaces a file. A reader sees the old content or the new."""
+    def write(self, name: str, content: Content, private: bool = False) -> None:
+        """Creates or replaces a file. A reader sees the old content or the new.
+
+        On a disk, only its owner may read a `private` one. A store has its own rules of access.
+        """
         file = self / name
         with explained("write", file._location):
-            if self.renames:
+            if private and isinstance(self._store, Disk):
+                with self._staged(file.path) as temporary:
+                    self._store.put(temporary, pieces(content), 0o600)
+            elif self.renames:
                 with self._staged(file.path) as temporary:
                     self._store.put(temporary, pieces(content))
             else:

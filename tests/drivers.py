@@ -53,7 +53,7 @@ def finished(script, launcher=(sys.executable,), **changes):
 
 
 def loopback_only():
-    """A command's prefix. TensorFlow's server listens on every interface, so it gets a network with only one."""
+    """A command's prefix. The command gets a network of its own, where every port is free and no host reaches it."""
     prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     if sys.platform != "linux" or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("needs a network namespace")

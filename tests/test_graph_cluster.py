@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 from pathlib import Path
 
@@ -154,3 +155,58 @@ def test_the_chief_waits_for_a_worker_with_more_input(tmp_path):
     """
     steps = re.search(r"steps (\d+)", on_nodes(drivers.write(tmp_path / "job.py", program), "-n", "2"))
     assert int(steps[1]) == 302
+
+
+ENDLESS = """
+import tensorflow.compat.v1 as tf
+from sessions_v1 import line, rows
+
+class Announce(tf.train.SessionRunHook):
+    runs = 0
+
+    def after_run(self, context, values):
+        self.runs += 1
+        if self.runs == 20:
+            print("trains", flush=True)
+            open(f"trains{model.config.task_id}", "w").close()
+
+model = line("model")
+model.train(rows(), [Announce()])
+print("returned")
+"""
+
+
+def saved_step(folder):
+    return int(
+        re.search(r'^model_checkpoint_path: "model.ckpt-(\d+)', (folder / "model/checkpoint").read_text())[1]
+    )
+
+
+@pytest.mark.parametrize("flags", [None, "-n 2 --ps 2", "-n 2 --sync"])
+def test_sigterm_writes_a_checkpoint(tmp_path, flags):
+    command = ["-m", "tensorkiln", "run", *flags.split()] if flags else []
+    launcher = [*drivers.loopback_only(), sys.executable, *command]
+    with drivers.started(drivers.write(tmp_path / "job.py", ENDLESS), launcher, **SETTINGS) as job:
+        assert job.stdout.readline().endswith("trains\n")
+        job.terminate()
+        assert "returned" not in job.communicate(timeout=drivers.SECONDS)[0]
+    assert job.returncode == -signal.SIGTERM
+    assert saved_step(tmp_path) >= 19
+
+
+@pytest.mark.parametrize(("victim", "sync"), [(2, "0"), (1, "1")], ids=["ps", "worker in step"])
+def test_on_a_platform_sigterm_to_a_needed_node_has_the_chief_save(tmp_path, victim, sync):
+    scenario = f"""
+    CLUSTER = {{"worker": ["127.0.0.1:2222", "127.0.0.1:2223"], "ps": ["127.0.0.1:2224"]}}
+    nodes = [start("worker", 0), start("worker", 1), start("ps", 0)]
+    while not os.path.exists("trains1"):
+        time.sleep(0.1)
+    nodes[{victim}].terminate()
+    print("codes", [node.wait() for node in nodes])
+    """
+    drivers.write(tmp_path / "job.py", ENDLESS)
+    script, launcher = drivers.write(tmp_path / "platform_.py", PLATFORM, scenario), drivers.loopback_only()
+    output, _ = drivers.finished(script, [*launcher, sys.executable], **SETTINGS, TENSORKILN_SYNC=sync)
+    assert f"codes {[-15 if number == victim else 1 for number in range(3)]}" in output
+    assert f"so training stopped, and step {saved_step(tmp_path)} is saved" in output
+    assert saved_step(tmp_path) >= 19

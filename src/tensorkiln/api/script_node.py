@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from tensorkiln.cluster.job import TICK_SECONDS, Job
+from tensorkiln.cluster.network import ALLOWED_HOSTS, address_of, allowed_hosts
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import SECRET
 from tensorkiln.cluster.policy import Cause, Failure, FailureError, describe_exit
@@ -69,6 +70,8 @@ def cluster_variables(job: Job, index: int, addresses: Sequence[str], platform: 
         "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": rank}}),
         "TENSORKILN_RANK": str(rank) if role == "worker" else "",
     }
+    if job.has_evaluator:  # it is not in the cluster, and the servers must answer it too
+        variables[ALLOWED_HOSTS] = ",".join([*allowed_hosts(os.environ), address_of(addresses[-1])[0]])
     if platform == "gemini":
         for number, address in enumerate(cluster["worker"]):
             host, _, port = address.rpartition(":")

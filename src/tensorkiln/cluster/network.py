@@ -14,14 +14,17 @@ from tensorkiln.errors import ArgumentError, ClusterError
 PORTS = "TENSORKILN_PORTS"
 NODE_HOST = "TENSORKILN_NODE_HOST"
 DRIVER_HOST = "TENSORKILN_DRIVER_HOST"
+ALLOWED_HOSTS = "TENSORKILN_ALLOWED_HOSTS"
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 def network_settings() -> dict[str, str]:
     """Those of this process's variables that a job carries to its nodes, checked."""
-    settings = {name: os.environ[name] for name in (PORTS, NODE_HOST) if os.environ.get(name)}
+    settings = {name: os.environ[name] for name in (PORTS, NODE_HOST, ALLOWED_HOSTS) if os.environ.get(name)}
     allowed_ports(settings)
+    allowed_hosts(settings)
     for choice in _choices(settings.get(NODE_HOST, "")):
-        _network(NODE_HOST, choice)
+        network_in(NODE_HOST, choice)
     return settings
 
 
@@ -37,6 +40,18 @@ def allowed_ports(settings: Mapping[str, str]) -> range | None:
             f"{PORTS} is {text!r}. Set it to a range of ports from 1 to 65535, such as 20000-20099."
         )
     return range(first, last + 1)
+
+
+def allowed_hosts(settings: Mapping[str, str]) -> list[str]:
+    """The names, addresses and networks that a TensorFlow server answers besides its cluster's, or "*"."""
+    hosts = [choice for choice in _choices(settings.get(ALLOWED_HOSTS, "")) if choice]
+    for host in hosts:
+        if not (network_in(ALLOWED_HOSTS, host) or re.fullmatch(r"\*|[\w.-]+", host)):
+            raise ArgumentError(
+                f"{ALLOWED_HOSTS} holds {host!r}. Give names, addresses or networks with commas between and no "
+                "ports, as in host1,10.1.0.0/16."
+            )
+    return hosts
 
 
 def node_host(towards_supervisor: str) -> str:
@@ -70,7 +85,7 @@ def interfaces() -> dict[str, list[str]]:
 def own_address(variable: str, text: str, present: Mapping[str, Sequence[str]]) -> str:
     """The address for the first of the interfaces, networks or addresses in `text` that this machine has."""
     for choice in _choices(text):
-        network = _network(variable, choice)
+        network = network_in(variable, choice)
         for name, addresses in present.items():
             for address in addresses:
                 if name == choice or (network and ipaddress.ip_address(address) in network):
@@ -94,12 +109,18 @@ def endpoint(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def address_of(text: str) -> tuple[str, int]:
+    """The reverse of `endpoint`."""
+    host, _, port = text.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def _choices(text: str) -> list[str]:
     return [choice.strip() for choice in text.split(",")]
 
 
-def _network(variable: str, choice: str) -> ipaddress.IPv4Network | ipaddress.IPv6Network | None:
-    """None for the name of an interface."""
+def network_in(variable: str, choice: str) -> Network | None:
+    """None for a name."""
     with contextlib.suppress(ValueError):
         return ipaddress.ip_network(choice, strict=False)
     if "/" in choice:

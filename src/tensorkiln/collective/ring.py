@@ -3,6 +3,7 @@
 Every worker must make the same calls in the same order. Each gets the same bits back.
 """
 
+import contextlib
 import functools
 import pickle
 import queue
@@ -39,6 +40,7 @@ class Ring:
         """The last error raised here, which TensorFlow wraps beyond recognition inside a graph."""
         self._sockets: list[socket.socket] = []
         self._sentinels: list[socket.socket] = []
+        self._host, self._secret = "", b""
         self._piece = np.empty(_PIECE_BYTES, np.uint8)
 
     def connect(
@@ -50,6 +52,7 @@ class Ring:
         port: int | None = None,
     ) -> None:
         """`meet` swaps the workers' addresses. A link that is silent for `silence` seconds counts as cut."""
+        self._host, self._secret = host, secret
         incoming: queue.SimpleQueue[socket.socket] = queue.SimpleQueue()
         listener = Listener(host, secret, incoming.put, range(port, port + 1) if port else None)
         try:
@@ -71,6 +74,28 @@ class Ring:
             connection.setblocking(False)
         for connection in self._sentinels:
             keep_alive(connection, silence)
+
+    def callers(self, addresses: Sequence[Address]) -> set[str]:
+        """Has every worker dial every other's free address, and returns those from which they reach this one.
+
+        Behind NAT, or on a host with several networks, these are not the addresses at which they listen.
+        """
+        seen: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+        def note(connection: socket.socket) -> None:
+            with connection:
+                seen.put(connection.getpeername()[0])
+
+        port = addresses[self.rank][1]
+        with contextlib.closing(Listener(self._host, self._secret, note, range(port, port + 1))):
+            self.gather(None)
+            for address in addresses:
+                with dial(address, self._secret) as connection, contextlib.suppress(OSError):
+                    connection.settimeout(HANDSHAKE_SECONDS)
+                    connection.recv(1)  # it closes once it has noted this one
+            self.gather(None)
+        self.gather(None)  # every port is free again
+        return {seen.get() for _ in range(seen.qsize())}
 
     def close(self) -> None:
         for connection in self._sockets + self._sentinels:

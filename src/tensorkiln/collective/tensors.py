@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.cluster.firewall import admitting
+from tensorkiln.cluster.network import address_of
 from tensorkiln.collective.ring import Ring
 
 _BUCKET_VALUES = 1 << 20
@@ -58,8 +60,11 @@ class TensorFlowExchange(Exchange):
         super().__init__(ring)
         task = {"type": "worker", "index": ring.rank}
         os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
-        # Making it switches the collectives on. Its scope is never entered.
-        self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
+        addresses = [address_of(worker) for worker in workers]
+        hosts = [*(host for host, _ in addresses), *ring.callers(addresses)]
+        with admitting(hosts, addresses[ring.rank][1]):
+            # Making it starts the server, and switches the collectives on. Its scope is never entered.
+            self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
         self._device, self._hint = ("GPU:0", "nccl") if gpus else ("CPU:0", "ring")
         self._next_key: Callable[[], int] = itertools.count(1 << 20).__next__
 

@@ -142,10 +142,12 @@ def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> tup
         logger.warning("TensorFlow no longer has the RDMA transport, so gRPC is used.")
     import tensorflow.compat.v1 as tf
 
+    from tensorkiln.graph.server import Server
+
     release_port(ctx)
     cluster = tf.train.ClusterSpec(dict(ctx.cluster_spec))
     config = tf.ConfigProto(device_count={"GPU": num_gpus})
-    return cluster, tf.train.Server(cluster, ctx.job_name, ctx.task_index, config=config)
+    return cluster, Server(cluster, ctx.job_name, ctx.task_index, config=config)
 
 
 def export_saved_model(sess: Any, export_dir: str, tag_set: str, signatures: Mapping[str, Any]) -> None:

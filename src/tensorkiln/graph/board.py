@@ -37,6 +37,7 @@ class Board:
         self._own, self._lock, self._closed = own, threading.RLock(), threading.Event()
         self._seen: dict[str, int] = {}
         self._changed: dict[str, float] = {}
+        self._standing: dict[str, int] = {}
         self.error: Exception | None = None
         """Set once the host has stopped answering."""
         self.on_change: Callable[[], None] = lambda: None
@@ -62,6 +63,16 @@ class Board:
             self._changed |= {name: time.monotonic() for name in seen if seen[name] != self[name]}
             self._seen = seen
 
+    def ask_chief_to_stop(self) -> bool:
+        """For a signal handler, so the next beat posts it. Returns whether training is under way."""
+        if self.is_training:
+            self._standing = {"stop": self["ready"]}
+        return self.is_training
+
+    @property
+    def is_training(self) -> bool:
+        return not self.error and self["ready"] > max(self["saved"], self["stopped"])
+
     def has_arrived(self, task: Task) -> bool:
         return bool(self[f"beat {task}"])
 
@@ -79,5 +90,5 @@ class Board:
 
     def _beat(self) -> None:
         while not self._closed.wait(TICK_SECONDS):
-            self.post({f"beat {self._own}": time.time_ns()})
+            self.post({f"beat {self._own}": time.time_ns(), **self._standing})
             self.on_change()

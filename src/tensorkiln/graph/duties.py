@@ -98,11 +98,20 @@ class Duties:
         for listener in self._listeners:
             listener.end(self._session, step)
 
+    def save_before_stopping(self, step: int) -> None:
+        """What follows a checkpoint, such as an evaluation, is left out: a kill may be near."""
+        self._is_saved = self._is_saved and step == self._checkpoints.step
+        self._write(step)
+
     def close(self) -> None:
         if self._writer is not None:
             self._writer.close()
 
     def _save(self, step: int) -> bool:
+        self._write(step)
+        return any([listener.after_save(self._session, step) for listener in self._listeners])  # noqa: C419
+
+    def _write(self, step: int) -> None:
         self._checkpoints.done(step)
         for listener in self._listeners:
             listener.before_save(self._session, step)
@@ -113,4 +122,3 @@ class Duties:
             self._writer.flush()
             self._mirror.push()
             self._is_saved = True
-        return any([listener.after_save(self._session, step) for listener in self._listeners])  # noqa: C419

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.cluster.signals import deferring_sigterm
 from tensorkiln.data.nesting import listed
-from tensorkiln.errors import ModelError, StorageError
+from tensorkiln.errors import ClusterError, ModelError, StorageError
 from tensorkiln.graph.board import device_of
 from tensorkiln.graph.duties import Duties, Schedule
 from tensorkiln.graph.mirror import Mirror, local_checkpoint, mirror_of
 from tensorkiln.graph.session import Session
 from tensorkiln.graph.steering import Steering
 from tensorkiln.graph.syncing import Synchroniser
-from tensorkiln.graph.team import EVALUATOR, Team, is_sync, team
+from tensorkiln.graph.team import EVALUATOR, Team, is_sync, stopped_at, team
 from tensorkiln.graph.turn import MissedTurn, SharedTurn, Turn, lost_variables
 
 _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError)
@@ -32,6 +33,8 @@ def saved_step(model_dir: Any) -> int:
 def taking_part(model_dir: Any, schedule: Schedule, config: Any, max_steps: int | None) -> Iterator["Run"]:
     """Within it, a new graph is the default and variables go where they belong. A parameter server never gets there."""
     nodes = team()
+    if nodes and nodes.own.role == "ps":
+        nodes.serve(config, schedule.saves)
     run = Run(
         nodes,
         _turn(nodes, config, lambda: has_finished(model_dir, max_steps)),
@@ -39,12 +42,19 @@ def taking_part(model_dir: Any, schedule: Schedule, config: Any, max_steps: int 
         schedule,
         config,
     )
-    with tf.Graph().as_default(), tf.device(nodes and nodes.placement()), run.resources:
+    with (
+        deferring_sigterm(run.request_stop),
+        tf.Graph().as_default(),
+        tf.device(nodes and nodes.placement()),
+        run.resources,
+    ):
         Steering.current().turn = nodes.turns if nodes else 0
         try:
             yield run
         except BaseException as error:
-            run.turn.fail()
+            run.turn.fail(leaves=run.is_signalled)
+            if run.is_signalled and isinstance(error, (ClusterError, *_LOST, tf.errors.CancelledError)):
+                return  # the signal takes its course
             if nodes and isinstance(error, (*_LOST, tf.errors.CancelledError, RuntimeError)):
                 run.turn.check()
             if nodes and isinstance(error, _LOST):
@@ -56,8 +66,6 @@ def taking_part(model_dir: Any, schedule: Schedule, config: Any, max_steps: int 
 def _turn(nodes: Team | None, config: Any, has_finished: Callable[[], bool]) -> Turn:
     if nodes is None:
         return Turn()
-    if nodes.own.role == "ps":
-        nodes.serve(config)
     nodes.turns += 1
     if nodes.own.role == EVALUATOR.role:
         return MissedTurn()
@@ -87,7 +95,7 @@ class Run:
         self._nodes, self._schedule = nodes, schedule
         self._synchroniser: Synchroniser | None = None
         self._session = self._read_step = None
-        self._has_ended = self._was_restored = False
+        self._has_ended = self._was_restored = self._is_training = self.is_signalled = False
         self._config = tf.ConfigProto(allow_soft_placement=True)
         if config is not None:
             self._config.CopyFrom(config)
@@ -98,6 +106,11 @@ class Run:
     @property
     def is_done(self) -> bool:
         return self.turn.is_over or (self.last_step is not None and self.step >= self.last_step)
+
+    def request_stop(self) -> bool:
+        """On SIGTERM. Returns whether a checkpoint will follow."""
+        self.is_signalled = True
+        return self._is_training and self._schedule.saves and self.turn.request_stop()
 
     @contextmanager
     def here(self) -> Iterator[None]:
@@ -168,6 +181,7 @@ class Run:
             self.turn.announce(self.last_step)
         elif self._synchroniser and not self.turn.is_over:
             self._synchroniser.join(self._session)
+        self._is_training = True
 
     def read_step(self) -> int:
         return int(tf.Session.run(self._session, self._read_step))
@@ -179,6 +193,8 @@ class Run:
             raise self._synchroniser.error
         if self._synchroniser:
             self._synchroniser.await_the_others(lambda: self.is_done)
+        if self.duties and self.turn.must_stop and self._schedule.saves:
+            self._save_and_stop(self.duties)
         return (self.duties is not None and self.duties.after_step(step)) or self.is_done
 
     def end(self, ran_out: bool = False) -> None:
@@ -197,6 +213,14 @@ class Run:
             self.duties.finish(self.step)
         self.turn.check()
         self.turn.announce_saved()
+        self._is_training = False
+
+    def _save_and_stop(self, duties: Duties) -> NoReturn:
+        step = self.read_step()
+        duties.save_before_stopping(step)
+        tf.logging.warning("Stopped by SIGTERM. Step %d is saved in %s.", step, self.mirror.folder.shown)
+        self.turn.announce_stopped(step)
+        raise stopped_at(step)
 
     def _new_session(self, kind: type = Session) -> Any:
         return kind(self._nodes.target if self._nodes else "", config=self._config)

@@ -11,12 +11,19 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.joined_lobby import never_arrived, patience, unreachable
+from tensorkiln.cluster.network import ALLOWED_HOSTS
 from tensorkiln.cluster.platforms import Platform, Task, detect
+from tensorkiln.cluster.signals import deferring_sigterm
 from tensorkiln.errors import ClusterError
 from tensorkiln.graph.board import Board, device_of
+from tensorkiln.graph.server import Server
 
 EVALUATOR = Task("evaluator", 0, None)
 POLL_SECONDS = 0.05
+_STRANGERS = (
+    " A server answers only the addresses in its cluster. If a node calls from another, as an evaluator that is "
+    f"not listed does, set {ALLOWED_HOSTS} to its address or network on every node."
+)
 _STATEFUL = [
     *(
         "Variable",
@@ -44,6 +51,12 @@ def has_evaluator() -> bool:
 def is_chief() -> bool:
     platform = detect(os.environ)
     return platform is None or platform.own == platform.tasks[0]
+
+
+def stopped_at(step: int) -> ClusterError:
+    return ClusterError(
+        f"A node got SIGTERM, so training stopped, and step {step} is saved. Start every node again to resume."
+    )
 
 
 def team() -> "Team | None":
@@ -94,8 +107,11 @@ class Team:
         cluster = {
             role: nodes for role, nodes in self.platform.cluster_spec.items() if role != EVALUATOR.role
         }
+        evaluators = [
+            task.address[0] for task in self.platform.tasks if task.role == EVALUATOR.role and task.address
+        ]
         try:
-            self._server = tf.train.Server(cluster, self.own.role, self.own.index, config=config)
+            self._server = Server(cluster, self.own.role, self.own.index, config=config, clients=evaluators)
         except tf.errors.OpError as error:
             raise ClusterError(
                 f"{self.own} cannot start its server at {self.own.endpoint}: {error.message} Give each node a "
@@ -109,7 +125,7 @@ class Team:
             if gives_up():
                 return None
             if time.monotonic() > deadline:
-                raise never_arrived(self.platform, missing, patience())
+                raise never_arrived(self.platform, missing, patience(), _STRANGERS)
             time.sleep(4 * POLL_SECONDS)
         if self._board is None:
             # Through a server of its own, a node learns of a dead host at once, and not after a timeout.
@@ -118,13 +134,26 @@ class Team:
             atexit.register(self._leave, self._board, os.getpid())
         return self._board
 
-    def serve(self, config: Any = None) -> NoReturn:
+    def serve(self, config: Any, saves: bool) -> NoReturn:
         """A parameter server's whole life. As of old it never returns to the program, but it does end."""
         self.start(config)
         board = self.board()
         assert board
-        self._outlast(board, self.trainers)
-        if not board.has_left(self.chief):
+        is_signalled = False
+
+        def request_stop() -> bool:
+            nonlocal is_signalled
+            is_signalled = True
+            return saves and board.ask_chief_to_stop()
+
+        # After SIGTERM it holds the variables until the chief has saved them.
+        with deferring_sigterm(request_stop):
+            self._outlast(
+                board,
+                self.trainers,
+                lambda: is_signalled and (not board.is_training or self.is_gone(board, self.chief)),
+            )
+        if board["stopped"] or not board.has_left(self.chief):
             raise self.lost(self.hosts[0] if board.error else self.chief)
         raise SystemExit(0)
 
@@ -139,14 +168,19 @@ class Team:
         return board.has_left(task) or board.silence_of(task) > limit
 
     def lost(self, task: Task) -> ClusterError:
+        if self._board and self._board["stopped"]:
+            return stopped_at(self._board["stopped at"])
         if self._board and not self._board.error and not self._board.has_arrived(task):
-            return never_arrived(self.platform, [task], patience())
+            return never_arrived(self.platform, [task], patience(), _STRANGERS)
         return ClusterError(
             f"{self.own} lost {task} at {task.endpoint}. Start the nodes again: they resume from the last checkpoint."
         )
 
-    def _outlast(self, board: Board, tasks: Sequence[Task]) -> None:
-        while not board.error and not all(self.is_gone(board, task) for task in tasks if task != self.own):
+    def _outlast(
+        self, board: Board, tasks: Sequence[Task], gives_up: Callable[[], bool] = lambda: False
+    ) -> None:
+        others = [task for task in tasks if task != self.own]
+        while not (board.error or gives_up() or all(self.is_gone(board, task) for task in others)):
             time.sleep(POLL_SECONDS)
 
     def _leave(self, board: Board, process: int) -> None:

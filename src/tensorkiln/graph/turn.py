@@ -21,6 +21,7 @@ class Turn:
     is_in_step = False
     """Whether a step needs every worker, so that any of them ends the turn."""
     has_lost_variables = False
+    _must_stop = False
     on_over: Callable[[], None] | None = None
     """Called once, from another thread, when another node has ended the turn."""
 
@@ -40,8 +41,21 @@ class Turn:
     def announce_saved(self) -> None:
         """The chief says that the last checkpoint is written."""
 
-    def fail(self) -> None:
-        """Instead of `end`."""
+    def request_stop(self) -> bool:
+        """On SIGTERM, once training has begun. Returns whether this node is needed for a last checkpoint."""
+        self._must_stop = True
+        return True
+
+    @property
+    def must_stop(self) -> bool:
+        """Whether the chief is to save and stop."""
+        return self._must_stop
+
+    def announce_stopped(self, step: int) -> None:
+        """The chief says that it has done so."""
+
+    def fail(self, leaves: bool = False) -> None:
+        """Instead of `end`. With `leaves`, the process is about to end by a signal."""
 
     def check(self) -> None:
         """Raises if the turn is over because a node was lost."""
@@ -99,14 +113,28 @@ class SharedTurn(Turn):
     def announce_saved(self) -> None:
         self._board.post({"saved": self._number} if self.is_chief else {})
 
-    def fail(self) -> None:
+    def request_stop(self) -> bool:
+        if self.is_chief:
+            return super().request_stop()
+        # Asynchronous training goes on without this worker.
+        return self.is_in_step and self._board.ask_chief_to_stop()
+
+    @property
+    def must_stop(self) -> bool:
+        return self._must_stop or self._board["stop"] >= self._number
+
+    def announce_stopped(self, step: int) -> None:
+        self._board.post({"stopped": self._number, "stopped at": step})
+
+    def fail(self, leaves: bool = False) -> None:
         self._board.on_change = lambda: None
-        self._board.post({f"failed {self._team.own}": self._number})
+        own = self._team.own
+        self._board.post({f"failed {own}": self._number, f"left {own}": int(leaves)})
 
     def check(self) -> None:
         self._look()
-        if self._lost:
-            raise self._team.lost(self._lost) from self._board.error
+        if self._lost or self._board["stopped"]:
+            raise self._team.lost(self._lost or self._team.chief) from self._board.error
 
     def _has_come(self, task: Task) -> bool:
         return self._board[f"in {task}"] >= self._number

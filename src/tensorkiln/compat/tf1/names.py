@@ -12,6 +12,7 @@ from tensorkiln.compat.tf1 import checkpoints, datasets, files
 from tensorkiln.compat.tf1.contrib_names import contrib
 from tensorkiln.compat.tf1.overlay import overlay
 from tensorkiln.graph.events import FileWriter
+from tensorkiln.graph.server import Server
 from tensorkiln.graph.steering import SyncReplicasOptimizer, noting_reduction, steered
 
 
@@ -35,13 +36,14 @@ def namespaces(has_legacy_keras: bool) -> dict[str, Any]:
         "app": overlay("app", tf.app, flags=flags),
         "contrib": contrib(),
         "data": overlay("data", tf.data, **datasets.NAMES),
+        "distribute": overlay("distribute", tf.distribute, Server=Server),
         "estimator": overlay("estimator", estimator, **canned.V1),
         "flags": flags,
         "gfile": overlay("gfile", tf.gfile, **files.OLD_NAMES),
         "io": overlay("io", tf.io, gfile=overlay("io.gfile", tf.io.gfile, **files.NEW_NAMES)),
         "losses": overlay("losses", tf.losses, **losses),
         "summary": overlay("summary", tf.summary, FileWriter=FileWriter),
-        "train": overlay("train", tf.train, **optimizers, **checkpoints.NAMES),
+        "train": overlay("train", tf.train, Server=Server, **optimizers, **checkpoints.NAMES),
     }
     if not has_legacy_keras:
         names["layers"] = overlay("layers", None, _needs_legacy_keras)

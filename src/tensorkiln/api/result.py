@@ -41,10 +41,11 @@ class Trained:
     def revived(self) -> Iterator[Any]:
         """Makes the model. Until the block ends, Keras has the global settings that it was trained with."""
         import_tensorflow_quietly()
+        from tensorkiln.model.layers import whole_tokens
         from tensorkiln.model.weights import revive
         from tensorkiln.train.callbacks.attributes import set_attributes
 
-        with keras_settings.using(self.keras_settings):
+        with keras_settings.using(self.keras_settings), whole_tokens():
             model = revive(
                 self.build(), self.recipe, self.snapshot, _REBUILD, self.batch_size or DEFAULT_BATCH_SIZE
             )

@@ -8,6 +8,7 @@ import numpy as np
 
 from tensorkiln.data.embeddings import matrix_for
 from tensorkiln.data.vocabulary_lines import is_blank
+from tensorkiln.data.vocabulary_tables import lookup_in, special_tokens, token_array, tokens_of
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, Paths, find_files
 
@@ -16,6 +17,10 @@ _SEPARATOR = re.compile(r"[\n\r\t\0]")
 
 class Vocabulary(list[Any]):
     """A list of strings or of integers. Keras copies a list into its layer, so an export needs no file."""
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        """Keras makes an array of the list, in which strings must keep their own lengths."""
+        return np.asarray(token_array(self), dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes UTF-8 text with one token a line. It never replaces a file that holds something else."""
@@ -40,16 +45,14 @@ class Vocabulary(list[Any]):
         `lookup` is a StringLookup, IntegerLookup or TextVectorization that was made with this vocabulary. The
         rows of its mask and out-of-vocabulary indices, and of tokens that the file lacks, are zero.
         """
-        if not hasattr(lookup, "get_vocabulary"):
+        if lookup_in(lookup) is None:
             raise ArgumentError(
                 f"`lookup` is a {type(lookup).__name__}. Pass the layer that turns these tokens into indices, "
                 "e.g. keras.layers.StringLookup(vocabulary=...): it decides which row a token has."
             )
-        indexed = lookup.get_vocabulary()
-        reserved = len(indexed) - len(self)
-        if reserved < 0 or lookup.get_vocabulary(include_special_tokens=False) != self:
+        if tokens_of(lookup, include_special_tokens=False) != self:
             raise ArgumentError(
                 f"Layer {lookup.name!r} has other tokens than this vocabulary. Make it with vocabulary= this one."
             )
         vectors = matrix_for([str(token) for token in self], find_files(path))
-        return np.pad(vectors, [(reserved, 0), (0, 0)])
+        return np.pad(vectors, [(len(special_tokens(lookup)), 0), (0, 0)])

@@ -9,6 +9,7 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.data.markers import MARKABLE, marker
+from tensorkiln.data.vocabulary_tables import raw_tokens_of
 from tensorkiln.model.graphs import hooked
 from tensorkiln.model.layers import all_layers
 
@@ -75,7 +76,7 @@ def _look_up(original: Any, layer: Any, inputs: Any) -> Any:
     is_item, stand_in = _is_item(inputs), layer.mask_token
     if stand_in is None and not layer.num_oov_indices:  # it refuses what it does not know
         with tf.init_scope():
-            stand_in = next(iter(layer.get_vocabulary()), None)
+            stand_in = next(iter(raw_tokens_of(layer)), None)
     tokens = inputs if stand_in is None else tf.where(is_item, inputs, tf.constant(stand_in, inputs.dtype))
     if not counts(layer):
         return _marked(is_item, original(layer, tokens))

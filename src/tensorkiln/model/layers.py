@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from tensorkiln.data.vocabulary_tables import lookup_in, special_tokens, token_array, tokens_of
 from tensorkiln.model.graphs import hooked
 
 LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
@@ -66,21 +67,13 @@ def table_of(layer: Any) -> dict[str, Any]:
     """A layer's vocabulary or bin boundaries, as JSON."""
     if isinstance(layer, keras.layers.Discretization):
         return {"layer": layer.name, "boundaries": [float(edge) for edge in layer.bin_boundaries]}
-    tokens = [token.item() if isinstance(token, np.generic) else token for token in layer.get_vocabulary()]
+    tokens = [token.item() if isinstance(token, np.generic) else token for token in tokens_of(layer)]
     table = {"layer": layer.name, "tokens": tokens, "special": len(special_tokens(layer))}
     if layer.get_config()["output_mode"] == "tf_idf":
         store: dict[str, Any] = {}
         layer.save_own_variables(store)
         table["idf"] = np.asarray(store["idf_weights"])[: len(tokens)].tolist()
     return table
-
-
-def special_tokens(layer: Any) -> list[Any]:
-    """The mask and out-of-vocabulary tokens at the start of a lookup's vocabulary."""
-    config = layer.get_config()  # a TextVectorization's has none of these keys
-    mask, unknown = config.get("mask_token", ""), config.get("oov_token", "[UNK]")
-    has_mask = mask is not None and config["output_mode"] == "int"
-    return [mask] * has_mask + [unknown] * config.get("num_oov_indices", 1)
 
 
 def set_table(layer: Any, table: Mapping[str, Any]) -> None:
@@ -94,8 +87,38 @@ def set_table(layer: Any, table: Mapping[str, Any]) -> None:
 
 
 def set_tokens(layer: Any, tokens: list[Any], idf: list[float] | None = None) -> None:
-    dtype = np.int64 if isinstance(layer, keras.layers.IntegerLookup) else object
-    layer.set_vocabulary(np.array(tokens, dtype), idf_weights=idf)
+    """The tokens may start with the special ones."""
+    if isinstance(layer, keras.layers.IntegerLookup):
+        layer.set_vocabulary(np.array(tokens, np.int64), idf_weights=idf)
+        return
+    special = special_tokens(layer)
+    first = len(special) if tokens[: len(special)] == special else 0
+    # Keras reads a table in the layer's encoding, but would write it in UTF-8.
+    layer.set_vocabulary(token_array([*tokens[:first], *encoded(layer, tokens[first:])]), idf_weights=idf)
+
+
+def encoded(layer: Any, tokens: Sequence[Any]) -> list[Any]:
+    """Tokens as the layer's table holds them, and as they are counted."""
+    lookup = lookup_in(layer)
+    return [token.encode(lookup.encoding) if isinstance(token, str) else token for token in tokens]
+
+
+@contextlib.contextmanager
+def whole_tokens() -> Iterator[None]:
+    """Keeps vocabularies out of fixed-width strings while the user's code, or Keras, makes and saves layers."""
+
+    def set_vocabulary(original: Any, layer: Any, vocabulary: Any, idf_weights: Any = None) -> None:
+        is_list = isinstance(vocabulary, list | tuple)
+        original(layer, token_array(vocabulary) if is_list else vocabulary, idf_weights)
+
+    def get_vocabulary(original: Any, layer: Any, include_special_tokens: bool = True) -> list[Any]:
+        return tokens_of(layer, include_special_tokens)
+
+    with contextlib.ExitStack() as stack:
+        for hook in (set_vocabulary, get_vocabulary):
+            if hook.__name__ not in vars(keras.layers.StringLookup):  # or another thread has hooked it
+                stack.enter_context(hooked(keras.layers.StringLookup, hook.__name__, hook))
+        yield
 
 
 def finalise(model: Any) -> None:

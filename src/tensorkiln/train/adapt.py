@@ -11,15 +11,16 @@ import tensorflow as tf
 
 from tensorkiln.data.markers import marker
 from tensorkiln.data.nesting import STRING
+from tensorkiln.data.vocabulary_tables import lookup_in, special_tokens
 from tensorkiln.errors import TensorkilnError
 from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace, upstream
 from tensorkiln.model.layers import (
     LOOKUPS,
     all_layers,
+    encoded,
     is_unadapted,
     set_tokens,
-    special_tokens,
     watching_adaptables,
 )
 from tensorkiln.model.recipe import Recipe, feature_key
@@ -212,21 +213,18 @@ def finish_afresh(layer: Any, total: Any) -> None:
 
 def reserved_tokens(layer: Any) -> list[Any]:
     """The mask, the out-of-vocabulary token and the marker of padding, as they are counted."""
-    config = layer.get_config()
+    lookup = lookup_in(layer)
     padding = marker("int64" if isinstance(layer, keras.layers.IntegerLookup) else STRING)
-    return encoded([config.get("mask_token", ""), config.get("oov_token", "[UNK]"), padding])
+    return encoded(layer, [lookup.mask_token, lookup.oov_token, padding])
 
 
 def ranked_tokens(layer: Any, total: TokenCounts) -> list[Any]:
     return total.ranked(reserved_tokens(layer))
 
 
-def encoded(tokens: list[Any]) -> list[Any]:
-    return [token.encode() if isinstance(token, str) else token for token in tokens]
-
-
 def decoded(layer: Any, tokens: list[Any]) -> list[Any]:
+    lookup = lookup_in(layer)
     try:
-        return [token.decode() if isinstance(token, bytes) else token for token in tokens]
+        return [token.decode(lookup.encoding) if isinstance(token, bytes) else token for token in tokens]
     except UnicodeDecodeError:
-        raise refusal(layer, "its column holds bytes that are not UTF-8") from None
+        raise refusal(layer, f"its column holds bytes that are not {lookup.encoding.upper()}") from None

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorkiln.errors import ModelError
 from tensorkiln.model.export import architecture, export_files, read_export
 from tensorkiln.model.inputs import assembler
-from tensorkiln.model.layers import finalise
+from tensorkiln.model.layers import finalise, whole_tokens
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train import keras_settings
@@ -35,6 +35,7 @@ _STEPS_BETWEEN_REPORTS = 100
 _PASS_BUILD = "Pass build=, the function that made the model."
 
 
+@whole_tokens()
 def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outcome:
     """`registered` are the custom objects that the driver's Keras saves under a name of their own."""
     settings = training.settings
@@ -99,6 +100,7 @@ def _hand_over(
     return origin
 
 
+@whole_tokens()
 def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     stored, recipe, columns = worker.node.ask("model"), evaluation.recipe, evaluation.columns
     keras_settings.adopt(evaluation.keras_settings)

@@ -14,6 +14,7 @@ import tensorflow as tf
 from tensorkiln.data.batches import chunks
 from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.data.nesting import longest_lists, variable_lists
+from tensorkiln.data.vocabulary_tables import raw_tokens_of, special_tokens, token_array
 from tensorkiln.errors import ModelError
 from tensorkiln.model.graphs import upstream
 from tensorkiln.model.recipe import Recipe, feature_key
@@ -247,6 +248,6 @@ def _tokenised(layer: Any, texts: Any, mask: Any) -> Any:
         texts = texts if config["split"] is None else _flat(texts)
     twin = keras.layers.TextVectorization(**config, ragged=True)
     twin.adapt(tf.data.Dataset.from_tensors(texts))
-    vocabulary = tf.constant([str(token) for token in twin.get_vocabulary()])
+    vocabulary = tf.constant(token_array([*special_tokens(twin), *raw_tokens_of(twin)]))
     indices = twin(texts) if len(vocabulary) > 2 else tf.zeros([texts.shape[0], 0], tf.int64)
     return tf.gather(vocabulary, indices)

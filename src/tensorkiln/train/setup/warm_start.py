@@ -7,12 +7,13 @@ import keras
 import numpy as np
 
 from tensorkiln.data.nesting import listed
+from tensorkiln.data.vocabulary_tables import special_tokens
 from tensorkiln.errors import ModelError
-from tensorkiln.model.layers import LOOKUPS, finalise, set_table, special_tokens, table_layers, table_of
+from tensorkiln.model.layers import LOOKUPS, encoded, finalise, set_table, table_layers, table_of
 from tensorkiln.model.lora import adapter_names, with_adapters_placed
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import weight_names
-from tensorkiln.train.adapt import decoded, encoded, finish_afresh, ranked_tokens, reserved_tokens
+from tensorkiln.train.adapt import decoded, finish_afresh, ranked_tokens, reserved_tokens
 from tensorkiln.train.setup.lookup_uses import Block, LookupUses, Reader
 from tensorkiln.train.setup.vocabularies import FRESH, keeps_indices, merged, source_indices, source_rows
 from tensorkiln.train.statistics import TokenCounts
@@ -110,7 +111,7 @@ class WarmStart:
         if id(layer) not in self._counts:
             return {}
         total, absences = self._counts[id(layer)], self._absences(layer)
-        tokens = encoded(table_of(layer)["tokens"][len(special_tokens(layer)) :])
+        tokens = encoded(layer, table_of(layer)["tokens"][len(special_tokens(layer)) :])
         return {"absences": [0 if total.count(token) else absences[token] + 1 for token in tokens]}
 
     def _names(self) -> dict[int, str]:
@@ -132,7 +133,7 @@ class WarmStart:
     def _absences(self, layer: Any) -> dict[Any, int]:
         """By old token, in their order, and as they are counted."""
         before = self._tables[id(layer)] or {}
-        tokens, reserved = encoded(before["tokens"][before["special"] :]), reserved_tokens(layer)
+        tokens, reserved = encoded(layer, before["tokens"][before["special"] :]), reserved_tokens(layer)
         pairs = zip(tokens, before.get("absences", [0] * len(tokens)), strict=True)
         return {token: runs for token, runs in pairs if token not in reserved}
 
@@ -168,7 +169,9 @@ class WarmStart:
             f"{len(then & tokens):,} ids kept, {len(tokens - then):,} added, {len(then - tokens):,} dropped"
         )
         if id(layer) in self._counts:
-            unplaced = set(ranked_tokens(layer, self._counts[id(layer)])) - set(encoded([*then, *tokens]))
+            unplaced = set(ranked_tokens(layer, self._counts[id(layer)])) - set(
+                encoded(layer, [*then, *tokens])
+            )
             note += f", and no room for {len(unplaced):,} new ones" if unplaced else ""
         return f"Layer {layer.name!r}: {note}."
 

@@ -1,6 +1,7 @@
 """Parquet files as one data set. Planning reads only their footers."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,13 +9,14 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorkiln.data.parquet_sizes import batch_rows
 from tensorkiln.data.partitions import Partitions
+from tensorkiln.data.pieces import batch_bytes
 from tensorkiln.data.tables import require_unique, roomy
 from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile
 
 MAGIC = b"PAR1"
-_BATCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -27,25 +29,32 @@ class RowGroup:
     constants: Mapping[str, pa.Scalar]
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        step = max(1, min(1 << 17, _BATCH_BYTES * self.rows // max(self.size, 1)))
-        with _opened(self.file) as parquet:
-            stored = [name for name in columns if name in parquet.schema_arrow.names]
-            for batch in parquet.iter_batches(step, [self.number], stored):
-                yield pa.record_batch([self._column(batch, name) for name in columns], list(columns))
+        budget, fields = batch_bytes(len(columns)), [(name, self.schema.field(name).type) for name in columns]
+        with _opened(self.file) as reopen:
+            parquet = reopen()
+            present = set(parquet.schema_arrow.names)
+            stored = [name for name in columns if name in present]
+            rows, safe_rows = batch_rows(parquet, self.number, set(stored), budget, reopen)
+            batches = (self._typed(b, fields) for b in parquet.iter_batches(safe_rows, [self.number], stored))
+            yield from batches if safe_rows == rows else _joined(batches, rows, budget)
 
-    def _column(self, batch: pa.RecordBatch, name: str) -> pa.Array:
-        kind = self.schema.field(name).type
+    def _typed(self, batch: pa.RecordBatch, fields: Sequence[tuple[str, pa.DataType]]) -> pa.RecordBatch:
+        stored, rows = dict(zip(batch.schema.names, batch.columns, strict=True)), batch.num_rows
+        arrays = [self._column(stored.get(name), name, kind, rows) for name, kind in fields]
+        return pa.record_batch(arrays, [name for name, _ in fields])
+
+    def _column(self, stored: pa.Array | None, name: str, kind: pa.DataType, rows: int) -> pa.Array:
         try:
-            if name in batch.schema.names:
-                return batch[name].cast(kind)
+            if stored is not None:
+                return stored if stored.type == kind else stored.cast(kind)
             if name in self.constants:
-                return pa.repeat(self.constants[name], batch.num_rows).cast(kind)
+                return pa.repeat(self.constants[name], rows).cast(kind)
         except pa.ArrowException as error:
             raise DataError(
                 f"Column {name!r} of {self.file.shown} does not fit {kind}, the type that it has with the other "
                 f"files: {error}. Write them with one schema."
             ) from None
-        return pa.nulls(batch.num_rows, kind)
+        return pa.nulls(rows, kind)
 
 
 @dataclass(frozen=True)
@@ -79,8 +88,22 @@ def parquet_set(files: Sequence[InputFile]) -> ParquetSet:
     return ParquetSet(schema, groups)
 
 
+def _joined(batches: Iterable[pa.RecordBatch], most_rows: int, budget: int) -> Iterator[pa.RecordBatch]:
+    """Joins the batches that turn out small."""
+    waiting, rows, size = [], 0, 0
+    for batch in batches:
+        waiting.append(batch)
+        rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
+        if rows >= most_rows or size >= budget:
+            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
+            waiting, rows, size = [], 0, 0
+    if waiting:
+        yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
+
+
 def _footer(file: InputFile) -> tuple[pa.Schema, list[tuple[int, int]]]:
-    with _opened(file) as parquet:
+    with _opened(file) as reopen:
+        parquet = reopen()
         stored = parquet.schema_arrow
         groups = [parquet.metadata.row_group(number) for number in range(parquet.num_row_groups)]
     require_unique(stored.names, file.shown)
@@ -90,11 +113,13 @@ def _footer(file: InputFile) -> tuple[pa.Schema, list[tuple[int, int]]]:
 
 
 @contextmanager
-def _opened(file: InputFile) -> Iterator[pq.ParquetFile]:
+def _opened(file: InputFile) -> Iterator[Callable[..., pq.ParquetFile]]:
+    """Gives what makes a reader of the open file, with further options of `pq.ParquetFile`."""
     with file.open() as raw:
         try:
             # With a buffer, a large row group is not read whole.
-            yield pq.ParquetFile(
+            yield functools.partial(
+                pq.ParquetFile,
                 raw,
                 buffer_size=1 << 20,
                 pre_buffer=False,

@@ -6,6 +6,11 @@ from typing import Protocol
 import pyarrow as pa
 
 
+def batch_bytes(columns: int) -> int:
+    """The size of a batch. Each column of each batch costs time, so a wide table's batches must not get short."""
+    return max(4 << 20, columns << 13)
+
+
 class Piece(Protocol):
     """A run of whole rows. It is small and can be pickled."""
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.errors import DataError
 from tensorkiln.model.batching import Batching
+from tensorkiln.model.call_sizes import CallSizes
 from tensorkiln.model.lists import Followed, Lists
 from tensorkiln.model.manifest import Output
 
@@ -32,10 +33,10 @@ class ListScoring:
         outputs: Mapping[str, Output],
         batching: Batching,
         rows: pa.RecordBatch,
-        step: int,
+        sizes: CallSizes,
     ) -> None:
-        """`model` raises a DataError for inputs that it cannot take. `step` is the most rows in one call."""
-        self._model, self._inputs, self._batching, self._step = model, inputs, batching, step
+        """`model` raises a DataError for inputs that it cannot take."""
+        self._model, self._inputs, self._batching, self._sizes = model, inputs, batching, sizes
         self._lists = Lists(rows, inputs)
         self._followed: dict[str, Followed] = {}
         for name, output in outputs.items():
@@ -55,8 +56,8 @@ class ListScoring:
             np.flatnonzero(~in_step), least
         )
         for group in groups:
-            for first in range(0, len(group), self._step):
-                yield from self._scored(group[first : first + self._step])
+            for rows in self._sizes.cut(group):
+                yield from self._scored(rows)
 
     def _scored(self, rows: np.ndarray) -> Iterator[Part]:
         """Lists too short for the model, as for a convolution, get the least padding with which it works."""

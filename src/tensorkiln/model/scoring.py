@@ -17,18 +17,17 @@ import pyarrow as pa
 from tensorkiln.data.assembled import Examples, Stack
 from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.data.nesting import STRING, nearest, variable_lists
-from tensorkiln.data.profile import ColumnProfile, with_fill_and_pad
+from tensorkiln.data.profile import with_fill_and_pad
 from tensorkiln.data.tables import nested
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.model.batching import Batching
+from tensorkiln.model.call_sizes import CallSizes, places_in
 from tensorkiln.model.loader import SERVE, LoadedModel, Signature, Tensor, Unpack, write_files
 from tensorkiln.model.manifest import MANIFEST, SIGNATURE, Manifest, Output
 from tensorkiln.model.padding import Arrays, ListScoring, Part
 from tensorkiln.model.parsing import Parsed
 from tensorkiln.model.recipe import Picture
 
-_VALUES_PER_CALL = 1 << 21
-_MOST_ROWS_PER_CALL = 10_000
 _MODELS_KEPT = 3
 _loaded: OrderedDict[str, LoadedModel] = OrderedDict()
 _loading = threading.Lock()
@@ -166,21 +165,24 @@ class Scorer:
             return [pa.array([], field.type) for field in self.schema]
         rows, batching = self.with_assembled(rows), self._batching()
         model = functools.partial(_checked_call, self._signature(), self.outputs)
-        step = self.batch_size or self._rows_per_call(rows, batching)
+        batch_size = self.batch_size
         if batching.mixing and any(None in output.shape for output in self.outputs.values()):
-            step = 1  # the rows' results may differ in shape
+            batch_size = 1  # the rows' results may differ in shape
         elif batching.mixing:
             model = functools.partial(_row_by_row, model)
+        used = rows.select(list({spec.column for spec in self.inputs.values()}))
+        sizes = CallSizes.of_columns(used, self.inputs, batching.lengths, self._other_values(), batch_size)
         if any(spec.varies for spec in self.inputs.values()):
-            used = rows.select(list({spec.column for spec in self.inputs.values()}))
-            scoring = ListScoring(model, self.inputs, self.outputs, batching, used, step)
+            scoring = ListScoring(model, self.inputs, self.outputs, batching, used, sizes)
             return self._in_order(list(scoring.parts()))
         pieces: dict[str, list[pa.Array]] = {name: [] for name in self.outputs}
-        for first in range(0, rows.num_rows, step):
-            results = model(self._arrays(rows.slice(first, step)))
+        calls = list(sizes.calls())
+        for call in calls:
+            results = model(self._arrays(used[call] if isinstance(call, slice) else used.take(call)))
             for name, output in self.outputs.items():
                 pieces[name].append(_to_column(results[name], output, name))
-        return [pa.concat_arrays(arrays) for arrays in pieces.values()]
+        columns, places = [pa.concat_arrays(arrays) for arrays in pieces.values()], places_in(calls)
+        return columns if places is None else [column.take(places) for column in columns]
 
     def with_assembled(self, rows: pa.RecordBatch) -> pa.RecordBatch:
         for name, recipe in self.assembled.items():
@@ -226,18 +228,10 @@ class Scorer:
             columns.append(column.take(places))
         return columns
 
-    def _rows_per_call(self, rows: pa.RecordBatch, batching: Batching) -> int:
+    def _other_values(self) -> int:
+        """Those of a row's outputs and decoded images."""
         values = sum(math.prod(size or 1 for size in output.shape) for output in self.outputs.values())
-        values += sum(map(math.prod, self.pictures.values()))
-        for name, spec in self.inputs.items():
-            if spec.varies or spec.dtype == STRING:
-                profile = ColumnProfile.of(rows[spec.column])
-                fixed = math.prod(size or 1 for size in batching.lengths.get(name, ()))
-                # What a model makes of each token or byte is far larger than the token.
-                values += 64 * max(fixed, profile.padded_size, profile.size // (8 * rows.num_rows))
-            else:
-                values += math.prod(size or 1 for size in spec.shape)
-        return max(1, min(_MOST_ROWS_PER_CALL, _VALUES_PER_CALL // values))
+        return values + sum(map(math.prod, self.pictures.values()))
 
 
 def _chosen(wanted: Sequence[str] | None, known: list[str]) -> Sequence[str]:

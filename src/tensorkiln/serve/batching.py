@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from tensorkiln.model.call_sizes import CallSizes, places_in, tokens_in
 from tensorkiln.model.loader import Arrays, Signature
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.refusals import Code, Refusal
@@ -16,6 +17,8 @@ from tensorkiln.serve.refusals import Code, Refusal
 Outcome = Arrays | Exception
 # A call that never ends holds up its batch for two timeouts.
 _TIMEOUTS_IN_QUEUE = 3
+_LITTLE_TEXT = 1 << 20
+_MOST_FILLING = 1 << 24
 
 
 class Call:
@@ -35,19 +38,27 @@ class Call:
         try:
             # Another's model may be made to compare the rows of a request. An export of `fit` scores rows.
             if self.rows > 1 and self.signature.manifest and self.may_mix_rows():
-                return self._row_by_row(seconds)
-            return self.signature(self.inputs, self.outputs, seconds)
+                return self._in_parts(self.inputs, [slice(n, n + 1) for n in range(self.rows)], seconds)
+            return self.results_for(self.inputs, self.rows, seconds)
         except Exception as error:
             return error
 
-    def _row_by_row(self, seconds: int) -> Arrays:
-        rows, end = [], time.monotonic() + seconds
-        for number in range(self.rows):
+    def results_for(self, inputs: Arrays, rows: int, seconds: int) -> Arrays:
+        """For inputs of this call's kind. A long text is kept from the short ones, which the model may pad to it."""
+        if rows > 1 and len(parts := _by_text_size(inputs, rows)) > 1 and not self.may_mix_rows():
+            return self._in_parts(inputs, parts, seconds)
+        return self.signature(inputs, self.outputs, seconds)
+
+    def _in_parts(self, inputs: Arrays, parts: Sequence[slice | np.ndarray], seconds: int) -> Arrays:
+        results, end = [], time.monotonic() + seconds
+        for part in parts:
             if (left := end - time.monotonic()) <= 0:
                 raise Refusal("The model took too long.", Code.TIMED_OUT)
-            row = {name: values[number : number + 1] for name, values in self.inputs.items()}
-            rows.append(self.signature(row, self.outputs, math.ceil(left)))
-        return {name: _joined([row[name] for row in rows]) for name in self.outputs}
+            own = {name: values[part] for name, values in inputs.items()}
+            results.append(self.signature(own, self.outputs, math.ceil(left)))
+        joined = {name: _joined([each[name] for each in results], name) for name in self.outputs}
+        places = places_in(parts)
+        return joined if places is None else {name: values[places] for name, values in joined.items()}
 
 
 def outcomes_of(calls: Sequence[Call], seconds: int) -> Iterator[Sequence[Outcome]]:
@@ -147,23 +158,42 @@ def _together(calls: Sequence[Call], seconds: int) -> list[Arrays] | None:
     """None if the shared call fails, which may be the fault of one request."""
     first = calls[0]
     inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in first.inputs}
+    ends = np.cumsum([call.rows for call in calls]).tolist()
     try:
-        results = first.signature(inputs, first.outputs, seconds)
+        results = first.results_for(inputs, ends[-1], seconds)
     except Exception:
         return None
-    ends = np.cumsum([call.rows for call in calls]).tolist()
     return [
         {name: values[end - call.rows : end] for name, values in results.items()}
         for call, end in zip(calls, ends, strict=True)
     ]
 
 
-def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
+def _by_text_size(inputs: Arrays, rows: int) -> Sequence[slice | np.ndarray]:
+    """The rows of each call. Empty if there is too little text to matter."""
+    texts = [values for values in inputs.values() if values.dtype == object and values.size]
+    if sum(values.size * max(map(len, values.flat)) for values in texts) <= _LITTLE_TEXT:
+        return ()
+    padded = []
+    for values in texts:
+        sizes = np.fromiter(map(len, values.flat), np.int64, values.size).reshape(rows, -1)
+        padded.append([np.full(rows, sizes.shape[1]), tokens_in(sizes.max(axis=1))])
+    return list(CallSizes(rows, 0, padded, batch_size=rows).calls())
+
+
+def _joined(parts: Sequence[np.ndarray], name: str) -> np.ndarray:
     """One tensor of the rows' results. Shorter ones, such as the tags of a shorter text, are filled up."""
-    shape = np.max([part.shape for part in parts], axis=0)[1:]
-    if all(part.shape == parts[0].shape for part in parts):
+    if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
-    joined = np.full((len(parts), *shape), b"" if parts[0].dtype == object else 0, parts[0].dtype)
-    for number, part in enumerate(parts):
-        joined[number : number + 1, *map(slice, part.shape[1:])] = part
+    shape = (sum(map(len, parts)), *np.max([part.shape for part in parts], axis=0)[1:].tolist())
+    if math.prod(shape) > _MOST_FILLING + 16 * sum(part.size for part in parts):
+        raise Refusal(
+            f"Output {name!r} would be filled up to the shape {list(shape)}, nearly all of it padding. Send the "
+            "longest rows in requests of their own.",
+            Code.TOO_LARGE,
+        )
+    joined, first = np.full(shape, b"" if parts[0].dtype == object else 0, parts[0].dtype), 0
+    for part in parts:
+        joined[first : first + len(part), *map(slice, part.shape[1:])] = part
+        first += len(part)
     return joined

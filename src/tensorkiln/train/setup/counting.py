@@ -1,6 +1,7 @@
 """Tallies what reaches the layers to adapt, by running only the operations that feed them."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.data.nesting import longest_lists, variable_lists
 from tensorkiln.data.vocabulary_tables import raw_tokens_of, special_tokens, token_array
 from tensorkiln.errors import ModelError
+from tensorkiln.model.call_sizes import CallSizes
 from tensorkiln.model.graphs import upstream
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.weights import read, write
@@ -163,8 +165,9 @@ def _seen(
     if not is_fixed:
         subgraph = traced(None)
         with contextlib.suppress(tf.errors.InvalidArgumentError):
-            groups = _of_equal_lengths(rows, subgraph.grouped_by)
-            return [seen for group in groups for seen in subgraph.run(subgraph.arrays(group))]
+            parts = _without_long_padding(rows, subgraph.specs)
+            groups = (group for part in parts for group in _of_equal_lengths(part, subgraph.grouped_by))
+            return _by_use([subgraph.run(subgraph.arrays(group)) for group in groups])
     step = min(size or _length(rows), _length(rows))
     subgraph = traced(step if is_fixed else None)
     arrays = subgraph.arrays(rows)
@@ -172,6 +175,10 @@ def _seen(
         subgraph.run([array[first : first + step] for array in arrays])
         for first in range(0, _length(rows), step)
     ]
+    return _by_use(batches)
+
+
+def _by_use(batches: Sequence[Sequence[Seen]]) -> list[Seen]:
     return [seen for same_use in zip(*batches, strict=True) for seen in _fewer(same_use)]
 
 
@@ -182,6 +189,15 @@ def _fewer(batches: Sequence[Seen]) -> Sequence[Seen]:
     if not isinstance(layers[0], keras.layers.TextVectorization) or len(shapes) > 1:
         return batches
     return [(layers[0], tf.concat(texts, 0), None if masks[0] is None else tf.concat(masks, 0))]
+
+
+def _without_long_padding(rows: Rows, specs: Sequence[ColumnSpec]) -> Iterator[Rows]:
+    """Cuts the rows, in their order, where one long list or text would have many others padded to it."""
+    count = _length(rows)
+    sizes = CallSizes.of_columns(rows, {spec.column: spec for spec in specs}, {}, 0, batch_size=count)
+    sizes = dataclasses.replace(sizes, budget=16 * sizes.budget)  # no embedding widens the tokens here
+    parts = [range(count)] if sizes.is_even(slice(0, count)) else sizes.cut(np.arange(count))
+    return (_sliced(rows, part[0], part[-1] + 1) for part in parts)
 
 
 def _of_equal_lengths(rows: Rows, specs: Sequence[ColumnSpec]) -> Iterator[Rows]:

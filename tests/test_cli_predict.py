@@ -75,6 +75,43 @@ def test_it_prints_the_rows_as_they_were_with_the_prediction(predict, model):
     assert predict.err == ""
 
 
+def test_flags_say_how_a_delimited_file_is_read(predict, model):
+    Path("a.csv").write_bytes("Ceny\nŁódź:1.234\n".encode("cp1250"))
+    assert 'pass --encoding "cp1252".' in predict(model, "a.csv", code=1)
+    flags = ["--encoding", "cp1250", "--sep", ":", "--skip", "1", "--no-header", "--names", "city,x"]
+    assert predict(model, "a.csv", *flags, "--decimal", ",") == "city,x,prediction\nŁódź,1.234,2468.0\n"
+    Path("a.csv").write_text("x;y\n1.234;1\n")
+    assert 'pass --decimal "." or --decimal ",".' in predict(model, "a.csv", code=1)
+    Path("a.csv").write_text("1\n2\n")
+    assert "pass --skip ... --no-header --names ...." in predict(model, "a.csv", code=1)
+
+
+def test_text_is_printed_as_no_formula_unless_told(predict, model):
+    Path("a.csv").write_text("x,@key\n-1,=A1\n")
+    assert predict(model, "a.csv") == "x,'@key,prediction\n-1,'=A1,-2.0\n"
+    assert predict(model, "a.csv", "--verbatim") == "x,@key,prediction\n-1,=A1,-2.0\n"
+
+
+def test_sparks_schema_is_extended_to_the_new_columns(predict, model):
+    key = b"org.apache.spark.sql.parquet.row.metadata"
+    span = {"name": "span", "type": "interval day to second", "nullable": True, "metadata": {"a": 1}}
+    for day, (kind, name) in enumerate({pa.int32(): "integer", pa.int64(): "long"}.items()):
+        fields = [span, {"name": "x", "type": name, "nullable": True, "metadata": {}}]
+        table = pa.table(
+            {"span": [5], "x": pa.array([1], kind)}, metadata={key: json.dumps({"fields": fields})}
+        )
+        Path(f"in/day={day}").mkdir(parents=True)
+        pq.write_table(table, f"in/day={day}/part")
+    predict(model, "in", "-o", "o.parquet")
+    first, *rest = json.loads(pq.read_metadata("o.parquet").metadata[key])["fields"]
+    assert first == span
+    assert {each["name"]: each["type"] for each in rest} == {
+        "x": "long",
+        "day": "long",
+        "prediction": "float",
+    }
+
+
 WRITERS = {
     "csv": lambda table, path: table.to_pandas().to_csv(path, index=False),
     "jsonl": lambda table, path: table.to_pandas().to_json(path, orient="records", lines=True),
@@ -178,6 +215,8 @@ def test_examples_are_built_from_json_lines(predict):
         ("--outputs y=X", "name the new one with --outputs"),
         ("--features y", "line 2 of"),
         ("--class-column c", "--class-column needs a model"),
+        ("--sep ::", "--sep must be one ASCII character"),
+        ("--names a,b,c", "--names has 3 names"),
         ("--skip-corrupt", "--skip-corrupt is for"),
         ("missing.csv", "no file or folder"),
     ],

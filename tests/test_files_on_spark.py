@@ -1,9 +1,12 @@
 import numpy as np
 import pytest
 import sessions
+import tensorflow as tf
+from saved_models import save, spec
 from test_images import COLOURS, classifier, encoded, write
 
 import tensorkiln as tk
+from tensorkiln.cli import main
 from tensorkiln.data.files import file_source
 
 pytestmark = pytest.mark.slow
@@ -24,6 +27,40 @@ def test_what_spark_wrote_is_read_as_spark_reads_it(spark, tmp_path, kind):
     source = file_source(tmp_path / "out")
     found = [row for batch in source.read(source.columns) for row in batch.to_pylist()]
     assert sorted(found, key=lambda row: row["id"]) == [row.asDict() for row in rows.collect()]
+
+
+def test_sparks_types_survive_the_predict_command(spark, tmp_path):
+    from pyspark.ml.feature import VectorAssembler
+
+    rows = spark.range(4).selectExpr(
+        *(
+            "id",
+            "-id AS x",
+            "int(id % 2) AS day",
+            "timestamp'2024-01-31 10:00:00' AS at",
+            "date'1500-01-01' AS old",
+        ),
+        *("timestamp_ntz'2024-01-31 10:00:00' AS local", "interval 3 days AS span", "1.50 AS price"),
+        *("map('a', array(timestamp'2024-01-31')) AS nested", "tinyint(id) AS small"),
+    )
+    rows = VectorAssembler(inputCols=["id", "x"], outputCol="v").transform(rows)
+    rows.write.partitionBy("day").parquet(str(tmp_path / "in"))
+    model = save(tmp_path / "model", serving_default=(lambda v: {"y": tf.abs(v)}, spec("float32", 2)))
+    assert main(["predict", str(model), str(tmp_path / "in"), "-o", str(tmp_path / "o.parquet")]) == 0
+    given, scored = (spark.read.parquet(str(tmp_path / name)).sort("id") for name in ("in", "o.parquet"))
+    assert scored.drop("prediction", "day").schema == given.drop("day").schema
+    assert scored.drop("prediction").collect() == given.collect()
+    assert [row.prediction for row in scored.collect()] == [[n, n] for n in range(4)]
+
+
+def test_executors_read_a_csv_as_told(spark, tmp_path):
+    (tmp_path / "t").write_bytes("Łódź:1,5\nOława:2\n".encode("cp1250"))
+    data = tk.csv(tmp_path / "t", sep=":", header=False, names=["city", "x"], encoding="cp1250")
+    [batch] = tk.run(lambda context: next(iter(context.batches(2))), data=data, spark=spark)
+    assert sorted(zip(batch["x"], batch["city"], strict=True)) == [
+        (1.5, "Łódź"),
+        (2, "Oława"),
+    ]
 
 
 def test_a_binary_column_trains_and_executors_read_their_own_files(spark, tmp_path):

@@ -24,8 +24,8 @@ from tensorkiln.errors import DataError, StorageError
 from tensorkiln.storage import Folder, OutputFile
 
 
-def written(name, table, rows=None):
-    return b"".join(format_of(name).blocks(table.schema, table.to_batches(rows)))
+def written(name, table, rows=None, is_verbatim=False):
+    return b"".join(format_of(name, is_verbatim).blocks(table.schema, table.to_batches(rows)))
 
 
 def copied(path, name):
@@ -77,12 +77,41 @@ def test_pythons_parsers_get_text_and_floats_back(rows, name):
     table = pa.Table.from_pylist([dict(zip(schema.names, row, strict=True)) for row in rows], schema)
     parsed = [[json.loads(line).values() for line in written("a.jsonl", table).splitlines()]]
     for extension, delimiter in {".csv": ",", ".TSV": "\t"}.items():
-        text = io.StringIO(written(extension, table, 3).decode(), newline="")
+        text = io.StringIO(written(extension, table, 3, is_verbatim=True).decode(), newline="")
         header, *found = csv.reader(text, delimiter=delimiter)
         assert header == schema.names
         parsed.append(found)
     for found in parsed:
         assert repr([(text, float(x), float(np.float32(y))) for text, x, y in found]) == repr(rows)
+
+
+@pytest.mark.parametrize(
+    "text", ["=1+1", "+41 31", "-2+3", "-5", "@SUM(A1)", "\t=1", "\rx", " \n=1", "\uff1d1"]
+)
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv"])
+def test_text_is_no_formula_unless_it_is_written_verbatim(text, name):
+    table = pa.table({text: [text, "a=b"], "coded": pa.array([text, None]).dictionary_encode()})
+    for is_verbatim, cell in {False: f"'{text}", True: text}.items():
+        content = io.StringIO(written(name, table, None, is_verbatim).decode(), newline="")
+        rows = list(csv.reader(content, delimiter="," if name == "a.csv" else "\t"))
+        assert rows == [[cell, "coded"], [cell, cell], ["a=b", ""]]
+
+
+def test_no_formula_hides_in_bytes_or_behind_another_separator():
+    table = pa.table({"a": ["x;=1"], "b": [b"\xf8"], "c": [decimal.Decimal("-1.5")], "d": [[-1]], "e": [-2]})
+    assert written("a.csv", table).decode() == 'a,b,c,d,e\n"x;=1",\'+A==,-1.5,[-1],-2\n'
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a;b;c\n-1,5;+3;-7\n-inf;-nan;-x\n", 'a,b,c\n"-1,5",+3,-7\n-inf,-nan,\'-x\n'),
+        ('{"a": -1e3, "b": "-5", "c": -7}\n{"a": 1, "c": "=x"}\n', "a,b,c\n-1e3,'-5,-7\n1,,'=x\n"),
+    ],
+)
+def test_numbers_that_are_copied_as_text_stay_numbers(tmp_path, content, expected):
+    (tmp_path / "t").write_text(content)
+    assert copied(tmp_path, "a.csv").decode() == expected
 
 
 def test_binary_and_compressed_formats_are_read_back(tmp_path, monkeypatch):

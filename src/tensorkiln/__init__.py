@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from tensorkiln import ml as ml
     from tensorkiln.api.all_gather import all_gather
     from tensorkiln.api.context import Context
+    from tensorkiln.api.csv import csv
     from tensorkiln.api.evaluate import evaluate
     from tensorkiln.api.fit import fit
     from tensorkiln.api.images import images
@@ -24,6 +25,7 @@ __all__ = [
     "Result",
     "TensorkilnError",
     "all_gather",
+    "csv",
     "evaluate",
     "fit",
     "images",

@@ -13,10 +13,12 @@ from tensorkiln.api.remarks import with_remarks
 from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.image_files import IMAGE
 from tensorkiln.data.nesting import listed
+from tensorkiln.data.parquet import ParquetSet
 from tensorkiln.data.reading import reading_of
 from tensorkiln.data.tables import require_unique
 from tensorkiln.data.verbatim import copy_of
 from tensorkiln.data.writing.formats import Form
+from tensorkiln.data.writing.spark_schema import with_spark_types
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.image_scoring import score_images
 from tensorkiln.model.scoring import Scorer
@@ -73,6 +75,8 @@ class FileScoring:
         added = [*self.scorer.schema, *([(self.class_column, pa.string())] if self.class_column else [])]
         schema = pa.schema([*kept, *added])
         require_unique(schema.names, "The output")
+        if isinstance(files, ParquetSet):
+            schema = with_spark_types(schema, files.stored)
         return schema, self._score_all(batches, taken, schema)
 
     def _score_all(

@@ -13,6 +13,7 @@ from tensorkiln.api.launch import check_gang, check_rows
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN
+from tensorkiln.data.files import FileSource
 from tensorkiln.data.image_files import LABEL
 from tensorkiln.data.nesting import listed
 from tensorkiln.data.profile import Profile, with_fill_and_pad
@@ -53,6 +54,8 @@ def run(
         raise ArgumentError("`data` for tk.run must hold rows. Call a function of your own from `fn`.")
     if source is None and (fill or pad):
         raise ArgumentError("`fill` and `pad` apply to `data`, which is not given.")
+    if isinstance(source, FileSource):
+        source.require_unambiguous()
     if source is not None:
         check_rows(
             source, "the data", [*source.columns, *source.unusable, *columns.fill, *columns.pad], columns.fill

@@ -46,7 +46,7 @@ def in_flags() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def reworded(phrases: Mapping[str, str]) -> Iterator[None]:
+def reworded(phrases: Mapping[str, str | Callable[[re.Match[str]], str]]) -> Iterator[None]:
     """The same for any of our errors, with a command's own patterns and what replaces them."""
     try:
         yield

@@ -7,13 +7,22 @@ import re
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from tensorkiln.cli.options import at_least, reworded
 from tensorkiln.cli.progress import Progress
 from tensorkiln.errors import ArgumentError, StorageError
 
-_FLAGS = {
+
+def _as_flags(call: re.Match[str]) -> str:
+    flags = call[1].replace("header=False", "--no-header")
+    return re.sub(r"(?:, )?(\w+)=", r" --\1 ", flags).replace(", --", " --").strip()
+
+
+_FLAGS: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"tk\.csv\(path, ([^)]*)\)": _as_flags,
+    "`(sep|decimal|names|skip|encoding)`": r"--\1",
     "overwrite=True": "--overwrite",
     'corrupt="skip" to tk.images': "--skip-corrupt",
     "`batch_size`": "--batch-size",
@@ -35,6 +44,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     )
     add("-o", "--output", help="a .csv, .tsv, .parquet, .jsonl or .tfrecord file (default: print CSV)")
     add("--overwrite", action="store_true", help="replace OUTPUT if it exists")
+    add("--verbatim", action="store_true", help="in CSV, put no ' before text that looks like a formula")
     add("--signature", metavar="NAME", help="the signature to call")
     add(
         "--features",
@@ -56,6 +66,18 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     )
     add("--class-column", metavar="COLUMN", help="add the name of an image's likeliest class")
     add("--skip-corrupt", action="store_true", help="leave out image files that cannot be decoded")
+    add = parser.add_argument_group("delimited input", "What is not given is found out.").add_argument
+    add("--sep", metavar="CHARACTER", help=r"the separator of fields; \t is a tab")
+    add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: a point or a comma")
+    add("--no-header", action="store_true", help="the first row is data")
+    add("--names", metavar="NAME,...", help="the names of all the columns")
+    add(
+        "--skip",
+        type=at_least(0),
+        metavar="N",
+        help="the lines above the header, or with none, the first row",
+    )
+    add("--encoding", metavar="NAME", help="such as cp1252 or shift_jis (default: UTF-8)")
     parser.set_defaults(run=run)
 
 
@@ -75,21 +97,24 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _predict(arguments: argparse.Namespace, progress: Progress) -> None:
+    from tensorkiln.api.csv import csv as delimited
     from tensorkiln.api.predict_files import FileScoring
     from tensorkiln.api.result import export_in
     from tensorkiln.data.files import file_source
-    from tensorkiln.data.writing import CSV, format_of
+    from tensorkiln.data.writing import format_of
     from tensorkiln.noise import import_tensorflow_quietly
     from tensorkiln.storage import Folder, OutputFile
 
     # What is quick to check comes first.
     features, outputs = features_of(arguments.features), outputs_of(arguments.outputs)
+    told = _csv_arguments(arguments)
+    options = delimited(arguments.inputs, **told).options if told else None
     place = None if arguments.output is None else Folder(arguments.output)
-    form = format_of(place.name) if place else CSV
+    form = format_of(place.name if place else ".csv", arguments.verbatim)
     model = export_in(arguments.model)
     output = OutputFile(place, arguments.overwrite) if place else None
     progress.wait("reading the input")
-    source = file_source(arguments.inputs, arguments.skip_corrupt)
+    source = file_source(arguments.inputs, arguments.skip_corrupt, options)
     progress.wait("loading the model")
     import_tensorflow_quietly()
     scoring = FileScoring.plan(
@@ -110,6 +135,13 @@ def _predict(arguments: argparse.Namespace, progress: Progress) -> None:
         output.publish(blocks)
     else:
         _print(blocks)
+
+
+def _csv_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    told = {name: getattr(arguments, name) for name in ("sep", "decimal", "skip", "encoding")}
+    told["header"] = False if arguments.no_header else None
+    told["names"] = None if arguments.names is None else _split(arguments.names, "--names")
+    return {name: value for name, value in told.items() if value is not None}
 
 
 def _print(blocks: Iterator[memoryview]) -> None:

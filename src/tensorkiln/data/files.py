@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from tensorkiln.data import parquet
-from tensorkiln.data.delimited import DelimitedSet, delimited_set
+from tensorkiln.data.delimited import CsvOptions, DelimitedSet, delimited_set
 from tensorkiln.data.image_files import ImageSet, image_set, is_image
 from tensorkiln.data.json_lines import JsonSet, is_json, json_set
 from tensorkiln.data.nesting import value_dtype
@@ -32,11 +32,13 @@ class FileSource:
     files: FileSet
     columns: list[str]
     unusable: Mapping[str, str]
+    options: CsvOptions | None = None
+    """What `tk.csv` was told. The same bytes give other rows under other options."""
 
     @classmethod
-    def of(cls, files: FileSet) -> "FileSource":
+    def of(cls, files: FileSet, options: CsvOptions | None = None) -> "FileSource":
         unusable = {field.name: str(field.type) for field in files.schema if value_dtype(field.type) is None}
-        return cls(files, [name for name in files.schema.names if name not in unusable], unusable)
+        return cls(files, [name for name in files.schema.names if name not in unusable], unusable, options)
 
     def select(self, names: list[str]) -> "FileSource":
         return dataclasses.replace(self, columns=names)
@@ -50,6 +52,15 @@ class FileSource:
     @property
     def remarks(self) -> Mapping[str, str]:
         return self.files.remarks if isinstance(self.files, DelimitedSet | JsonSet) else {}
+
+    def require_unambiguous(self) -> None:
+        """For rows that go to no model, whose inputs would tell text from numbers."""
+        for scan in self.files.scans if isinstance(self.files, DelimitedSet) else ():
+            for name, column in scan.columns.items():
+                if column.is_ambiguous:
+                    raise DataError(
+                        f"Column {name!r} is ambiguous: {column.remark}. For text, read the file with pandas."
+                    )
 
     @property
     def row_count(self) -> int | None:
@@ -95,7 +106,7 @@ def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
         shared += 1
 
 
-def file_source(paths: Paths, skips_corrupt: bool = False) -> FileSource:
+def file_source(paths: Paths, skips_corrupt: bool = False, options: CsvOptions | None = None) -> FileSource:
     """The format is told by content, since part files often have no extension."""
     found = find_files(paths)
     _refuse_tables(found)
@@ -104,6 +115,8 @@ def file_source(paths: Paths, skips_corrupt: bool = False) -> FileSource:
         raise DataError(f"The data set is empty: {found[0].shown} has no bytes.")
     with ThreadPoolExecutor(8) as pool:
         formats = list(pool.map(_format_of, files))
+    if options:
+        return FileSource.of(_as_told(files, formats, options), options)
     if 2 * formats.count("an image") > len(files):
         return FileSource.of(image_set(found, skips_corrupt=skips_corrupt))
     _require_one_format(dict(zip(formats, files, strict=True)))
@@ -131,7 +144,18 @@ def _text_set(files: Sequence[InputFile]) -> FileSet:
     texts = [TextFile.of(file) for file in files]
     formats = {_JSON if found else "CSV": text.file for text in texts if (found := is_json(text)) is not None}
     _require_one_format(formats)
-    return json_set(texts) if _JSON in formats else delimited_set(texts)
+    return json_set(texts) if _JSON in formats else delimited_set(texts, CsvOptions())
+
+
+def _as_told(files: Sequence[InputFile], formats: Sequence[str], options: CsvOptions) -> FileSet:
+    texts = []
+    for file, name in zip(files, formats, strict=True):
+        if name == "text":
+            texts.append(TextFile.of(file, options.encoding))
+            name = f"{_JSON}, which must be UTF-8" if not options.sep and is_json(texts[-1]) else name
+        if name != "text":
+            raise DataError(f"{file.shown} is {name}. Pass its path with no options for delimited text.")
+    return delimited_set(texts, options)
 
 
 def _require_one_format(examples: Mapping[str, InputFile]) -> None:

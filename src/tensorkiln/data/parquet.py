@@ -61,6 +61,8 @@ class RowGroup:
 class ParquetSet:
     schema: pa.Schema
     groups: Sequence[RowGroup]
+    stored: Sequence[pa.Schema]
+    """The files' own schemas: one for each set of notes that Spark left in a footer."""
 
     def pieces(self, count: int) -> Sequence[RowGroup]:
         return self.groups
@@ -85,7 +87,7 @@ def parquet_set(files: Sequence[InputFile]) -> ParquetSet:
         for number, (rows, size) in enumerate(sizes)
         if rows
     ]
-    return ParquetSet(schema, groups)
+    return ParquetSet(schema, groups, list({repr(own.metadata): own for own, _ in footers}.values()))
 
 
 def _joined(batches: Iterable[pa.RecordBatch], most_rows: int, budget: int) -> Iterator[pa.RecordBatch]:
@@ -109,7 +111,10 @@ def _footer(file: InputFile) -> tuple[pa.Schema, list[tuple[int, int]]]:
     require_unique(stored.names, file.shown)
     # pandas keeps an unnamed index under such a name.
     fields = [(f.name, roomy(f.type)) for f in stored if not f.name.startswith("__index_level_")]
-    return pa.schema(fields), [(group.num_rows, group.total_byte_size) for group in groups]
+    notes = {
+        key: note for key, note in (stored.metadata or {}).items() if key.startswith(b"org.apache.spark.")
+    }
+    return pa.schema(fields, notes), [(group.num_rows, group.total_byte_size) for group in groups]
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.data.delimited import CsvOptions
 from tensorkiln.data.files import FileSource, file_source
 from tensorkiln.data.frames import FrameSource, frame_source
 from tensorkiln.data.rdds import rdd_frame
@@ -11,7 +12,7 @@ from tensorkiln.data.reading import Images, rows_of
 from tensorkiln.data.tables import TableSource, is_table, table_source
 from tensorkiln.errors import ArgumentError
 from tensorkiln.spark.session import is_frame, is_rdd
-from tensorkiln.storage import is_paths
+from tensorkiln.storage import Paths, is_paths
 
 
 @dataclass(frozen=True)
@@ -21,12 +22,23 @@ class FunctionSource:
     function: Callable[[Any], Any]
 
 
+@dataclass(frozen=True, repr=False)
+class DelimitedFiles:
+    """What `tk.csv` returns. Pass it as data."""
+
+    paths: Paths
+    options: CsvOptions
+
+    def __repr__(self) -> str:
+        return f"DelimitedFiles({self.options})"  # A URI may hold a credential.
+
+
 RowSource = TableSource | FrameSource | FileSource
 Source = RowSource | FunctionSource
 
 
 def is_data(data: Any) -> bool:
-    is_files = is_paths(data) or isinstance(data, Images)
+    is_files = is_paths(data) or isinstance(data, Images | DelimitedFiles)
     return is_frame(data) or is_rdd(data) or is_table(data) or is_files or callable(data)
 
 
@@ -34,6 +46,8 @@ def source_of(data: Any, argument: str = "data") -> Source:
     data = rows_of(data)
     if isinstance(data, FileSource):
         return data
+    if isinstance(data, DelimitedFiles):
+        return file_source(data.paths, options=data.options)
     if is_paths(data):
         return file_source(data)
     if is_frame(data):

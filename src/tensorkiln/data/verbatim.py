@@ -13,7 +13,7 @@ from tensorkiln.data.delimited.reader import DelimitedPiece
 from tensorkiln.data.json_lines import JsonSet
 from tensorkiln.data.pieces import FileSet
 from tensorkiln.data.writing.cells import TEXT, as_json
-from tensorkiln.data.writing.formats import LITERAL, MEMBERS, Form
+from tensorkiln.data.writing.formats import LITERAL, MEMBERS, NUMBERS, UNTYPED, Form
 
 _JSON_NUMBER = r"^-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?$"
 
@@ -50,10 +50,17 @@ def _kept_field(files: DelimitedSet, field: pa.Field, form: Form) -> pa.Field:
     columns = [scan.columns[field.name] for scan in files.scans]
     is_float = pa.types.is_floating(field.type)
     is_lossy = any(column.is_padded or (is_float and column.is_long) for column in columns)
+    if form == "text":
+        return _as_written(field, is_mixed=True)
     # A timestamp would forget the zone, or that there was none.
-    if form == "text" or is_lossy or pa.types.is_timestamp(field.type):
+    if is_lossy or pa.types.is_timestamp(field.type):
         return field.with_type(TEXT)
     return pa.field(field.name, TEXT, metadata=LITERAL) if is_float and form == "json" else field
+
+
+def _as_written(field: pa.Field, is_mixed: bool) -> pa.Field:
+    are_numbers = pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+    return pa.field(field.name, TEXT, metadata=NUMBERS if are_numbers else UNTYPED if is_mixed else None)
 
 
 def _kept_column(piece: DelimitedPiece, fields: list[pa.Array], field: pa.Field) -> pa.Array:
@@ -73,7 +80,9 @@ def _kept_column(piece: DelimitedPiece, fields: list[pa.Array], field: pa.Field)
 
 def _json_as_text(files: JsonSet) -> Copy:
     keys = frozenset(files.keys)
-    schema = pa.schema([field.with_type(TEXT) if field.name in keys else field for field in files.schema])
+    schema = pa.schema(
+        [_as_written(f, f.name in files.coerced) if f.name in keys else f for f in files.schema]
+    )
     odd = keys - {field.name for field in files.schema if field.type == TEXT} | files.coerced
     pieces = dataclasses.replace(files, schema=schema, coerced=odd).pieces(1)
     return Copy(schema, (batch for piece in pieces for batch in piece.read(schema.names)))

@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from tensorkiln.data.text import open_text
+from tensorkiln.data.text import TextFile
 from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile
 
@@ -33,18 +33,11 @@ def is_blank(text: str) -> bool:
 def lines_of(files: Iterable[InputFile]) -> Iterator[Line]:
     """Without line endings and blank lines. Only LF, CRLF and CR end a line: U+2028 may be a token."""
     for file in files:
-        with open_text(file) as stream:
+        with TextFile.of(file).open() as stream:
             decoded = io.TextIOWrapper(stream, "utf-8")
-            try:
-                for number, text in enumerate(
-                    iter(functools.partial(decoded.readline, _LONGEST_LINE), ""), 1
-                ):
-                    line = Line(file, number, text.removesuffix("\n"))
-                    if "\0" in text or len(text) == _LONGEST_LINE:
-                        raise DataError(
-                            f"{line.place} is binary, or over {_LONGEST_LINE:,} long. {_NOT_TEXT}"
-                        )
-                    if not is_blank(line.text):
-                        yield line
-            except UnicodeDecodeError:
-                raise DataError(f"{file.shown} has bytes that are not UTF-8. {_NOT_TEXT}") from None
+            for number, text in enumerate(iter(functools.partial(decoded.readline, _LONGEST_LINE), ""), 1):
+                line = Line(file, number, text.removesuffix("\n"))
+                if "\0" in text or len(text) == _LONGEST_LINE:
+                    raise DataError(f"{line.place} is binary, or over {_LONGEST_LINE:,} long. {_NOT_TEXT}")
+                if not is_blank(line.text):
+                    yield line

@@ -2,19 +2,19 @@
 
 import codecs
 import functools
+import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from tensorkiln.data.delimited.layout import Layout, count_lines, records
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.delimited.layout import Layout, Record, records
+from tensorkiln.data.text import MOST_ROW_BYTES, Block, TextFile
 from tensorkiln.errors import DataError
 
-MOST_ROW_BYTES = 64 << 20
 _SMALLEST, _LARGEST = 256 << 10, 4 << 20
 _COLUMN_BYTES = 4 << 10  # Each column of a block has a fixed cost.
 
@@ -24,95 +24,50 @@ class QuoteError(DataError):
 
 
 @dataclass(frozen=True)
-class Block:
-    start: int
-    size: int
-    line: int
-
-
-def changed(text: TextFile, cause: object) -> DataError:
-    return DataError(f"{text.file.shown} changed while it was read ({cause}). Try again.")
-
-
-def read_blocks(text: TextFile, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:
-    """Blocks that follow each other. In a file that cannot seek, the first is at or near its start."""
-    start = blocks[0].start
-    with text.open(start if text.can_seek else 0) as stream:
-        stream.read(0 if text.can_seek else start)
-        for block in blocks:
-            content = stream.read(block.size)
-            if len(content) < block.size:
-                raise changed(text, "it is shorter now")
-            yield block, content
-
-
-@dataclass(frozen=True)
 class Table:
     """A file, and all that it takes to parse any block of it."""
 
     text: TextFile
     layout: Layout
+    start: int
     backslashes: bool
     """Whether a quote within quotes is written \\" as Spark does, and not doubled."""
-
-    @property
-    def shown(self) -> str:
-        return self.text.file.shown
 
     def blocks(self) -> Iterator[tuple[Block, bytes]]:
         step = min(
             _LARGEST, max(_SMALLEST, self.text.file.size // 64, _COLUMN_BYTES * len(self.layout.names))
         )
-        start, line, waiting = self.layout.start, self.layout.first_line, b""
+        start, line, waiting, more = self.start, self.layout.lines_above + 1, b"", b"?"
         with self.text.open() as stream:
             stream.read(start)
-            while True:
-                more = stream.read(max(step, len(waiting)))
-                waiting += more
-                size = (
-                    self._whole_rows(waiting)
-                    if more
-                    else min(len(waiting), self._whole_rows(waiting + b"\n"))
-                )
-                if size:
+            while more:
+                waiting += (more := stream.read(max(step, len(waiting))))
+                if size := min(len(waiting), self._whole_rows(waiting if more else waiting + b"\n")):
                     content, waiting = waiting[:size], waiting[size:]
                     yield Block(start, size, line), content
-                    start, line = start + size, line + count_lines(content)
+                    start, line = start + size, line + (content.count(b"\n") or content.count(b"\r"))
                 if len(waiting) > MOST_ROW_BYTES or (waiting and not more):
-                    raise self._unfinished(waiting, line)
-                if not more:
-                    return
+                    raise self._unfinished(waiting, f"Line {line:,} of {self.text.file.shown}")
 
     def parse(self, block: Block, content: bytes, trims: bool = True) -> list[pa.Array]:
         """Every field's text, without blank rows and repeats of the header."""
-        layout, odd_rows = self.layout, []
-
-        def note(row: csv.InvalidRow) -> str:
-            if row.text.strip(' \t"\x1a' + layout.delimiter):
-                odd_rows.append(row)
-                return "error"
-            return "skip"
-
-        places = [str(place) for place in range(len(layout.names))]
-        tidy = self._tidy(content) + b"\n"
+        sep, names, header, _ = self.layout
+        places, tidy = [str(place) for place in range(len(names))], self._tidy(content) + b"\n"
+        padding = ' \t"\x1a' + sep
+        parsing = csv.ParseOptions(delimiter=sep, newlines_in_values=True)
+        parsing.invalid_row_handler = lambda row: "error" if row.text.strip(padding) else "skip"
         try:
             table = csv.read_csv(
                 pa.BufferReader(tidy),
                 csv.ReadOptions(column_names=places, use_threads=False, block_size=len(tidy) + 1),
-                csv.ParseOptions(
-                    delimiter=layout.delimiter, newlines_in_values=True, invalid_row_handler=note
-                ),
+                parsing,
                 csv.ConvertOptions(column_types=dict.fromkeys(places, pa.string())),
             )
         except pa.ArrowInvalid as error:
-            if not odd_rows:
-                raise DataError(f"{self.shown} cannot be read from line {block.line:,} on: {error}") from None
-            row = odd_rows[0]
-            line = block.line + count_lines(tidy[: _place_of(row.text.encode(), tidy)])
             raise DataError(
-                f"Line {line:,} of {self.shown} has {row.actual_columns} fields, but the table has "
-                f"{row.expected_columns}: {row.text[:80]!r}. Quote values that hold {layout.delimiter!r}, and "
-                "remove notes and totals below the rows."
+                f"Line {self.line_of(block, content, lambda row: row.width != len(names))} does not fit the "
+                f"table ({str(error).split(': ', 2)[-1]}). Quote values that hold {sep!r}, and remove notes below "
+                "the rows. For another separator or a title, pass tk.csv(path, sep=..., skip=...)."
             ) from None
         written = [column.combine_chunks() for column in table.columns]
         trimmed = [pc.utf8_trim_whitespace(column) for column in written]
@@ -120,17 +75,22 @@ class Table:
         if len(columns) == 1:  # Here "" is how pandas writes a null, and the name may well be a value.
             unwanted = pc.utf8_is_space(written[0])
         else:
-            unwanted = pc.or_(_equal(trimmed, [""] * len(columns)), _equal(trimmed, layout.names))
+            blank = [""] * len(columns)
+            unwanted = pc.or_(_equal(trimmed, blank), _equal(trimmed, header or blank))
         return [column.filter(pc.invert(unwanted)) for column in columns] if unwanted.true_count else columns
 
-    def line_of(self, block: Block, content: bytes, place: int, value: str) -> int:
-        rows = records(self._tidy(content).decode(), self.layout.delimiter)
-        return block.line - 1 + next((row.line for row in rows if row.cells[place : place + 1] == [value]), 1)
+    def line_of(self, block: Block, content: bytes, is_wanted: Callable[[Record], bool]) -> str:
+        rows = records(
+            io.StringIO(self._tidy(content).decode(errors="replace"), newline=""),
+            self.layout.sep,
+            block.line - 1,
+        )
+        return f"{next((row.line for row in rows if is_wanted(row)), block.line):,} of {self.text.file.shown}"
 
     def _whole_rows(self, content: bytes) -> int:
         if b'"' not in content:
             return (content.rfind(b"\n") + 1) or (content.rfind(b"\r") + 1)
-        found = _patterns(self.layout.delimiter, self.backslashes)[0].match(content)
+        found = _patterns(self.layout.sep, self.backslashes)[0].match(content)
         return found.end() if found else 0
 
     def _tidy(self, content: bytes) -> bytes:
@@ -139,43 +99,34 @@ class Table:
         content = (
             content.replace(b"\n" + codecs.BOM_UTF8, b"\n").removeprefix(codecs.BOM_UTF8).rstrip(b"\x1a")
         )
-        delimiter = self.layout.delimiter.encode()
-        is_padded = b' "' in content and (delimiter + b" " in content or re.search(rb'(?m)^ +"', content))
+        sep = self.layout.sep
+        is_padded = b' "' in content and (f"{sep} ".encode() in content or re.search(rb'(?m)^ +"', content))
         if not is_padded and not (self.backslashes and b"\\" in content):
             return content
 
-        def rewrite(field: re.Match[bytes]) -> bytes:
-            if not self.backslashes:
-                return field[1]
+        def doubled(field: re.Match[bytes]) -> bytes:
             return re.sub(rb'\\(["\\])', lambda escaped: escaped[1].replace(b'"', b'""'), field[1])
 
-        return _patterns(self.layout.delimiter, self.backslashes)[1].sub(rewrite, content)
+        return _patterns(sep, self.backslashes)[1].sub(doubled if self.backslashes else rb"\1", content)
 
-    def _unfinished(self, rest: bytes, line: int) -> DataError:
+    def _unfinished(self, rest: bytes, place: str) -> DataError:
         if b'"' not in rest:
-            return DataError(
-                f"Line {line:,} of {self.shown} is longer than {MOST_ROW_BYTES >> 20} MB, the limit."
-            )
+            return DataError(f"{place} is longer than {MOST_ROW_BYTES >> 20} MB, the limit.")
         return QuoteError(
-            f"Line {line:,} of {self.shown} opens a quote that does not close at the end of a field: "
+            f"{place} opens a quote that does not close at the end of a field: "
             f"{rest[:80].decode(errors='replace')!r}. Put the whole value in quotes and double those inside it."
         )
 
 
 @functools.cache
-def _patterns(delimiter: str, backslashes: bool) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """A run of whole rows, and one quoted field."""
-    ends = re.escape(delimiter) + r"\r\n"
+def _patterns(sep: str, backslashes: bool) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
+    """A run of whole rows, and one quoted field. Arrow alone would let an open quote swallow the next rows."""
+    ends, pad = re.escape(sep) + r"\r\n", "" if sep == " " else " *+"
     inside = r'[^"\\]++|\\.' if backslashes else r'[^"]++|""'
-    quoted = rf' *+("(?:{inside})*+") *+(?=[{ends}]|\Z)'
-    field = rf'(?:{quoted.replace("(", "(?:", 1)}|(?! *")[^{ends}]*+)'
-    rows = rf"(?:{field}(?:{re.escape(delimiter)}{field})*+[\r\n]++)*+"
+    quoted = rf'{pad}("(?:{inside})*+"){pad}(?=[{ends}]|\Z)'
+    field = rf'(?:{quoted.replace("(", "(?:", 1)}|(?!{pad}")[^{ends}]*+)'
+    rows = rf"(?:{field}(?:{re.escape(sep)}{field})*+[\r\n]++)*+"
     return re.compile(rows.encode(), re.S), re.compile(rf"(?<![^{ends}]){quoted}".encode(), re.S)
-
-
-def _place_of(row: bytes, content: bytes) -> int:
-    found = re.search(rb"(?<![^\r\n])" + re.escape(row) + rb"[\r\n]", content)
-    return found.start() if found else 0
 
 
 def _equal(columns: list[pa.Array], cells: list[str]) -> pa.Array:

@@ -2,20 +2,20 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-EMPTY, INTEGER, POINT, COMMA, BOOLEAN, DATE, TIME, TEXT = (
-    *("empty", "integer", "point", "comma", "boolean", "date", "time", "text"),
-)
+EMPTY, INTEGER, BOOLEAN, DATE, TIME, TEXT = "empty", "integer", "boolean", "date", "time", "text"
+POINT, COMMA = ".", ","  # numbers with that decimal mark
 GAPS = ("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "\\n")
 _GAPS = pa.array(GAPS)
 _SPACERS = "\u00a0\u202f'\u2019"
 _SIGN = "[-+\u2212]?"
 _LONG = rf"{_SIGN}[1-9](\d{{15}}|\d{{0,2}}(\D\d{{3}}){{5}}).*|.*[eE][-+]?(30[89]|3[1-9]\d|[4-9]\d\d|[1-9]\d{{3,}})"
+_NO_LIST = rf".*(,0\d|[.eE{_SPACERS}].*,|,.*[.eE]).*"  # 3,12 and 101,205 may be lists of ids.
 _DAY = r"\d{4}-\d\d-\d\d"
 
 
@@ -32,35 +32,35 @@ _PATTERNS = {
     DATE: _DAY,
     TIME: rf"{_DAY}([T ]\d\d:\d\d(:\d\d(\.\d{{1,9}})?)?(Z|[-+]\d\d(:?\d\d)?)?)?",
 }
-TYPES = {
-    EMPTY: pa.null(),
-    INTEGER: pa.int64(),
-    POINT: pa.float64(),
-    COMMA: pa.float64(),
-    BOOLEAN: pa.bool_(),
-    DATE: pa.date32(),
-    TIME: pa.timestamp("us", "UTC"),
-    TEXT: pa.large_string(),
-}
+NUMBER = "|".join([_PATTERNS[POINT], _PATTERNS[COMMA]])
+TYPES = {EMPTY: pa.null(), INTEGER: pa.int64(), POINT: pa.float64(), COMMA: pa.float64(), BOOLEAN: pa.bool_()}
+TYPES |= {DATE: pa.date32(), TIME: pa.timestamp("us", "UTC"), TEXT: pa.large_string()}
 
 
 @dataclass
-class Evidence:
+class Column:
     """What has been seen of one column of one file."""
 
-    possible: list[str] = field(default_factory=lambda: list(_PATTERNS))
-    has_values: bool = False
+    place: int
+    possible: list[str]
+    kind: str = EMPTY
     has_gap_words: bool = False
     lengths: set[int] = field(default_factory=set)
-    is_padded: bool = False
-    """Whether a number starts with a needless zero, or an integer with a plus."""
-    is_long: bool = False
-    """Whether a number has more digits before its point, or a larger exponent, than a float is sure to keep."""
-    remark: str | None = None
-    """Why it is text though it looks like numbers or dates."""
-    marked: str | None = None
-    """A value with a point or a comma, and where it is, while both may be the decimal mark."""
-    mark: str = ""
+    is_padded: bool = False  # A number starts with a needless zero, or an integer with a plus.
+    is_long: bool = (
+        False  # A number has more whole digits, or a larger exponent, than a float is sure to keep.
+    )
+    rounded: str = ""  # a whole number that a float would change
+    marks: dict[str, str] = field(default_factory=dict)  # for "." and ",", a number that has it, and where
+    is_no_list: bool = False
+    remark: str | None = None  # why it is text though it looks like numbers or dates
+    is_ambiguous: bool = False
+
+    @classmethod
+    def at(cls, place: int, decimal: str | None) -> "Column":
+        return cls(
+            place, [kind for kind in _PATTERNS if kind not in (POINT, COMMA) or decimal in (None, kind)]
+        )
 
     def see(self, column: pa.Array, where: Callable[[str], str]) -> None:
         if not self.possible:
@@ -70,40 +70,39 @@ class Evidence:
         self.has_gap_words |= len(distinct) - len(values) > pc.equal(distinct, "").true_count
         if not len(values):
             return
-        had_values, self.has_values = self.has_values, True
         # Arrow compiles a pattern at every call, so one value thins them out first.
-        first, before = values[0].as_py(), self.possible
-        fitting = [
-            kind
-            for kind in before
-            if re.fullmatch(_PATTERNS[kind], first, re.A)
-            and not _matches(values, _PATTERNS[kind]).false_count
-        ]
+        likely = [kind for kind in self.possible if re.fullmatch(_PATTERNS[kind], values[0].as_py(), re.A)]
+        fitting = [kind for kind in likely if not _matches(values, _PATTERNS[kind]).false_count]
         if POINT in fitting or COMMA in fitting:
-            odd = values.filter(_matches(values, rf"-?0\d.*|{_LONG}"))
-            if len(odd):
-                self.is_padded |= _matches(odd, r"-?0\d.*").true_count > 0
-                self.is_long |= _matches(odd, _LONG).true_count > 0
-        if INTEGER in fitting:
-            self._see_integers(values, where)
-            return
-        self.possible = [kind for kind in fitting if _converts(values, kind)]
-        if {POINT, COMMA} <= set(self.possible) and not self.marked:
-            for value in values.filter(pc.match_substring_regex(values, "[.,]"))[:1].to_pylist():
-                self.marked, self.mark = where(value), "." if "." in value else ","
-        if not self.possible:
-            fewest = min((values.filter(pc.invert(_matches(values, _PATTERNS[k]))) for k in before), key=len)
-            value = (fewest if len(fewest) else values)[0].as_py()
-            if had_values or len(fewest) < len(values) or any(map(str.isdigit, value)):
-                self.remark = f"{where(value)}, which is no plain number or ISO date"
-
-    def _see_integers(self, values: pa.Array, where: Callable[[str], str]) -> None:
-        self.possible = [kind for kind in self.possible if kind in (INTEGER, POINT, COMMA)]
-        self.lengths |= set(pc.unique(pc.binary_length(values)).to_pylist())
-        self.is_padded |= _matches(values, r"(0|[+\x{2212}]|-0)\d+|-0").true_count > 0
-        if not _converts(values, INTEGER):
+            self._see_numbers(values, INTEGER in fitting, where)
+        before, self.possible = self.possible, [kind for kind in fitting if _converts(values, kind)]
+        if INTEGER in fitting and INTEGER not in self.possible:
             self.possible = []
             self.remark = f"{where(max(values.to_pylist(), key=len))}, which is too large for int64"
+        elif not self.possible:
+            fewest = min((values.filter(pc.invert(_matches(values, _PATTERNS[k]))) for k in before), key=len)
+            value = (fewest if len(fewest) else values)[0].as_py()
+            if self.kind != EMPTY or len(fewest) < len(values) or any(map(str.isdigit, value)):
+                self.remark = f"{where(value)}, which is no plain number or ISO date"
+        self.kind = self.possible[0] if self.possible else TEXT
+
+    def _see_numbers(self, values: pa.Array, are_integers: bool, where: Callable[[str], str]) -> None:
+        if len(odd := values.filter(_matches(values, rf"-?0\d.*|{_LONG}"))):
+            self.is_padded |= _matches(odd, r"-?0\d.*").true_count > 0
+            self.is_long |= _matches(odd, _LONG).true_count > 0
+            ids = [] if self.rounded else odd.filter(_matches(odd, r"-?\d{16,20}([.,]0*)?")).to_pylist()
+            changed = next((each for each in ids if float(n := int(re.split("[.,]", each)[0])) != n), None)
+            self.rounded = f"{where(changed)}, which a float would round" if changed else self.rounded
+        if are_integers:
+            self.lengths |= set(pc.unique(pc.binary_length(values)).to_pylist())
+            self.is_padded |= _matches(values, r"(0|[+\x{2212}]|-0)\d+|-0").true_count > 0
+            return
+        for mark in sorted({POINT, COMMA} - self.marks.keys()):
+            if len(marked := values.filter(pc.match_substring(values, mark))):
+                self.marks[mark] = where(marked[0].as_py())
+        self.is_no_list = self.is_no_list or (
+            COMMA in self.marks and _matches(values, _NO_LIST).true_count > 0
+        )
 
     @property
     def digits(self) -> int | None:
@@ -113,32 +112,39 @@ class Evidence:
         return max(self.lengths, default=0) if self.is_padded else 0
 
 
-def settle(columns: list[Evidence], delimiter: str) -> list[str]:
-    """The kinds of one file's columns. A file has one decimal mark, which any column may reveal."""
-    numeric = [{POINT, COMMA} & set(column.possible) for column in columns]
-    shown = {kind for kinds in numeric if len(kinds) == 1 for kind in kinds}
-    kinds = []
-    for column, readings in zip(columns, numeric, strict=True):
-        kind = EMPTY if not column.has_values else column.possible[0] if column.possible else TEXT
-        if kind != INTEGER and len(readings) == 2 and column.mark:
-            is_usual = not shown and column.mark == "." and delimiter != ";"
-            kind = POINT if is_usual else next(iter(shown)) if len(shown) == 1 else TEXT
-            # Among commas, "1,5" may as well be a list, and is too little to make a thousand of 1.234.
-            if kind == TEXT or (kind, column.mark, delimiter) == (COMMA, ".", ","):
-                kind = TEXT
-                column.remark = (
-                    f"{column.marked}, where {column.mark!r} may mark either decimals or thousands. "
-                    "Write the numbers with a decimal point and no grouping, and separate fields with commas"
-                )
-        elif kind == COMMA and POINT in shown and delimiter == ",":
-            kind, column.remark = TEXT, "it has commas in it, while other columns have decimal points"
-        kinds.append(kind)
-    return kinds
+def settle_decimals(columns: list[Column], sep: str) -> None:
+    """A file has one decimal mark. A column whose numbers can be read in two ways needs another to show it."""
+
+    def shows_mark(column: Column) -> bool:
+        is_plain = column.is_no_list or (COMMA not in column.marks if column.kind == POINT else sep == ";")
+        return len(column.possible) == 1 and is_plain
+
+    marked = [column for column in columns if column.kind in (POINT, COMMA) and column.marks]
+    shown = {column.kind for column in marked if shows_mark(column)}
+    has_commas = sep != "," and any(column.kind == COMMA and COMMA in column.marks for column in marked)
+    marks = shown or ({COMMA} if has_commas else set() if sep == ";" else {POINT})
+    for column in [column for column in marked if not shows_mark(column)]:
+        if COMMA in column.marks:  # 3,12 or 1,234
+            is_known = marks == {COMMA} or (shown == {POINT} and any(each.is_no_list for each in marked))
+        else:  # 1.234
+            is_known = marks == {POINT} or (shown == {COMMA} and sep != ",")
+        if is_known and min(marks) in column.possible:
+            column.kind = min(marks)
+            continue
+        # Among commas, what the file's mark rules out is text: a list, a version or an address.
+        is_text = sep == "," and column.kind == COMMA and (POINT in shown or COMMA not in column.marks)
+        column.kind, column.is_ambiguous = TEXT, not is_text
+        column.remark = (
+            f"{min(column.marks.values())}, where a mark may set off decimals, thousands or a list's items. For "
+            "numbers, pass " + " or ".join(f'tk.csv(path, decimal="{mark}")' for mark in column.possible)
+        )
 
 
-def common_type(kinds: Iterable[str]) -> pa.DataType:
-    """Of one column in several files."""
-    types = {TYPES[kind] for kind in kinds} - {TYPES[EMPTY]}
+def common_type(columns: list[Column]) -> pa.DataType:
+    """Of one column in several files. An id never becomes a float that is another id."""
+    types = {TYPES[column.kind] for column in columns} - {TYPES[EMPTY]}
+    if TYPES[POINT] in types and any(column.rounded for column in columns):
+        return TYPES[TEXT]
     for narrow, wide in ((INTEGER, POINT), (DATE, TIME)):
         if TYPES[wide] in types:
             types.discard(TYPES[narrow])

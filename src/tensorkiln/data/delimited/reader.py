@@ -3,34 +3,30 @@
 import contextlib
 import dataclasses
 import functools
+import io
+import itertools
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorkiln.data.delimited import kinds
-from tensorkiln.data.delimited.blocks import Block, QuoteError, Table, changed, read_blocks
-from tensorkiln.data.delimited.layout import layout_of
+from tensorkiln.data.delimited.blocks import QuoteError, Table
+from tensorkiln.data.delimited.kinds import Column
+from tensorkiln.data.delimited.layout import CsvOptions, layout_of
 from tensorkiln.data.nesting import listed
 from tensorkiln.data.partitions import Partitions
 from tensorkiln.data.tables import require_unique
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.text import Block, TextFile
 from tensorkiln.errors import DataError
 
 _SAMPLE_BYTES = 256 << 10
 _INDEX = "column_1"
 _TOTAL = re.compile(r"((grand )?totals?|sum|summe|gesamt|合计|总计):?", re.I)
-
-
-@dataclass(frozen=True)
-class Column:
-    place: int
-    kind: str
-    digits: int | None
-    remark: str | None
-    is_padded: bool
-    is_long: bool
+_ENCODING = 'Name its encoding: for Western text from Windows, pass tk.csv(path, encoding="cp1252").'
 
 
 @dataclass(frozen=True)
@@ -63,11 +59,11 @@ class DelimitedPiece:
     def map(
         self, convert: Callable[[list[pa.Array]], pa.RecordBatch], trims: bool = True
     ) -> Iterator[pa.RecordBatch]:
-        for block, content in read_blocks(self.table.text, self.blocks):
+        for block, content in self.table.text.read(self.blocks):
             try:
                 batch = convert(self.table.parse(block, content, trims))
             except pa.ArrowInvalid as error:
-                raise changed(self.table.text, error) from None
+                raise self.table.text.changed(error) from None
             yield batch
 
     def column(self, name: str, fields: list[pa.Array]) -> pa.Array:
@@ -106,7 +102,7 @@ class DelimitedSet:
             return self
         pairs = zip(self.scans, indexes, strict=True)
         scans = [dataclasses.replace(scan, columns={_INDEX: index, **scan.columns}) for scan, index in pairs]
-        field = pa.field(_INDEX, kinds.common_type(index.kind for index in indexes))
+        field = pa.field(_INDEX, kinds.common_type(indexes))
         return DelimitedSet(scans, self.partitions, self.schema.insert(0, field))
 
     @property
@@ -117,7 +113,12 @@ class DelimitedSet:
     def remarks(self) -> dict[str, str]:
         """For the columns that are text against appearances, the reason."""
         pairs = (pair for scan in reversed(self.scans) for pair in scan.columns.items())
-        return {name: column.remark for name, column in pairs if column.remark}
+        texts = {field.name for field in self.schema if field.type == kinds.TYPES[kinds.TEXT]}
+        return {
+            name: remark
+            for name, column in pairs
+            if name in texts and (remark := column.remark or column.rounded)
+        }
 
     @property
     def digits(self) -> dict[str, int]:
@@ -131,65 +132,86 @@ class DelimitedSet:
         return {name: width for name, width in only.items() if width is not None}
 
 
-def delimited_set(texts: Sequence[TextFile]) -> DelimitedSet:
-    files = [text.file for text in texts]
-    scans = [scan for text in texts if (scan := _scan_file(text))]
-    if not scans:
-        raise DataError(f"The data set is empty: {files[0].shown} has no header and no rows.")
+def delimited_set(texts: Sequence[TextFile], options: CsvOptions) -> DelimitedSet:
+    every = [_scan_file(dataclasses.replace(text, remedy=_ENCODING), options) for text in texts]
+    if not (scans := [scan for scan in every if scan.rows or scan.table.layout.header]):
+        raise DataError(f"The data set is empty: {texts[0].file.shown} has no header and no rows.")
     first = scans[0]
     for scan in scans:
         if different := sorted(scan.columns.keys() ^ first.columns.keys()):
             raise DataError(
-                f"{first.table.shown} and {scan.table.shown} have different columns: only one has "
-                f"{listed(different, 6)}. Name the files of one table, e.g. with a glob."
+                f"{first.table.text.file.shown} and {scan.table.text.file.shown} have different columns: only "
+                f"one has {listed(different, 6)}. Name the files of one table, e.g. with a glob."
             )
-    fields = [
-        pa.field(name, kinds.common_type(scan.columns[name].kind for scan in scans)) for name in first.columns
-    ]
-    partitions = Partitions(files)
+    fields = [(name, kinds.common_type([scan.columns[name] for scan in scans])) for name in first.columns]
+    partitions = Partitions([text.file for text in texts])
     return DelimitedSet(scans, partitions, partitions.added_to(pa.schema(fields)))
 
 
-def _scan_file(text: TextFile) -> Scan | None:
+def _scan_file(text: TextFile, options: CsvOptions) -> Scan:
     with text.open() as stream:
-        sample = stream.read(_SAMPLE_BYTES) + stream.readline(16 * _SAMPLE_BYTES)
-    head = sample.decode(errors="ignore")
+        decoded = io.TextIOWrapper(stream, "utf-8", newline="")
+        lines = iter(functools.partial(decoded.readline, 16 * _SAMPLE_BYTES), "")
+        skipped = sum(len(line.encode()) for line in itertools.islice(lines, options.skip or 0))
+        head = io.StringIO(decoded.read(_SAMPLE_BYTES) + next(lines, ""), newline="").readlines()
+
+    def scan(backslashes: bool) -> Scan:
+        sample = [re.sub(r'\\["\\]', "__", line) for line in head] if backslashes else head
+        layout = layout_of(sample, options, text.file.shown)
+        above = "".join(head[: layout.lines_above - (options.skip or 0)])
+        return _scan(Table(text, layout, skipped + len(above.encode()), backslashes), options)
+
     try:
-        layout = layout_of(head, text.file.shown)
-        return _scan(Table(text, layout, backslashes=False)) if layout else None
+        return scan(backslashes=False)
     except DataError as error:
-        if not isinstance(error, QuoteError) and '\\"' not in head:
-            raise
-        with contextlib.suppress(DataError):
-            layout = layout_of(re.sub(r'\\["\\]', "__", head), text.file.shown)
-            return _scan(Table(text, layout, backslashes=True)) if layout else None
+        if isinstance(error, QuoteError) or '\\"' in "".join(head):
+            with contextlib.suppress(DataError):
+                return scan(backslashes=True)
         raise DataError(str(error)) from None
 
 
-def _scan(table: Table) -> Scan:
-    names = table.layout.names
-    evidence = [kinds.Evidence() for _ in names]
+def _scan(table: Table, options: CsvOptions) -> Scan:
+    columns = [Column.at(place, options.decimal) for place in range(len(table.layout.names))]
     blocks, rows = [], 0
+    last: list[pa.Array] = []
 
-    def where(block: Block, content: bytes, place: int, value: str) -> str:
-        return f"line {table.line_of(block, content, place, value):,} of {table.shown} has {value[:40]!r}"
+    def where(place: int, value: str) -> str:
+        return f"line {table.line_of(block, content, lambda row: row.cells.get(place) == value)} has {value[:40]!r}"
 
     for block, content in table.blocks():
         blocks.append(block)
         fields = table.parse(block, content)
-        rows += len(fields[0])
-        for place, column in enumerate(fields):
-            evidence[place].see(column, functools.partial(where, block, content, place))
-    *above, last = fields[0].to_pylist() or [""] if blocks else [""]
-    if above and _TOTAL.fullmatch(last) and last not in above:
-        raise DataError(f"The last row is a total: {where(block, content, 0, last)}. Remove that row.")
-    settled = kinds.settle(evidence, table.layout.delimiter)
+        rows, last = rows + len(fields[0]), [each[-1:] for each in fields] if len(fields[0]) else last
+        for column, values in zip(columns, fields, strict=True):
+            column.see(values, functools.partial(where, column.place))
+    if not options.decimal:
+        kinds.settle_decimals(columns, table.layout.sep)
     found, index = [], None
-    for place, (name, kind, seen) in enumerate(zip(names, settled, evidence, strict=True)):
-        described = Column(place, kind, seen.digits, seen.remark, seen.is_padded, seen.is_long)
-        if name or (place and kind != kinds.EMPTY):
-            found.append((name or f"column_{place + 1}", described))
-        elif kind != kinds.EMPTY:
-            index = described
-    require_unique([name for name, _ in found], table.shown)
-    return Scan(table, blocks, dict(found), index, rows)
+    for name, column in zip(table.layout.names, columns, strict=True):
+        if name or (column.place and column.kind != kinds.EMPTY):
+            found.append((name or f"column_{column.place + 1}", column))
+        elif column.kind != kinds.EMPTY:
+            index = column
+    require_unique([name for name, _ in found], table.text.file.shown)
+    scan = Scan(table, blocks, dict(found), index, rows)
+    label = next((cell for each in last if _TOTAL.fullmatch(cell := each[0].as_py())), None)
+    # Two numbers may add up to a third by chance, and "sum" is a word like any other.
+    if label and options.skip is None and rows > (3 if label.islower() else 2) and _adds_up(scan, last):
+        raise DataError(
+            f"The last row of {table.text.file.shown} may be a total: it has {label!r} and a column's sum. Remove "
+            f"it or, if it is data, pass tk.csv(path, skip={table.layout.lines_above - options.header})."
+        )
+    return scan
+
+
+def _adds_up(scan: Scan, last: list[pa.Array]) -> bool:
+    numeric = [
+        column for column in scan.columns.values() if column.kind in (kinds.INTEGER, kinds.POINT, kinds.COMMA)
+    ]
+
+    def sums(fields: list[pa.Array]) -> list[float]:
+        return [pc.sum(kinds.convert(fields[c.place], c.kind, pa.float64())).as_py() or 0 for c in numeric]
+
+    blocks = [sums(scan.table.parse(*each)) for each in scan.table.text.read(scan.blocks)]
+    pairs = zip(sums(last), map(sum, zip(*blocks, strict=True)), strict=True)
+    return any(own and math.isclose(own, whole - own, rel_tol=0.01) for own, whole in pairs)

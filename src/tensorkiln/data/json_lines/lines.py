@@ -9,13 +9,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from tensorkiln.data.delimited.blocks import MOST_ROW_BYTES, Block
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.text import MOST_ROW_BYTES, Block, TextFile
 from tensorkiln.errors import DataError
 
 _SMALLEST, _LARGEST = 256 << 10, 1 << 20  # Python's objects take many times the size of their text.
 _PADDING = b" \t\x1a\x1e"  # DOS ends a file with Ctrl-Z, and `jq --seq` starts a line with a separator.
-_START = re.compile(rb"""[\s\x1e]*(\{\s*["'}]|\[\s*[\[{])""")
+_START = re.compile(r"""[\s\x1e]*(\{\s*["'}]|\[\s*[\[{])""")
 _NAME = re.compile(r"\.(jsonl|ndjson)(\.(gz|bz2|zstd?|lz4))?$", re.I)
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 
@@ -44,10 +43,7 @@ SPELLING = json.JSONDecoder(parse_float=Written, parse_constant=Written)
 
 def is_json(text: TextFile) -> bool | None:
     """None for a blank file, which fits any format."""
-    with text.open() as stream:
-        while (head := stream.read(_SMALLEST)).isspace():
-            pass
-    return bool(_START.match(head) or _NAME.search(text.file.name)) if head else None
+    return bool(_START.match(text.opening) or _NAME.search(text.file.name)) if text.opening else None
 
 
 def blocks_of(text: TextFile) -> Iterator[tuple[Block, bytes]]:

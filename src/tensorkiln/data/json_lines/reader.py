@@ -7,11 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.data.delimited.blocks import Block, changed, read_blocks
 from tensorkiln.data.json_lines.kinds import Evidence, by_key, coerced
 from tensorkiln.data.json_lines.lines import CHECKING, PLAIN, SPELLING, blocks_of, lines_of, parse
 from tensorkiln.data.partitions import Partitions
-from tensorkiln.data.text import TextFile
+from tensorkiln.data.text import Block, TextFile
 from tensorkiln.errors import DataError
 
 _MOST_COLUMNS = 10_000
@@ -34,7 +33,7 @@ class JsonPiece:
     def lines(self) -> Iterator[dict[int, bytes]]:
         """The lines of each batch, by number."""
         step = max(1, _CELLS_PER_BATCH // self.width)
-        for block, content in read_blocks(self.text, self.blocks):
+        for block, content in self.text.read(self.blocks):
             lines = list(lines_of(block, content).items())
             for first in range(0, len(lines), step):
                 yield dict(lines[first : first + step])
@@ -48,7 +47,7 @@ class JsonPiece:
             except RecursionError:
                 raise DataError(f"{self.text.file.shown} has a value that is nested too deeply.") from None
             except (pa.ArrowException, TypeError, ValueError, KeyError, OverflowError) as error:
-                raise changed(self.text, error) from None
+                raise self.text.changed(error) from None
             yield pa.record_batch(arrays, list(columns))
 
     def column(self, name: str, rows: Sequence[Any]) -> pa.Array:

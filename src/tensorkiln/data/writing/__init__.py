@@ -1,5 +1,5 @@
 """Turns batches of rows into the bytes of a file, a few megabytes at a time."""
 
-from tensorkiln.data.writing.formats import CSV, Format, format_of
+from tensorkiln.data.writing.formats import Format, format_of
 
-__all__ = ["CSV", "Format", "format_of"]
+__all__ = ["Format", "format_of"]

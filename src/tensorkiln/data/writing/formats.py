@@ -12,7 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tensorkiln.data.nesting import listed
+from tensorkiln.data.delimited.kinds import NUMBER
+from tensorkiln.data.nesting import STRING, listed, value_dtype
 from tensorkiln.data.tfrecord.compression import CODECS
 from tensorkiln.data.tfrecord.encode import encode
 from tensorkiln.data.tfrecord.kinds import column_type, leaf_of
@@ -27,7 +28,12 @@ LITERAL = {b"json": b"value"}
 """The metadata of a text column whose values are JSON already."""
 MEMBERS = {b"json": b"members"}
 """The same, for what stands between an object's braces. The column's own name is not written."""
+NUMBERS = {b"csv": b"numbers"}
+"""The metadata of a text column that holds numbers as they were written."""
+UNTYPED = {b"csv": b"untyped"}
+"""The same, for a column in which some fields may be numbers."""
 
+_FORMULA = r"[\x00-\x20\pZ\x{feff}]*[-+=@\x{ff0d}\x{ff0b}\x{ff1d}\x{ff20}]"  # also in full width
 _ROW_GROUP_BYTES = 32 << 20
 
 
@@ -42,28 +48,45 @@ class Format:
         return CODECS["gzip"].compress(blocks) if self.is_compressed else blocks
 
 
-def _delimited(delimiter: str, schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
-    """Arrow's own writer quotes every string or none."""
+def _delimited(
+    delimiter: str, is_verbatim: bool, schema: pa.Schema, batches: Batches
+) -> Iterator[memoryview]:
+    """Arrow's own writer quotes every string or none, and quotes do not stop a formula."""
+    needs_quotes = f'[{delimiter}"\r\n]|^$'  # An empty string is quoted to tell it from a null.
+    # A spreadsheet may cut at any of the usual separators.
+    formula, hides_formula = rf"^([\t\r]|{_FORMULA})", rf"[,;\t]{_FORMULA}"
 
-    def field(column: pa.Array) -> pa.Array:
-        text = as_text(column)
+    def written(field: pa.Field, column: pa.Array) -> pa.Array:
+        text, unsafe = as_text(column), needs_quotes
         if pa.types.is_primitive(column.type):
             return text
-        # An empty string is quoted to tell it from a null.
-        is_unsafe = pc.match_substring_regex(text, f'[{delimiter}"\r\n]|^$')
+        if not is_verbatim and _is_text(field):
+            unsafe = f"{needs_quotes}|{hides_formula}"
+            if (is_formula := pc.match_substring_regex(text, formula)).true_count:
+                if field.metadata == UNTYPED:
+                    is_formula = pc.and_not(is_formula, pc.match_substring_regex(text, f"^ *({NUMBER}) *$"))
+                text = pc.if_else(is_formula, joined("'", text), text)
+        is_unsafe = pc.match_substring_regex(text, unsafe)
         if not is_unsafe.true_count:
             return text
         return pc.if_else(is_unsafe, joined('"', pc.replace_substring(text, '"', '""'), '"'), text)
 
-    def lines(columns: list[pa.Array]) -> memoryview:
-        return _lines(joined(*map(field, columns), between=delimiter, nulls="replace"))
+    def lines(fields: Iterable[pa.Field], columns: list[pa.Array]) -> memoryview:
+        return _lines(joined(*map(written, fields, columns), between=delimiter, nulls="replace"))
 
     # The header waits for the first rows, so that a model that takes none of them prints nothing.
-    header = [lines([pa.array([name], TEXT) for name in schema.names])]
+    names = [pa.array([name], TEXT) for name in schema.names]
+    header = [lines([pa.field("name", TEXT)] * len(names), names)]
     for batch in batches:
-        yield from (*header, lines(batch.columns))
+        yield from (*header, lines(schema, batch.columns))
         header = []
     yield from header
+
+
+def _is_text(field: pa.Field) -> bool:
+    """What is nested starts with a bracket. Bytes count, since base64 may start with a plus."""
+    kind = getattr(field.type, "storage_type", field.type)
+    return field.metadata != NUMBERS and not pa.types.is_nested(kind) and value_dtype(kind) == STRING
 
 
 def _json_lines(schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
@@ -136,19 +159,17 @@ def _tfrecord(schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
     return (encode(batch, stored) for batch in batches)
 
 
-CSV = Format("text", functools.partial(_delimited, ","))
-_FORMATS = {
-    ".csv": CSV,
-    ".tsv": Format("text", functools.partial(_delimited, "\t")),
-    **dict.fromkeys([".jsonl", ".ndjson"], Format("json", _json_lines)),
-    **dict.fromkeys([".tfrecord", ".tfrecords"], Format("typed", _tfrecord)),
-}
-_FORMATS |= {f"{end}.gz": dataclasses.replace(each, is_compressed=True) for end, each in _FORMATS.items()}
-_FORMATS[".parquet"] = Format("typed", _parquet)
-
-
-def format_of(name: str) -> Format:
-    for extension, found in _FORMATS.items():
+def format_of(name: str, is_verbatim: bool = False) -> Format:
+    """Unless `is_verbatim`, text that a spreadsheet would run as a formula gets an apostrophe in CSV and TSV."""
+    formats = {
+        ".csv": Format("text", functools.partial(_delimited, ",", is_verbatim)),
+        ".tsv": Format("text", functools.partial(_delimited, "\t", is_verbatim)),
+        **dict.fromkeys([".jsonl", ".ndjson"], Format("json", _json_lines)),
+        **dict.fromkeys([".tfrecord", ".tfrecords"], Format("typed", _tfrecord)),
+    }
+    formats |= {f"{end}.gz": dataclasses.replace(each, is_compressed=True) for end, each in formats.items()}
+    formats[".parquet"] = Format("typed", _parquet)
+    for extension, found in formats.items():
         if name.lower().endswith(extension):
             return found
     raise ArgumentError(

@@ -30,7 +30,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
             "--timeout",
             _within(1, 86400),
             limits.seconds,
-            "seconds for an upload, a call of the model, or draining",
+            "seconds for headers, an upload, a call of the model, or draining",
         ),
     ):
         parser.add_argument(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tensorkiln.serve.refusals import Code, Refusal
 
+HEADER_BYTES = 64 << 10
 MOST_AXES = 32
 MOST_EXAMPLES = 20_000
 _FULL_BODIES = 16
@@ -16,7 +17,7 @@ class Limits:
     """Arriving, waiting or running."""
     batch_rows: int = 256
     seconds: int = 30
-    """For a body to arrive, for a call of the model, and for the last requests at a shutdown."""
+    """For headers to arrive, for a body, for a call of the model, and for the last requests at a shutdown."""
 
 
 class Load:

@@ -32,9 +32,19 @@ _FIELDS = {
 
 
 def rpc_server(service: Service) -> Any:
-    # Otherwise a second server would share the port, and get half of the requests.
-    options = [("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", service.limits.body_bytes)]
-    server, handlers = grpc.aio.server(options=options), _Handlers(service)
+    timeout = 1000 * service.limits.seconds
+    lifetime = 10 * max(timeout, 30_000)
+    options = {
+        "grpc.so_reuseport": 0,  # or a second server would share the port, and get half of the requests
+        "grpc.max_receive_message_length": service.limits.body_bytes,
+        "grpc.server_handshake_timeout_ms": timeout,
+        # A call whose headers are unfinished counts as none. Clients reconnect by themselves.
+        "grpc.max_connection_idle_ms": timeout,
+        # Only this ends a call whose message never comes.
+        "grpc.max_connection_age_ms": lifetime,
+        "grpc.max_connection_age_grace_ms": lifetime,
+    }
+    server, handlers = grpc.aio.server(options=list(options.items())), _Handlers(service)
     prediction_service_pb2_grpc.add_PredictionServiceServicer_to_server(handlers, server)
     model_service_pb2_grpc.add_ModelServiceServicer_to_server(handlers, server)
     return server

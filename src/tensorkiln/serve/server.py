@@ -1,6 +1,7 @@
 """Opens the ports, serves until a signal, and drains. It is the whole of a process's work."""
 
 import asyncio
+import functools
 import gc
 import importlib.util
 import logging
@@ -49,6 +50,7 @@ def default_name(path: Folder) -> str:
 async def _run(service: Any, listener: socket.socket, grpc_port: int) -> None:
     import uvicorn
 
+    from tensorkiln.serve.connections import LimitedProtocol
     from tensorkiln.serve.rest import Rest
     from tensorkiln.serve.rpc import rpc_server
 
@@ -67,10 +69,11 @@ async def _run(service: Any, listener: socket.socket, grpc_port: int) -> None:
 
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
     bare: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False}
+    protocol: Any = functools.partial(LimitedProtocol, seconds=seconds)
     server = Server(
         uvicorn.Config(
             Rest(service),
-            http="httptools",
+            http=protocol,
             timeout_graceful_shutdown=seconds,
             # Longer than load balancers keep an idle connection, so that they close it and not we.
             timeout_keep_alive=75,

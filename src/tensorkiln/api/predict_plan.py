@@ -10,7 +10,7 @@ from tensorkiln.api.result import Location, Result, saved_model_of
 from tensorkiln.data.assembled import Examples, Stack
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.files import FileSource
-from tensorkiln.data.frames import FrameSource, quoted
+from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.nesting import listed, nearest, single, take_apart
 from tensorkiln.data.profile import require_column, with_fill_and_pad
 from tensorkiln.data.sources import RowSource
@@ -18,6 +18,7 @@ from tensorkiln.data.tables import table_source
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.manifest import MANIFEST
 from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.spark.plans import quoted
 from tensorkiln.train.settings import require_count
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None

@@ -6,9 +6,9 @@ from typing import Any
 
 from tensorkiln.api.read_tfrecords import read_tfrecords
 from tensorkiln.api.write_tfrecords import write_tfrecords
-from tensorkiln.data.frames import quoted
 from tensorkiln.errors import DataError
 from tensorkiln.spark.extra import no_pyspark
+from tensorkiln.spark.plans import quoted
 
 try:
     from pyspark.sql import Row, types

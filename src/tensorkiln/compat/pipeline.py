@@ -39,11 +39,11 @@ from tensorkiln.compat.pipeline_params import (
     TFParams,
     TFTypeConverters,
 )
-from tensorkiln.data.frames import quoted
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.data.profile import require_column
 from tensorkiln.errors import ArgumentError, TensorkilnError
 from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.spark.plans import quoted, select_as_collected
 
 __all__ = [
     "HasBatchSize",
@@ -120,9 +120,7 @@ class TFModel(
             tensor: dataclasses.replace(scorer.inputs[tensor], column=f" {tensor}")
             for tensor in inputs.values()
         }
-        rows = dataset.select(
-            [functions.col(quoted(name)).alias(f" {tensor}") for name, tensor in inputs.items()]
-        )
+        rows = select_as_collected(dataset, {name: f" {tensor}" for name, tensor in inputs.items()})
         scored = score_frame(dataclasses.replace(scorer, inputs=specs).judged(), files, rows)
         columns = {
             name: functions.col(quoted(field.name))
@@ -199,7 +197,9 @@ class TFEstimator(
 
     def _fit(self, dataset: Any) -> TFModel:
         sc, export_fn = dataset.sparkSession.sparkContext, self.export_fn
-        rows = dataset.select([quoted(name) for name in sorted(_mapping(self, "Input", dataset))]).rdd
+        rows = select_as_collected(
+            dataset, {name: name for name in sorted(_mapping(self, "Input", dataset))}
+        ).rdd
         if export_fn and not self.getExportDir():
             raise ArgumentError("`export_fn` needs an export_dir. Call setExportDir.")
         if self.getEpochs() < 1:

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from tensorkiln.data.files import FileSource
 from tensorkiln.data.tables import TableSource, pack, require_unique, unpack
 from tensorkiln.spark.jobs import reading_data
+from tensorkiln.spark.plans import select_as_collected
 from tensorkiln.spark.session import driver_python
 
 Unpack = Callable[[bytes], Iterable[pa.RecordBatch]]
@@ -36,9 +37,11 @@ class FrameSource:
     unusable: Mapping[str, str]
     pairs: bool = False
     """Whether it was an RDD of pairs, which are (features, label) unless the user says otherwise."""
+    indicator: str | None = None
+    """A boolean column that marks the rows to validate on. The source is then given as both of a fit's sets."""
 
     def select(self, names: list[str]) -> "FrameSource":
-        return FrameSource(self.frame, names, self.unusable, self.pairs)
+        return replace(self, columns=names)
 
 
 def frame_source(frame: Any, pairs: bool = False) -> FrameSource:
@@ -103,13 +106,22 @@ def gang_frame(
                 if kind.typeName() == "array" and kind.elementType.typeName() not in _UNLIKELY:
                     tie_breakers[slots[name]] = None
             layouts.append(slots)
-            part = source.frame.select([f.col(quoted(name)).alias(slot) for name, slot in slots.items()])
-            part = _in_turn(part) if seed is None else _hashed(part)
+            if source.indicator and number:
+                continue  # Its rows come with the first set's, since a second reading might mark other ones.
+            aliases = slots | ({source.indicator: "set"} if source.indicator else {})
+            for_union = len(sets) > 1 and not source.indicator
+            part = select_as_collected(
+                source.frame, aliases, for_union, _in_turn if seed is None else _hashed
+            )
             if not only_hashed:
                 part = part.withColumn(
                     "key", f.get(_longs(keys()), f.pmod("key", f.lit(workers)).cast("int"))
                 )
-        parts.append(part.withColumn("set", f.lit(number)) if len(sets) > 1 else part)
+        if isinstance(source, FrameSource) and source.indicator:
+            part = part.withColumn("set", f.col("set").eqNullSafe(True).cast("int"))
+        elif len(sets) > 1:
+            part = part.withColumn("set", f.lit(number))
+        parts.append(part)
     frame = functools.reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), parts)
     frame = frame.drop("key").repartition(nodes, "place") if only_hashed else frame.repartition(nodes, "key")
     # The hash cannot tell [[1], [2]] from [[1, 2]]. One sort key alone is faster, so only such lists break ties.
@@ -120,29 +132,35 @@ def _hashed(frame: Any) -> Any:
     from pyspark.sql import functions as f
 
     # xxhash64 skips nulls, so (null, 1) would collide with (1, null).
-    gaps = [f.when(f.isnull(name), position) for position, name in enumerate(frame.columns)]
+    names = [name for name in frame.columns if name != "set"]
+    gaps = [f.when(f.isnull(name), position) for position, name in enumerate(names)]
     for field in frame.schema.fields:
         item = field.dataType.elementType if field.dataType.typeName() == "array" else None
         if item and item.typeName() in _UNLIKELY:
             # The cheap way to ask whether a list holds a null: searching it in vain then gives null.
             has_gap = f.isnull(f.array_contains(field.name, f.lit(_UNLIKELY[item.typeName()]).cast(item)))
             gaps += [f.size(field.name), f.when(has_gap, f.col(field.name).cast("string"))]
-    return frame.withColumn("place", f.xxhash64(*frame.columns, *gaps)).withColumn("key", f.col("place"))
+    return frame.withColumn("place", f.xxhash64(*names, *gaps)).withColumn("key", f.col("place"))
 
 
 def _in_turn(frame: Any) -> Any:
     """Numbers the rows, to deal them in turn. Should a second run of the lineage differ, only the order suffers."""
+    from pyspark.sql import Window
     from pyspark.sql import functions as f
 
-    frame = frame.withColumn("place", f.monotonically_increasing_id())
-    partition = f.shiftright("place", _ROW_BITS)
+    frame = counted = frame.withColumn("place", f.monotonically_increasing_id())
+    partition, within = f.shiftright("place", _ROW_BITS), f.col("place").bitwiseAND(2**_ROW_BITS - 1)
+    if "set" in frame.columns:  # Rows to validate on take no turns among those to train on.
+        validates = f.col("set").eqNullSafe(True)
+        counted = frame.where(~validates)
+        within = f.row_number().over(Window.partitionBy(partition, validates).orderBy("place")) - 1
     with reading_data():
-        counts = dict(frame.groupBy(partition).count().collect())
+        counts = dict(counted.groupBy(partition).count().collect())
     starts = itertools.accumulate(
         (counts.get(number, 0) for number in range(max(counts, default=0))), initial=0
     )
     start = f.coalesce(f.get(_longs(starts), partition.cast("int")), f.lit(0))
-    return frame.withColumn("key", start + f.col("place").bitwiseAND(2**_ROW_BITS - 1))
+    return frame.withColumn("key", start + within)
 
 
 def _share(source: FileSource, workers: int, seed: int | None, rank: bytes) -> Iterator[pa.RecordBatch]:
@@ -169,10 +187,6 @@ def _longs(values: Iterable[int]) -> Any:
     from pyspark.sql import functions as f
 
     return f.split(f.lit(",".join(map(str, values))), ",").cast("array<long>")
-
-
-def quoted(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 def _usable(kind: Any) -> bool:

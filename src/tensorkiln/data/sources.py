@@ -44,7 +44,7 @@ def is_data(data: Any) -> bool:
 
 def source_of(data: Any, argument: str = "data") -> Source:
     data = rows_of(data)
-    if isinstance(data, FileSource):
+    if isinstance(data, FileSource | FrameSource):
         return data
     if isinstance(data, DelimitedFiles):
         return file_source(data.paths, options=data.options)

@@ -7,11 +7,12 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.data.frames import FrameSource, quoted
+from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.nesting import STRING, is_list, listed, take_apart, value_dtype
 from tensorkiln.data.profile import require_column
 from tensorkiln.errors import DataError
 from tensorkiln.spark.jobs import reading_data
+from tensorkiln.spark.plans import select_as_collected
 
 MASK, UNKNOWN, UNKNOWN_INTEGER = "", "[UNK]", -1
 """Keras's own tokens. Its layers add them, and refuse or misplace them in a vocabulary."""
@@ -48,7 +49,8 @@ def _on_spark(frame: Any, names: list[str], min_count: int, max_size: int | None
 
     parts, kinds = [], {}
     for name in names:
-        part, held = frame.select(f.col(quoted(name)).alias("token")), frame.schema[name].dataType
+        part = select_as_collected(frame, {name: "token"}, for_union=len(names) > 1)
+        held = frame.schema[name].dataType
         while held.typeName() == "array":
             part, held = part.select(f.explode("token").alias("token")), held.elementType
         if held.typeName() != "void":

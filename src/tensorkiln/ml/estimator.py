@@ -1,6 +1,7 @@
 """`KerasEstimator`: `tk.fit` as a Spark ML stage."""
 
 import contextlib
+import dataclasses
 import functools
 import inspect
 import os
@@ -13,10 +14,9 @@ from typing import Any, Self
 from pyspark.ml import Estimator
 from pyspark.ml.param import Param
 from pyspark.ml.param.shared import HasLabelCol, HasValidationIndicatorCol, HasWeightCol
-from pyspark.sql import functions as f
 
 from tensorkiln.api.fit import fit, require_build
-from tensorkiln.data.frames import quoted
+from tensorkiln.data.frames import FrameSource, frame_source
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.data.profile import require_column
 from tensorkiln.errors import ArgumentError, DataError
@@ -147,8 +147,9 @@ class KerasEstimator(
             )
         self._require_whole()
         build, arguments = self._bound_build(), self._fit_arguments()
+        data = dataset
         if self._value("validationIndicatorCol"):
-            dataset, arguments["validation"] = _split(dataset, self.getValidationIndicatorCol())
+            data = arguments["validation"] = _marked(dataset, self.getValidationIndicatorCol())
         workers = count("workers", arguments["workers"] or 1)
         _, settings = self._users_policy()
         with (
@@ -156,7 +157,7 @@ class KerasEstimator(
             _turns.holding(workers, slots_of(dataset.sparkSession)),
             self._run_folder() as folder,
         ):
-            model = KerasModel(model=fit(build, dataset, model_dir=folder, **arguments))
+            model = KerasModel(model=fit(build, data, model_dir=folder, **arguments))
         model.runDir = folder if self.getModelDir() else None
         # As with Spark's own stages, a map of this stage's parameters then applies to the model too.
         return self._copyValues(model._resetUid(self.uid))
@@ -223,10 +224,11 @@ class KerasEstimator(
         return cls(build=state["build"] or NotSaved() if "build" in state else None, **params)
 
 
-def _split(dataset: Any, indicator: str) -> tuple[Any, Any]:
-    """The rows to train on, which include those where the indicator is null, and the rows to validate on."""
+def _marked(dataset: Any, indicator: str) -> FrameSource:
+    """Both sets as one source. Rows where the indicator is null are trained on."""
     require_column(indicator, dataset.columns, {})
     if (kind := dataset.schema[indicator].dataType.simpleString()) != "boolean":
         raise DataError(f"validationIndicatorCol {indicator!r} is of type {kind}. Cast it to boolean.")
-    validates = f.col(quoted(indicator)).eqNullSafe(True)
-    return dataset.where(~validates).drop(indicator), dataset.where(validates).drop(indicator)
+    source = frame_source(dataset)
+    columns = [name for name in source.columns if name != indicator]
+    return dataclasses.replace(source, columns=columns, indicator=indicator)

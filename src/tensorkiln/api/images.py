@@ -9,7 +9,7 @@ from tensorkiln.data.profile import require_column
 from tensorkiln.data.reading import Images, Reading
 from tensorkiln.data.sources import FunctionSource, source_of
 from tensorkiln.errors import ArgumentError
-from tensorkiln.storage import find_files, is_paths
+from tensorkiln.storage import is_paths
 from tensorkiln.train.settings import require, require_count
 
 
@@ -24,6 +24,7 @@ def images(
 ) -> Images:
     """Images that reach the model as float32 from 0 to 255, in the shape (height, width, channels).
 
+    They are as a viewer shows them: turned by their EXIF orientation, with transparency on white.
     `path` is a folder, a glob or a list of those. With `column`, it is a DataFrame or any other data that
     holds encoded images. `size` and `channels` default to those of the model's input.
     """
@@ -42,7 +43,7 @@ def images(
                 f"`path` is a {type(path).__name__}. Pass a folder, or say which column holds the encoded "
                 'images: column="content" for Spark\'s binaryFile.'
             )
-        return Images(FileSource.of(image_set(find_files(path), labels, reading.skips_corrupt)), reading)
+        return Images(FileSource.of(image_set(path, labels, reading.skips_corrupt)), reading)
     if labels != "auto":
         raise ArgumentError("`labels` is for image files. With `column`, pass the label's column to tk.fit.")
     source = source_of(path, "path")

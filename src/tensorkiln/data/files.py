@@ -118,7 +118,7 @@ def file_source(paths: Paths, skips_corrupt: bool = False, options: CsvOptions |
     if options:
         return FileSource.of(_as_told(files, formats, options), options)
     if 2 * formats.count("an image") > len(files):
-        return FileSource.of(image_set(found, skips_corrupt=skips_corrupt))
+        return FileSource.of(image_set(paths, skips_corrupt=skips_corrupt))
     _require_one_format(dict(zip(formats, files, strict=True)))
     readers = {"Parquet": parquet.parquet_set, "TFRecord": tfrecord_set, "text": _text_set}
     return FileSource.of(readers[formats[0]](files))  # type: ignore[operator]

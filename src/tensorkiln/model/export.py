@@ -68,7 +68,7 @@ def export_files(
     def serve(**given: Any) -> dict[str, Any]:
         for name, picture in recipe.pictures.items():
             given[arguments[name]] = tf.cast(
-                decode_all(given[arguments[name]], picture), recipe.features[name].dtype
+                decode_all(given[arguments[name]], picture, recipe.as_shown), recipe.features[name].dtype
             )
         return fitted(given)
 

@@ -18,7 +18,8 @@ def score_images(
 
         count = rows.num_rows
         for name, picture in scorer.pictures.items():
-            rows = rows.filter([image is not None for image in decoded_rows(rows, name, picture, skipped)])
+            images = decoded_rows(rows, name, picture, skipped, scorer.as_shown)
+            rows = rows.filter([image is not None for image in images])
         if rows.num_rows == count:
             raise
     return rows, scorer.score(rows)

@@ -9,83 +9,171 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tensorkiln.data.image_files import MOST_BYTES, PATH
+from tensorkiln.data.image_files import FORMATS, MOST_BYTES, PATH
 from tensorkiln.errors import DataError
+from tensorkiln.model import image_headers as headers
+from tensorkiln.model.image_headers import number, piece, require
 from tensorkiln.model.recipe import Picture
 
 MOST_PIXELS = 100_000_000
-_HEADER_BYTES = 64
 _BMP_FILE_HEADER = 14
+_BYTE_MASKS = [
+    0xFF0000,
+    0xFF00,
+    0xFF,
+    0xFF000000,
+]  # the bytes of a BMP's pixel that become TensorFlow's channels
 
 
-def decode_all(contents: Any, picture: Picture) -> Any:
-    decoded = tf.map_fn(lambda one: decode(one, picture), contents, fn_output_signature=tf.uint8)
+def decode_all(contents: Any, picture: Picture, as_shown: bool) -> Any:
+    decoded = tf.map_fn(lambda one: decode(one, picture, as_shown), contents, fn_output_signature=tf.uint8)
     return tf.ensure_shape(decoded, (None, *picture))
 
 
-def decode(content: Any, picture: Picture) -> Any:
-    header = tf.cast(
-        tf.io.decode_raw(tf.strings.substr(content, 0, _HEADER_BYTES), tf.uint8, fixed_length=_HEADER_BYTES),
-        tf.int64,
+def decode(content: Any, picture: Picture, as_shown: bool) -> Any:
+    """Returns the pixels as a viewer shows them: turned by EXIF, and on a white ground.
+
+    Without `as_shown` they are as the file stores them, which is what an export of format 2 was trained on.
+    """
+    formats = [(b"\xff\xd8\xff", 0, _jpeg), (b"\x89PNG", 0, _png), (b"GIF8", 0, _gif), (b"BM", 0, _bmp)]
+    formats += [(b"WEBP", 8, _webp)] if as_shown else []
+
+    def by_format(rest: list[Any]) -> Any:
+        if not rest:
+            names = FORMATS if as_shown else "JPEG, PNG, BMP or GIF"
+            nothing = require(tf.strings.length(content) < 0, f"it is not a {names} image", b"")
+            return tf.zeros((1, 1, 3), tf.uint8), nothing
+        magic, place, read = rest[0]
+        is_it = piece(content, place, len(magic)) == magic
+        return tf.cond(is_it, lambda: read(content, as_shown), lambda: by_format(rest[1:]))
+
+    content = require(
+        tf.strings.length(content) <= MOST_BYTES, f"it has more than {MOST_BYTES >> 20} MB", content
     )
-    header = tf.reshape(header, [_HEADER_BYTES])
-
-    def starts(magic: bytes) -> Any:
-        return tf.strings.substr(content, 0, len(magic)) == magic
-
-    def number(first: int, count: int, is_big: bool = False) -> Any:
-        weights = [256**power for power in range(count)]
-        return tf.reduce_sum(header[first : first + count] * (weights[::-1] if is_big else weights))
-
-    is_jpeg, is_png, is_gif, is_bmp = map(starts, (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"BM"))
-    bmp_sides = tf.abs(tf.cast(tf.stack([number(18, 4), number(22, 4)]), tf.int32))  # negative: top down
-    sides = tf.case(
-        [
-            (is_jpeg, lambda: tf.io.extract_jpeg_shape(content, tf.int64)[:2]),
-            (is_png, lambda: tf.stack([number(16, 4, True), number(20, 4, True)])),
-            (is_gif, lambda: tf.stack([number(6, 2), number(8, 2)])),
-        ],
-        default=lambda: tf.cast(bmp_sides, tf.int64),
-    )
-    conditions = {
-        "it is not a JPEG, PNG, BMP or GIF image": is_jpeg | is_png | is_gif | is_bmp,
-        f"it has more than {MOST_BYTES >> 20} MB": tf.strings.length(content) <= MOST_BYTES,
-        f"it has more than {MOST_PIXELS:,} pixels": tf.reduce_prod(tf.cast(sides, tf.float64)) <= MOST_PIXELS,
-        "it is a compressed BMP": ~is_bmp | (number(30, 4) == 0) | (number(30, 4) == 3),
-    }
-    checks: list[Any] = []
-    for problem, holds in conditions.items():
-        with tf.control_dependencies(checks):
-            checks = [tf.debugging.Assert(holds, [problem])]
-    with tf.control_dependencies(checks):
-        image = tf.io.decode_image(tf.identity(content), channels=3, expand_animations=False)
-    image = tf.ensure_shape(image, (None, None, 3))
-    # TensorFlow takes the palette indices of an 8-bit BMP for shades of grey.
-    has_palette = is_bmp & (number(28, 2) == 8)
-    image = tf.cond(has_palette, lambda: _from_palette(content, number(14, 4), image), lambda: image)
-    resized = tf.image.resize(image, picture[:2])
+    stored, exif = by_format(formats)
+    image = tf.cond(exif == b"", lambda: stored, lambda: _upright(stored, headers.orientation(exif)))
+    resized = tf.image.resize(tf.ensure_shape(image, (None, None, 3)), picture[:2])
     resized = tf.image.rgb_to_grayscale(resized) if picture[2] == 1 else resized
     return tf.saturate_cast(tf.round(resized), tf.uint8)
 
 
-def _from_palette(content: Any, header_size: Any, indices: Any) -> Any:
-    palette = tf.strings.substr(content, _BMP_FILE_HEADER + tf.cast(header_size, tf.int32), 1024)
-    blue_first = tf.reshape(tf.io.decode_raw(palette, tf.uint8, fixed_length=1024), (256, 4))
-    return tf.gather(blue_first[:, 2::-1], tf.cast(indices[..., 0], tf.int32))
+def _jpeg(content: Any, as_shown: bool) -> tuple[Any, Any]:
+    """Like the other formats' functions, returns the stored RGB pixels and the EXIF block."""
+    content = _bounded(content, tf.reduce_prod(tf.io.extract_jpeg_shape(content, tf.int64)[:2]))
+    return _pixels(content, 3), headers.jpeg_exif(content) if as_shown else b""
+
+
+def _png(content: Any, as_shown: bool) -> tuple[Any, Any]:
+    sides = [tf.cast(number(content, place, 4, True), tf.float64) for place in (16, 20)]
+    content = _bounded(content, sides[0] * sides[1])
+    if not as_shown:
+        return _pixels(content, 3), b""
+    has_alpha = tf.cond(
+        number(content, 25, 1) >= 4, lambda: True, lambda: headers.png_chunk(content, "tRNS") != b""
+    )
+    image = tf.cond(has_alpha, lambda: _on_white(_pixels(content, 4)), lambda: _pixels(content, 3))
+    return image, headers.png_chunk(content, "eXIf")
+
+
+def _webp(content: Any, as_shown: bool) -> tuple[Any, Any]:
+    image = _pixels(_bounded(content, headers.webp_pixels(content)), 0)
+    return tf.cond(tf.shape(image)[2] == 4, lambda: _on_white(image), lambda: image), headers.webp_chunk(
+        content, "EXIF"
+    )
+
+
+def _gif(content: Any, as_shown: bool) -> tuple[Any, Any]:
+    content = _bounded(content, number(content, 6, 2) * number(content, 8, 2))
+    image = _pixels(content, 3)
+    if not as_shown:
+        return image, b""
+    is_clear, place, size = headers.gif_first_frame(content)
+
+    def on_white() -> Any:
+        # TensorFlow makes transparent pixels black, so with a palette that is all white it gives the alpha.
+        parts = (
+            piece(content, 0, place),
+            piece(b"\xff" * 768, 0, size),
+            piece(content, place + size, MOST_BYTES),
+        )
+        return _on_white(tf.concat([image, _pixels(tf.strings.join(parts), 3)[..., :1]], 2))
+
+    return tf.cond(is_clear, on_white, lambda: image), b""
+
+
+def _bmp(content: Any, as_shown: bool) -> tuple[Any, Any]:
+    header_size, bits, compression = number(content, 14, 4), number(content, 28, 2), number(content, 30, 4)
+    sides = tf.cast(
+        tf.stack([number(content, 18, 4), number(content, 22, 4)]), tf.int32
+    )  # negative: top down
+    content = _bounded(content, tf.reduce_prod(tf.abs(tf.cast(sides, tf.int64))))
+    content = require((compression == 0) | (compression == 3), "it is a compressed BMP", content)
+
+    def from_palette() -> Any:  # TensorFlow takes the indices for shades of grey.
+        palette = tf.io.decode_raw(
+            piece(content, _BMP_FILE_HEADER + header_size, 1024), tf.uint8, fixed_length=1024
+        )
+        indices = tf.cast(_pixels(content, 3)[..., 0], tf.int32)
+        return tf.gather(tf.reshape(palette, (256, 4))[:, 2::-1], indices)
+
+    def by_masks() -> Any:
+        usual = tf.constant(_BYTE_MASKS, tf.int64)
+        masks = tf.stack([number(content, place, 4) for place in (54, 58, 62, 66)])
+        masks = tf.concat([tf.where(compression == 3, masks[:3], usual[:3]), masks[3:]], 0)
+        matches = masks[:, None] == usual
+        is_known = tf.reduce_any(matches, 1)
+        order = require(
+            tf.reduce_all(is_known[:3]), "it is a BMP whose colours are not bytes", tf.argmax(matches, 1)
+        )
+        image = tf.gather(_pixels(content, 4), order, axis=2)
+        # Many programs declare an alpha and leave it at zero, which viewers take for none.
+        has_alpha = (header_size >= 56) & is_known[3] & (tf.reduce_max(image[..., 3]) > 0)
+        return tf.cond(has_alpha, lambda: _on_white(image), lambda: image[..., :3])
+
+    special = [(bits == 8, from_palette), *([(bits == 32, by_masks)] if as_shown else [])]
+    return tf.case(special, default=lambda: _pixels(content, 3)), b""
+
+
+def _bounded(content: Any, pixels: Any) -> Any:
+    return require(pixels <= MOST_PIXELS, f"it has more than {MOST_PIXELS:,} pixels", content)
+
+
+def _pixels(content: Any, channels: int) -> Any:
+    image = tf.io.decode_image(content, channels=channels, expand_animations=False)
+    return tf.ensure_shape(image, (None, None, channels or None))
+
+
+def _on_white(image: Any) -> Any:
+    colours, alpha = image[..., :3], image[..., 3:]
+
+    def blended() -> Any:
+        ink = tf.cast(255 - colours, tf.uint16) * tf.cast(alpha, tf.uint16)
+        return 255 - tf.cast((ink + 127) // 255, tf.uint8)
+
+    return tf.cond(tf.reduce_min(alpha) == 255, lambda: colours, blended)
+
+
+def _upright(image: Any, orientation: Any) -> Any:
+    def turned() -> Any:
+        across = tf.cond(orientation >= 5, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
+        flips = tf.gather([[0, 0], [0, 1], [1, 1], [1, 0]], (orientation - 1) % 4)
+        return tf.reverse(across, tf.where(flips == 1)[:, 0])
+
+    return tf.cond(orientation > 1, turned, lambda: image)
 
 
 def decoded_rows(
-    rows: pa.RecordBatch, column: str, picture: Picture, skipped: list[str] | None
+    rows: pa.RecordBatch, column: str, picture: Picture, skipped: list[str] | None, as_shown: bool = True
 ) -> Iterator[np.ndarray | None]:
     """Each row's pixels. A corrupt one is an error or, if there is a list of the skipped, None."""
-    for number, content in enumerate(rows[column].to_pylist()):
+    for row, content in enumerate(rows[column].to_pylist()):
         try:
-            yield _decoder(picture)(tf.constant(content or b"")).numpy()
+            yield _decoder(picture, as_shown)(tf.constant(content or b"")).numpy()
         except tf.errors.OpError as error:
-            name = rows[PATH][number].as_py() if PATH in rows.schema.names else f"in column {column!r}"
+            name = rows[PATH][row].as_py() if PATH in rows.schema.names else f"in column {column!r}"
             if skipped is None:
                 raise DataError(
-                    f"The image {name} cannot be decoded: {_reason(error)}. Remove it, or pass "
+                    f"The image {name} cannot be decoded: {_reason(error)}. Convert or remove it, or pass "
                     'corrupt="skip" to tk.images.'
                 ) from None
             skipped.append(name)
@@ -93,8 +181,8 @@ def decoded_rows(
 
 
 @functools.cache
-def _decoder(picture: Picture) -> Callable[[Any], Any]:
-    function = tf.function(lambda content: decode(content, picture), autograph=False)
+def _decoder(picture: Picture, as_shown: bool) -> Callable[[Any], Any]:
+    function = tf.function(lambda content: decode(content, picture, as_shown), autograph=False)
     return function.get_concrete_function(tf.TensorSpec((), tf.string))
 
 

@@ -51,6 +51,8 @@ class Recipe:
     """The features whose padding has no effect, as they feed only ragged inputs and counting layers."""
     lengths: Mapping[str, Shape] = field(default_factory=dict)
     """By key of `specs`, the row shape to which shorter lists are padded, where the model reads padding."""
+    as_shown: bool = False
+    """Whether `pictures` are turned by EXIF and put on white. Before format 3 they were not."""
 
     @property
     def given(self) -> dict[str, ColumnSpec]:
@@ -66,7 +68,7 @@ class Recipe:
     def needs_version_3(self) -> bool:
         """Whether a reader of earlier manifests would misread it."""
         is_marked = any(spec.marked for spec in self.features.values())
-        return is_marked or "nested" in (self.input_form, self.label_form)
+        return is_marked or self.as_shown or "nested" in (self.input_form, self.label_form)
 
     def without_markers(self, keeps_ragged: bool = False) -> "Recipe":
         """The recipe less what follows from the model's layers, by which a run knows its checkpoints."""
@@ -91,7 +93,10 @@ class Recipe:
 
     def to_json(self) -> dict[str, Any]:
         # Left out if unused, since the digest of this is how a run knows its checkpoints.
-        images = {"pictures": self.pictures, "classes": self.classes} if self.pictures or self.classes else {}
+        images: dict[str, Any] = (
+            {"pictures": self.pictures, "classes": self.classes} if self.pictures or self.classes else {}
+        )
+        images |= {"as_shown": True} if self.as_shown else {}
         lists = {name: value for name, value in (("exact", self.exact), ("lengths", self.lengths)) if value}
         return (
             images
@@ -125,6 +130,7 @@ class Recipe:
             tuple(stored.get("classes", ())),
             tuple(stored.get("exact", ())),
             {key: tuple(shape) for key, shape in stored.get("lengths", {}).items()},
+            as_shown=stored.get("as_shown", False),
         )
 
 

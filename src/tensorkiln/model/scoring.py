@@ -54,6 +54,8 @@ class Scorer:
     """The outputs' columns, if the user named them."""
     pictures: Mapping[str, Picture] = field(default_factory=dict)
     """The columns of encoded images."""
+    as_shown: bool = False
+    """How the export decodes them: see `Recipe`."""
     parsed: Mapping[str, Sequence[Parsed]] = field(default_factory=dict)
     assembled: Mapping[str, Stack | Examples] = field(default_factory=dict)
     """The inputs' columns that are not in the data."""
@@ -90,6 +92,7 @@ class Scorer:
             inputs={manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()},
             outputs={name: manifest.outputs[name] for name in _chosen(outputs, list(manifest.outputs))},
             pictures=manifest.recipe.pictures,
+            as_shown=manifest.recipe.as_shown,
             batching=manifest.batching,
         )
 

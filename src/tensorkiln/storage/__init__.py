@@ -4,7 +4,7 @@ from tensorkiln.storage.content import Content, Files
 from tensorkiln.storage.draft import SUCCESS, Draft, Part, drafting
 from tensorkiln.storage.failures import MissingError
 from tensorkiln.storage.folder import Folder
-from tensorkiln.storage.inputs import InputFile, Paths, find_files, is_paths
+from tensorkiln.storage.inputs import InputFile, Paths, find_files, is_hidden, is_paths
 from tensorkiln.storage.output import OutputFile
 from tensorkiln.storage.saved_models import (
     find_saved_model,
@@ -30,6 +30,7 @@ __all__ = [
     "drafting",
     "find_files",
     "find_saved_model",
+    "is_hidden",
     "is_paths",
     "is_saved_model",
     "newest_version",

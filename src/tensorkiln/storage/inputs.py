@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -17,7 +17,7 @@ from tensorkiln.storage.folder import Folder
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
-_PHOTO = re.compile(r"(^|/)_(?=[^/]*\.(jpe?g|png|bmp|gif)$)", re.I)  # Cameras write _DSC0001.JPG.
+_PHOTO = re.compile(r"(^|/)_(?=[^/]*\.(jpe?g|png|webp|bmp|gif)$)", re.I)  # Cameras write _DSC0001.JPG.
 
 
 @dataclass(frozen=True)
@@ -56,20 +56,20 @@ def is_hidden(name: str) -> bool:
     )
 
 
-def find_files(paths: Paths) -> list[InputFile]:
+def find_files(paths: Paths, hides: Callable[[str], bool] = is_hidden) -> list[InputFile]:
     """Every file once: in the order of `paths`, and by name within each. A path that gives none is an error."""
     found: dict[Folder, InputFile] = {}
     for path in [paths] if isinstance(paths, str | os.PathLike) else paths:
-        for file in _files_of(Folder(path)):
+        for file in _files_of(Folder(path), hides):
             found.setdefault(file.folder / file.name, file)
     return list(found.values())
 
 
-def _files_of(place: Folder) -> list[InputFile]:
+def _files_of(place: Folder, hides: Callable[[str], bool]) -> list[InputFile]:
     if (size := place.size()) is not None:
         return [InputFile(place.parent, place.name, size)]
     if place.exists():
-        if files := list(_below(place)):
+        if files := list(_below(place, hides)):
             return files
         raise StorageError(
             f"{place.shown} holds no data files. Names that start with '.' or '_' are skipped."
@@ -81,16 +81,18 @@ def _files_of(place: Folder) -> list[InputFile]:
         root = root.parent
     if not pattern:
         raise MissingError(f"There is no file or folder at {place.shown}. Check the path.")
-    if files := sorted(_matching(root, "", pattern), key=lambda file: file.name):
+    if files := sorted(_matching(root, "", pattern, hides), key=lambda file: file.name):
         return files
     raise MissingError(f"No file matches {place.shown.replace('%3F', '?')}. Check the pattern.")
 
 
-def _below(folder: Folder) -> Iterator[InputFile]:
-    return (InputFile(folder, name, size) for name, size in folder.sizes().items() if not is_hidden(name))
+def _below(folder: Folder, hides: Callable[[str], bool]) -> Iterator[InputFile]:
+    return (InputFile(folder, name, size) for name, size in folder.sizes().items() if not hides(name))
 
 
-def _matching(root: Folder, prefix: str, pattern: list[str]) -> Iterator[InputFile]:
+def _matching(
+    root: Folder, prefix: str, pattern: list[str], hides: Callable[[str], bool]
+) -> Iterator[InputFile]:
     """Walks one level for each part of the pattern, so that only matching folders are listed."""
     here = root / prefix if prefix else root
     if not pattern:
@@ -98,15 +100,16 @@ def _matching(root: Folder, prefix: str, pattern: list[str]) -> Iterator[InputFi
             yield InputFile(root, prefix, size)
         else:
             yield from (
-                InputFile(root, f"{prefix}/{file.name}".lstrip("/"), file.size) for file in _below(here)
+                InputFile(root, f"{prefix}/{file.name}".lstrip("/"), file.size)
+                for file in _below(here, hides)
             )
         return
     if pattern[0] == "**":
-        yield from _matching(root, prefix, pattern[1:])
+        yield from _matching(root, prefix, pattern[1:], hides)
         if not pattern[1:]:
             return
     for name in here.names():
-        is_offered = not is_hidden(name) or pattern[0].startswith((".", "_"))
+        is_offered = not hides(name) or pattern[0].startswith((".", "_"))
         if is_offered and (name == pattern[0] or fnmatch.fnmatchcase(name, pattern[0])):
             rest = pattern if pattern[0] == "**" else pattern[1:]
-            yield from _matching(root, f"{prefix}/{name}".lstrip("/"), rest)
+            yield from _matching(root, f"{prefix}/{name}".lstrip("/"), rest, hides)

@@ -18,7 +18,7 @@ from tensorkiln.train.feed import Feed
 from tensorkiln.train.identity import code_digest, digest, model_identity
 from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
-from tensorkiln.train.refining import Refinement, plan, refined
+from tensorkiln.train.refining import Refinement, plan, refined, require_every_class
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.checks import require_whole_batches
 from tensorkiln.train.setup.initialise import initialise
@@ -62,10 +62,16 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         identity[resume.KERAS_SETTINGS] = keras_settings.unusual(adopted) or None
     feeds = worker.feeds(training.sets, settings.batch_size)
     refinement = plan(model, feeds[0], training.sets[0].reading, training.columns)
+    as_shown = bool(refinement.pictures) and _decodes_as_shown(worker, settings, start)
+    refinement = replace(refinement, as_shown=as_shown)
     feed, *validation = (
         refined(worker, each, data.reading, refinement)
         for each, data in zip(feeds, training.sets, strict=True)
     )
+    if as_shown:
+        identity[resume.IMAGES] = "as shown"
+        if training.sets[0].reading.skips_corrupt:
+            require_every_class(feed, refinement)
     trainee = _wired(worker, training, model, [feed, *validation], refinement)
     recipe = trainee.recipe
     data, arrangement = feed.identity()
@@ -164,6 +170,21 @@ def _adopt_keras_settings(worker: Worker, training: Training, start: Start) -> K
     return given
 
 
+def _decodes_as_shown(worker: Worker, settings: Settings, start: Start) -> bool:
+    """A checkpoint that does not say so was trained on images as they are stored, and so is the rest of its run."""
+    if (
+        start.checkpoint
+        and resume.IMAGES not in start.checkpoint.state["identity"]
+        and settings.resume is not True
+    ):
+        worker.say(
+            "The run in model_dir began on images that were neither turned by EXIF nor put on white, and goes on "
+            "as it began. Pass resume=True to change that."
+        )
+        return False
+    return True
+
+
 def _wired(
     worker: Worker, training: Training, model: Any, feeds: list[Feed], refinement: Refinement
 ) -> Trainee:
@@ -180,7 +201,7 @@ def _wired(
     rows = settings.batch_size or (feed.fixed_batch if isinstance(feed, DatasetFeed) else None)
     recipe = make_recipe(model, feed.profile, columns, training.build, worker.say, image, rows, padded)
     pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
-    recipe = replace(recipe, pictures=pictures, classes=refinement.classes)
+    recipe = replace(recipe, pictures=pictures, classes=refinement.classes, as_shown=refinement.as_shown)
     if settings.class_weight and not recipe.labels:
         raise ArgumentError("`class_weight` needs a `label`.")
     for each in feeds:

@@ -114,7 +114,9 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     set_attributes(model, evaluation.attributes)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
     names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]
-    refinement = Refinement(recipe.pictures, next(iter(names), None), recipe.classes)
+    refinement = Refinement(
+        recipe.pictures, next(iter(names), None), recipe.classes, as_shown=recipe.as_shown
+    )
     feed = refined(worker, feed, evaluation.data.reading, refinement)
     labels, form, weight = targets(model, feed.profile, columns)
     if columns.label:

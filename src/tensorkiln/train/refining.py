@@ -35,6 +35,8 @@ class Refinement:
     classes: tuple[str, ...] = ()
     texts: Sequence[str] = ()
     """The columns that feed a string input."""
+    as_shown: bool = True
+    """Whether the images are turned by EXIF and put on white."""
 
 
 def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refinement:
@@ -91,6 +93,21 @@ def refined(worker: Worker, feed: Feed, reading: Reading, refinement: Refinement
     return ShardFeed(feed.name, worker.ring, outcome[0], profiles, feed.schedule.batch_size)
 
 
+def require_every_class(feed: Feed, refinement: Refinement) -> None:
+    """Raises if skipping the corrupt images of the refined training data has left a class with none."""
+    if not (isinstance(feed, ShardFeed) and refinement.label):
+        return
+    own = {
+        number for batch in feed.shard.batches() for number in batch[refinement.label].unique().to_pylist()
+    }
+    left = set().union(*feed.ring.gather(sorted(own - {None})))
+    if lost := [name for number, name in enumerate(refinement.classes) if number not in left]:
+        raise DataError(
+            f'No image of the class {listed(lost)} can be decoded. Leave out corrupt="skip" to see why, and '
+            "convert those images or remove the class."
+        )
+
+
 def refine(
     shard: Shard, profile: Profile, reading: Reading, refinement: Refinement, scratch: Path
 ) -> tuple[Shard, list[str]] | None:
@@ -110,7 +127,9 @@ def refine(
         spill = Spill(file, shard.profile.unusable)
         for batch in _slices(shard, _IMAGES_AT_ONCE if pictures else None):
             for name, picture in pictures.items():
-                batch = _with_pixels(batch, name, picture, skipped if reading.skips_corrupt else None)
+                batch = _with_pixels(
+                    batch, name, picture, skipped if reading.skips_corrupt else None, refinement.as_shown
+                )
             for name, width in spelled.items():
                 batch = _with(batch, name, pc.utf8_lpad(batch[name].cast(pa.large_string()), width, "0"))
             if label:
@@ -148,9 +167,9 @@ def _with(batch: pa.RecordBatch, name: str, column: pa.Array) -> pa.RecordBatch:
 
 
 def _with_pixels(
-    batch: pa.RecordBatch, name: str, picture: Picture, skipped: list[str] | None
+    batch: pa.RecordBatch, name: str, picture: Picture, skipped: list[str] | None, as_shown: bool
 ) -> pa.RecordBatch:
-    images = list(decoded_rows(batch, name, picture, skipped))
+    images = list(decoded_rows(batch, name, picture, skipped, as_shown))
     pixels = np.array([image for image in images if image is not None], np.uint8).reshape(-1)
     kept = batch.filter(pa.array([image is not None for image in images], pa.bool_()))
     # Flat, since Arrow would keep a length for every pixel of a nested list.

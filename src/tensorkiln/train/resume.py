@@ -15,6 +15,7 @@ VALIDATION = "the validation data"
 COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"
 CODE = "what the model, its loss, its metrics or `transform` compute"
 KERAS_SETTINGS = "Keras's global settings"
+IMAGES = "how images are decoded"
 _ORDERING = (DATA, "batch_size", "seed", "shuffle")
 _SCORING = (KERAS_SETTINGS, VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
 

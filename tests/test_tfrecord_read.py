@@ -7,10 +7,11 @@ import re
 import subprocess
 import sys
 import zlib
+from decimal import Decimal
 
 import pyarrow as pa
 import pytest
-from records import example, feature, feature_lists, framed, header
+from records import example, feature, feature_lists, field, framed, header
 
 import tensorkiln as tk
 from tensorkiln.data.tfrecord import is_tfrecord, ranges, tfrecord_set
@@ -111,6 +112,61 @@ def test_a_record_that_does_not_fit_is_named(good, bad, kind, found, tmp_path):
 def test_what_cannot_be_a_table_is_refused(contents, schema, message, tmp_path):
     with pytest.raises(DataError, match=message):
         tk.read_tfrecords(saved(tmp_path, *contents), schema=schema)
+
+
+FOREIGN = {
+    "statistics": field(1, b"\x10\x03" + field(3, b"\x10\x01")),
+    "an event": b"\x09" + bytes(8) + field(3, b"brain.Event:2"),
+    "a tensor": b"\x08\x01" + field(2, field(2, b"\x08\x02")) + field(4, bytes(8)),
+    "a list of examples": field(1, example(n=[1])) + field(2, example(q=[2])),
+    "named counts": field(1, field(1, field(1, b"name") + field(2, b"\x08\x05"))),
+    "named texts": field(1, field(1, field(1, b"name") + field(2, field(1, b"text")))),
+}
+
+
+@pytest.mark.parametrize("foreign", FOREIGN.values(), ids=FOREIGN)
+@pytest.mark.parametrize("schema", [None, pa.schema({"n": pa.int64()})], ids=["inferred", "given"])
+@pytest.mark.parametrize("copies", [1, 100])
+def test_another_message_never_becomes_a_row(foreign, schema, copies, tmp_path):
+    before = framed(*[example(n=[1]), example(other=[1]), example(n=None), example(), b""] * copies)
+    assert tk.read_tfrecords(saved(tmp_path, before), schema=schema)["n"].null_count == 4 * copies
+    with pytest.raises(DataError, match=f"offset {len(before)} of .* neither an Example"):
+        tk.read_tfrecords(saved(tmp_path, before + framed(foreign) * copies), schema=schema)
+
+
+def test_partition_folders_are_columns(tmp_path):
+    for name in ("shop=007/city=New%20York", "shop=8/city=__HIVE_DEFAULT_PARTITION__"):
+        (tmp_path / name).mkdir(parents=True)
+        saved(tmp_path / name, framed(example(n=[1])))
+    tk.write_tfrecords({"n": [2, 3], "shop": [None, 5]}, tmp_path / "shop=9")
+    assert tk.read_tfrecords(tmp_path).to_pydict() == {
+        "n": [1, 1, 2, 3],
+        "shop": [7, 8, None, 5],
+        "city": ["New York", None, None, None],
+    }
+    for schema in ({"shop": "string"}, pa.schema({"shop": pa.string()})):
+        assert tk.read_tfrecords(tmp_path / "shop=[08]*", schema=schema)["shop"].to_pylist() == ["007", "8"]
+    with pytest.raises(DataError, match="gives 'New York' for 'city'"):
+        tk.read_tfrecords(tmp_path, schema={"city": "int64"})
+
+
+def test_decimals_and_feature_lists_are_read_as_sparks_connector_reads_them(tmp_path):
+    first = example(price=[19.99], fine=[19.99, 2.0**30, 1e-45]) + feature_lists(seen=[[1], None, [3]])
+    saved(tmp_path, framed(first, example(price=[1 / 3], seen=[4, 5]), example() + feature_lists(seen=[])))
+    types = {
+        "price": pa.decimal128(9, 2),
+        "fine": pa.list_(pa.decimal128(38, 18)),
+        "seen": pa.list_(pa.int64()),
+    }
+    assert tk.read_tfrecords(tmp_path, schema=pa.schema(types)).to_pydict() == {
+        "price": [Decimal("19.99"), Decimal("0.33"), None],
+        "fine": [[Decimal("19.99"), 2**30, 0], None, None],
+        "seen": [[1, None, 3], [4, 5], []],
+    }
+    with pytest.raises(DataError, match="has 2 values for 'seen'"):
+        tk.read_tfrecords(
+            saved(tmp_path, framed(feature_lists(seen=[[1, 2]]))), schema={"seen": types["seen"]}
+        )
 
 
 @pytest.mark.parametrize("schema", ["x int", {"x": "wide"}, {"x": int}, pa.schema([])])

@@ -1,7 +1,6 @@
 """TFRecords on the executors, of classic Spark and through Spark Connect."""
 
 import datetime
-import os
 from decimal import Decimal
 
 import pyarrow as pa
@@ -10,7 +9,7 @@ import sessions
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import types
 from records import example, feature_lists, framed
-from test_tfrecord_write import EVERY_TYPE, FROZEN
+from test_tfrecord_write import EVERY_TYPE, FROZEN, names_in
 
 import tensorkiln as tk
 from tensorkiln.data.tfrecord import on_spark
@@ -48,6 +47,18 @@ def test_vectors_become_arrays(spark, tmp_path):
     assert tk.read_tfrecords(tmp_path).to_pydict() == {"v": [[1, 2], [0, 5, 0], None]}
 
 
+@pytest.mark.filterwarnings("ignore:TFRecords hold 32-bit")
+def test_an_id_in_one_partition_keeps_its_column_exact_in_all(spark, tmp_path):
+    frame = spark.range(0, 4, 1, 2).selectExpr(
+        "double(if(id = 3, 123456789, id)) AS user", "CAST(id / 100 AS decimal(10, 2)) AS price"
+    )
+    tk.write_tfrecords(frame, tmp_path / "day=2024-01-31")
+    back = tk.read_tfrecords(tmp_path, spark).collect()
+    assert list(map(tuple, back)) == [(*row, datetime.date(2024, 1, 31)) for row in frame.collect()]
+    (tmp_path / "day=2024-01-31/_tensorkiln.json").unlink()
+    assert tk.read_tfrecords(tmp_path).schema.types[:2] == [pa.float32(), pa.int64()]
+
+
 def test_a_retried_task_writes_its_rows_once_over_its_own_input(spark, tmp_path, monkeypatch):
     died, folder = tmp_path / "died", tmp_path / "data"
 
@@ -63,7 +74,7 @@ def test_a_retried_task_writes_its_rows_once_over_its_own_input(spark, tmp_path,
         tk.read_tfrecords(folder, spark).mapInArrow(die_once, "id long"), folder, overwrite=True
     )
     assert died.exists()
-    assert sorted(os.listdir(folder)) == ["_SUCCESS", "_tensorkiln.json", "part-r-00000", "part-r-00001"]
+    assert names_in(folder) == ["_SUCCESS", "_tensorkiln.json", *(f"part-r-0000{n}.tfrecord" for n in (0, 1))]
     assert tk.read_tfrecords(folder)["id"].to_pylist() == list(range(30_000))
 
 

@@ -1,6 +1,8 @@
 """What we write comes back as it was, and a write that did not finish is never read."""
 
 import datetime
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
 from tensorkiln.data.tfrecord import encode, writer
+from tensorkiln.data.tfrecord.kinds import leaf_of
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, drafting
 
@@ -43,21 +46,31 @@ EVERY_TYPE = pa.table(
 )
 
 
+def names_in(folder):
+    """All but those that spell the schema."""
+    names = os.listdir(folder) if isinstance(folder, Path) else folder.sizes()
+    return sorted(name for name in names if not re.match(r"_tensorkiln\.\d", name))
+
+
 @pytest.mark.parametrize(("compression", "suffix"), [(None, ""), ("gzip", ".gz"), ("ZLIB", ".deflate")])
 @pytest.mark.parametrize("rows", [slice(0, 3), slice(1, 2), slice(2, 3), slice(0, 0)], ids=str)
 def test_every_type_comes_back(compression, suffix, rows, tmp_path):
     tk.write_tfrecords(EVERY_TYPE[rows], tmp_path, compression=compression)
-    assert {path.name for path in tmp_path.iterdir()} == {
-        "_SUCCESS",
-        "_tensorkiln.json",
-        f"part-r-00000{suffix}",
-    }
-    for path in (tmp_path, tmp_path / "part-r-*", [tmp_path / f"part-r-00000{suffix}"]):
+    assert names_in(tmp_path) == ["_SUCCESS", "_tensorkiln.json", f"part-r-00000.tfrecord{suffix}"]
+    for path in (tmp_path, tmp_path / "part-r-*", [tmp_path / f"part-r-00000.tfrecord{suffix}"]):
         assert tk.read_tfrecords(path).equals(EVERY_TYPE[rows])
 
 
-def test_the_first_format_is_still_read():
-    assert tk.read_tfrecords(FROZEN).equals(EVERY_TYPE)
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_format_is_still_read(version):
+    assert tk.read_tfrecords(FROZEN.with_name(f"tfrecords-v{version}")).equals(EVERY_TYPE)
+
+
+def test_a_copy_that_lacks_a_piece_of_the_schema_is_refused(tmp_path):
+    tk.write_tfrecords(EVERY_TYPE, tmp_path)
+    next(tmp_path.glob("_tensorkiln.1.*")).unlink()
+    with pytest.raises(StorageError, match=r"is damaged.*although they are empty"):
+        tk.read_tfrecords(tmp_path)
 
 
 def test_pandas_and_arrays_are_written(tmp_path):
@@ -85,6 +98,44 @@ def test_doubles_are_rounded_with_one_warning(tmp_path):
     assert np.isnan(table["y"][0].as_py()).all()
 
 
+def decimals(texts, precision, scale):
+    return pa.array([text and Decimal(text) for text in texts], pa.decimal128(precision, scale))
+
+
+@pytest.mark.filterwarnings("ignore:TFRecords hold 32-bit")
+@pytest.mark.parametrize(
+    ("column", "plain"),
+    [
+        (pa.array([1.0, None, 2.0**30]), pa.float32()),
+        (pa.array([1.0, None, 123456789.0, -(2.0**53)]), pa.int64()),
+        (pa.array([[[1.0], None], [[1700000001.0]]]), pa.int64()),
+        (pa.array([0.1, 1700000001.25, float("inf")]), pa.string()),
+        (pa.array([0.5, 2.0**24 + 1]), pa.string()),
+        (pa.array([2.0**60 + 256]), pa.string()),
+        (decimals(["19.99", None, "-0.01", "83886.07"], 10, 2), pa.float32()),
+        (decimals(["19.99", "1e-18", str(2**40)], 38, 18), pa.float32()),
+        (decimals(["1", "123456789"], 18, 0), pa.string()),
+        (decimals(["1", "123456790"], 18, 0), pa.string()),
+        (decimals(["0.5", "999999.99"], 8, 2), pa.string()),
+        (decimals(["1700000001.250"], 13, 3), pa.string()),
+    ],
+)
+def test_doubles_and_decimals_are_floats_only_where_no_id_time_or_decimal_changes(
+    column, plain, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(writer, "_MOST_ROWS", 1)
+    tk.write_tfrecords(pa.table({"x": column}), tmp_path)
+    assert tk.read_tfrecords(tmp_path).equals(pa.table({"x": column}))
+    (tmp_path / "_tensorkiln.json").unlink()
+    assert leaf_of(tk.read_tfrecords(tmp_path)["x"].type) == plain
+
+
+def test_records_with_no_schema_beside_them_refuse_to_round_an_id():
+    batch = pa.record_batch({"user": [0.5, 123456789.0]})
+    with pytest.raises(DataError, match="'user' holds doubles"):
+        encode.encode(batch, batch.schema)
+
+
 @pytest.mark.filterwarnings("ignore:TFRecords hold 32-bit")
 @pytest.mark.parametrize(
     ("column", "message"),
@@ -102,7 +153,7 @@ def test_what_a_record_cannot_hold_is_refused_by_name_and_nothing_is_lost(column
     with pytest.raises(DataError, match=f"Column 'x' .*{message}"):
         tk.write_tfrecords({"x": column}, tmp_path, overwrite=True)
     assert tk.read_tfrecords(tmp_path).to_pydict() == {"old": [1]}
-    assert len(list(tmp_path.iterdir())) == 3
+    assert len(names_in(tmp_path)) == 3
 
 
 def test_a_row_past_the_limit_is_refused(tmp_path, monkeypatch):
@@ -124,14 +175,18 @@ def test_a_folder_is_replaced_only_on_request(store, request, monkeypatch):
     folder = Folder(request.getfixturevalue(store))
     monkeypatch.setattr(writer, "PART_BYTES", 1)
     tk.write_tfrecords({"n": np.arange(40_000)}, str(folder), compression="gzip")
-    assert folder.names() == ["_SUCCESS", "_tensorkiln.json", *(f"part-r-0000{n}.gz" for n in range(3))]
+    assert names_in(folder) == [
+        "_SUCCESS",
+        "_tensorkiln.json",
+        *(f"part-r-0000{n}.tfrecord.gz" for n in range(3)),
+    ]
     with pytest.raises(StorageError, match="overwrite=True"):
         tk.write_tfrecords({"n": [1]}, str(folder))
     with pytest.raises(StorageError, match="is a file"):
         tk.write_tfrecords({"n": [1]}, str(folder / "_SUCCESS"), overwrite=True)
     assert tk.read_tfrecords(str(folder))["n"].to_pylist() == list(range(40_000))
     tk.write_tfrecords({"n": [1]}, str(folder), overwrite=True)
-    assert list(folder.sizes()) == ["_SUCCESS", "_tensorkiln.json", "part-r-00000"]
+    assert names_in(folder) == ["_SUCCESS", "_tensorkiln.json", "part-r-00000.tfrecord"]
     assert tk.read_tfrecords(str(folder)).to_pydict() == {"n": [1]}
 
 
@@ -178,7 +233,7 @@ def test_a_kill_at_any_step_leaves_the_old_rows_or_a_refusal(tmp_path):
             outcomes.append("refused")
             assert not (folder / "_SUCCESS").exists()
         tk.write_tfrecords({"n": [6]}, folder, overwrite=True)
-        assert len(list(folder.iterdir())) == 3
+        assert len(names_in(folder)) == 3
     assert list(dict.fromkeys(outcomes)) == ["[1, 2, 3]", "refused", "[4, 5]"]
 
 
@@ -189,7 +244,7 @@ def test_a_kill_at_any_step_leaves_the_old_rows_or_a_refusal(tmp_path):
         ("part-r-00000", None, "has lost 'part-r-00000'"),
         ("part-r-00000", b"", "part-r-00000 was truncated or changed: it ends at offset 0"),
         ("_tensorkiln.json", b"{", "is damaged"),
-        ("_tensorkiln.json", b'{"format": 2}', "Upgrade"),
+        ("_tensorkiln.json", b'{"format": 3}', "Upgrade"),
     ],
 )
 def test_a_folder_that_is_not_whole_is_refused(name, content, message, tmp_path):

@@ -10,13 +10,14 @@ from tensorkiln.data.nesting import listed
 from tensorkiln.data.rdds import rdd_frame
 from tensorkiln.data.tables import is_table, require_unique, table_source
 from tensorkiln.data.tfrecord.compression import CODECS, Codec
-from tensorkiln.data.tfrecord.kinds import column_type, leaf_of, unfit
+from tensorkiln.data.tfrecord.kinds import Kind, column_type, leaf_of, stored_kind, unfit
 from tensorkiln.data.tfrecord.on_spark import write_frame
+from tensorkiln.data.tfrecord.precision import Misfit, unfit_columns, with_kinds
 from tensorkiln.data.tfrecord.spark_types import from_spark
 from tensorkiln.data.tfrecord.writer import publish, write_parts
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.spark.session import is_frame, is_rdd
-from tensorkiln.storage import Folder, drafting
+from tensorkiln.storage import Draft, Folder, Part, drafting
 
 
 def write_tfrecords(
@@ -41,19 +42,39 @@ def write_tfrecords(
     if not fields:
         raise DataError("The data has no columns, so there is nothing to write.")
     require_unique([name for name, _ in fields])
-    schema = pa.schema(fields)
     with drafting(folder, overwrite) as draft:
-        if doubles := [name for name, kind in fields if leaf_of(kind) == pa.float64()]:
-            warnings.warn(
-                f"TFRecords hold 32-bit floats, so the doubles in {listed(doubles)} are rounded to about 7 "
-                "digits. Cast them to float32 to say that this is meant.",
-                stacklevel=2,
-            )
-        if is_frame(data):
-            parts = write_frame(data, draft, schema, codec)
-        else:
-            parts = write_parts(draft, data.to_batches(), schema, codec)
+        parts, schema = _write(data, draft, pa.schema(fields), codec)
+        _say_how_doubles_are_stored(schema)
         publish(draft, parts, schema, codec)
+
+
+def _write(data: Any, draft: Draft, schema: pa.Schema, codec: Codec | None) -> tuple[list[Part], pa.Schema]:
+    """Writes a second time if the first showed that floats cannot hold a column."""
+    found: set[Misfit] = set()
+    for _ in range(2):
+        schema = with_kinds(schema, found)
+        if is_frame(data):
+            parts, misfits = write_frame(data, draft, schema, codec)
+        else:
+            parts, misfits = write_parts(draft, data.to_batches(), schema, codec)
+        if not (unfit_now := unfit_columns(schema, misfits)):
+            return parts, schema
+        found.update(misfits)
+    raise DataError(f"Column {unfit_now[0]!r} had other values when it was read again. Cache the DataFrame.")
+
+
+def _say_how_doubles_are_stored(schema: pa.Schema) -> None:
+    doubles = [field for field in schema if leaf_of(field.type) == pa.float64()]
+    outcomes = {
+        Kind.FLOAT: "are rounded to about 7 digits. Cast them to float32 to say that this is meant",
+        Kind.INT64: "are stored as int64_list, to stay exact. Cast them to int64 or float32 to choose",
+        Kind.BYTES: "are stored as text, to stay exact. Cast them to a timestamp, text or float32 to choose",
+    }
+    for kind, outcome in outcomes.items():
+        if names := [field.name for field in doubles if stored_kind(field) is kind]:
+            warnings.warn(
+                f"TFRecords hold 32-bit floats, so the doubles in {listed(names)} {outcome}.", stacklevel=3
+            )
 
 
 def _codec(compression: Any) -> Codec | None:

@@ -4,8 +4,12 @@ import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorkiln.api.read_tfrecords import read_tfrecords
 from tensorkiln.api.write_tfrecords import write_tfrecords
+from tensorkiln.data.tfrecord.messages import is_example
+from tensorkiln.data.tfrecord.precision import rounded_double
 from tensorkiln.errors import DataError
 from tensorkiln.spark.extra import no_pyspark
 from tensorkiln.spark.plans import quoted
@@ -56,6 +60,11 @@ def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], 
         for name, field in fields.items():
             feature, value = example.features.feature[name], row[name]
             values = [] if value is None else value if isinstance(value, list) else [value]
+            if field == "float_list" and (whole := rounded_double(np.array(values, np.float64))):
+                raise DataError(
+                    f"Column {name!r} holds {whole}, which a 32-bit float would change. Cast it to long or "
+                    "float, or use saveAsTFRecords."
+                )
             plain = tf.compat.as_bytes if field == "bytes_list" else int if field == "int64_list" else float
             getattr(feature, field or "").value.extend(map(plain, values))
         return bytearray(example.SerializeToString())
@@ -69,6 +78,10 @@ def fromTFExample(iter: Iterable[Any], binary_features: Sequence[str] = ()) -> l
 
     def row_of(record: Any) -> Any:
         found = _values(tf.train.Example.FromString(bytes(record[0])), binary_features)
+        if not any(found.values()) and not is_example(bytes(record[0])):
+            raise DataError(
+                f"The record {bytes(record[0])[:40]!r} is no Example. Read only the files of those."
+            )
         return Row(
             **{name: values if len(values) > 1 else [*values, None][0] for name, values in found.items()}
         )

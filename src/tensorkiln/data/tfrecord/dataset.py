@@ -1,6 +1,6 @@
 """TFRecord files as one data set: its schema, and pieces of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -9,8 +9,9 @@ from typing import TypeAlias, TypeVar
 import pyarrow as pa
 
 from tensorkiln.data.nesting import is_list, nearest
+from tensorkiln.data.partitions import Partitions
 from tensorkiln.data.tfrecord.decode import decode
-from tensorkiln.data.tfrecord.kinds import with_leaf
+from tensorkiln.data.tfrecord.kinds import column_type, with_leaf
 from tensorkiln.data.tfrecord.ranges import Range, divide
 from tensorkiln.data.tfrecord.sidecar import stored_schemas
 from tensorkiln.data.tfrecord.survey import Survey, merged, survey
@@ -28,26 +29,37 @@ _BYTES_PER_THREAD = 1 << 20
 class RecordPiece:
     records: Range
     schema: pa.Schema
+    constants: Mapping[str, pa.Scalar]
+    """What the folders' names give for columns that a record lacks."""
 
     @property
     def size(self) -> int:
         return self.records.size
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        return self.records.map(partial(decode, pa.schema([self.schema.field(name) for name in columns])))
+        schema = pa.schema([self.schema.field(name) for name in columns])
+        for batch in self.records.map(partial(decode, schema)):
+            for name in self.constants.keys() & columns:
+                filled = batch[name].fill_null(self.constants[name])
+                batch = batch.set_column(schema.get_field_index(name), name, filled)
+            yield batch
 
 
 @dataclass(frozen=True)
 class RecordSet:
     files: Sequence[InputFile]
     schema: pa.Schema
+    constants: Mapping[InputFile, Mapping[str, pa.Scalar]]
 
     def pieces(self, count: int) -> list[RecordPiece]:
-        return [RecordPiece(part, self.schema) for part in divide(self.files, count)]
+        return list(map(self._piece, divide(self.files, count)))
 
     def table(self) -> pa.Table:
-        parts = _in_threads(lambda part: list(part.map(partial(decode, self.schema))), self.files)
+        parts = _in_threads(lambda part: list(self._piece(part).read(self.schema.names)), self.files)
         return pa.Table.from_batches([batch for part in parts for batch in part], self.schema)
+
+    def _piece(self, part: Range) -> RecordPiece:
+        return RecordPiece(part, self.schema, self.constants.get(part.file, {}))
 
 
 def _in_threads(work: Callable[[Range], T], files: Sequence[InputFile]) -> list[T]:
@@ -69,9 +81,17 @@ def tfrecord_set(
 
     Inference reads every file that has no stored schema, through `surveys`.
     """
-    stored = stored_schemas(files)
+    stored, partitions = stored_schemas(files), Partitions(files)
+
+    def with_schema(whole: pa.Schema, in_records: Collection[str]) -> RecordSet:
+        constants = {
+            file: _constants(file, partitions.of(file), whole, own, in_records)
+            for file, own in zip(files, stored, strict=True)
+        }
+        return RecordSet(files, whole, constants)
+
     if isinstance(schema, pa.Schema):
-        return RecordSet(files, schema)
+        return with_schema(schema, ())
     given = schema or {}
     types = _agreed(files, stored, given)
     foreign = [file for file, each in zip(files, stored, strict=True) if each is None]
@@ -83,11 +103,36 @@ def tfrecord_set(
             f"No record in {files[0].shown}{more} has a feature: the files are empty, or hold something other "
             "than Examples. Check the path, or give a whole `schema`."
         )
+    in_records = set(types)
+    for field in partitions.added_to(pa.schema([])):
+        types.setdefault(field.name, column_type(field.name, field.type))
     for name, kind in given.items():
         if name not in types:
             raise DataError(f"`schema` names {name!r}, which no record has. {nearest(name, types)}")
         types[name] = kind if is_list(kind) else with_leaf(types[name], kind)
-    return RecordSet(files, pa.schema(types))
+    return with_schema(pa.schema(types), in_records)
+
+
+def _constants(
+    file: InputFile,
+    texts: Mapping[str, pa.Scalar],
+    schema: pa.Schema,
+    stored: pa.Schema | None,
+    in_records: Collection[str],
+) -> dict[str, pa.Scalar]:
+    """A column that was stored in the file keeps its nulls, and one that records have may mean something else."""
+    found = {}
+    for name, text in texts.items():
+        if text.is_valid and name in schema.names and not (stored and name in stored.names):
+            try:
+                found[name] = text.cast(schema.field(name).type)
+            except pa.ArrowException:
+                if name not in in_records:
+                    raise DataError(
+                        f"The folder of {file.shown} gives {text.as_py()!r} for {name!r}, but the schema says "
+                        f"{schema.field(name).type}. Pass a `schema` that fits."
+                    ) from None
+    return found
 
 
 def _agreed(

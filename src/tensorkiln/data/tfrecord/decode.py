@@ -1,60 +1,105 @@
 """Records to Arrow columns of known types."""
 
 import bisect
+import contextlib
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorkiln.data.tfrecord.features import Entries, Lists, Parsed, parsing
 from tensorkiln.data.tfrecord.framing import BadRecord, Records
-from tensorkiln.data.tfrecord.kinds import depth_of, from_stored, kind_of, leaf_of
-from tensorkiln.data.tfrecord.wire import offsets_of
+from tensorkiln.data.tfrecord.kinds import can_read, depth_of, from_stored, leaf_of
+from tensorkiln.data.tfrecord.messages import NO_EXAMPLE, is_example
+from tensorkiln.data.tfrecord.wire import Irregular, gather, offsets_of
+
+_FEW = 16  # records that protobuf may as well parse one by one
+_NO_FEATURES = b"\n\0"
 
 
 def decode(schema: pa.Schema, records: Records) -> pa.RecordBatch:
     if not schema.names:  # The batch must still tell how many rows there are.
         return pa.record_batch([pa.nulls(len(records))], [""]).select([])
-    return parsing(
-        lambda parsed: pa.record_batch([_column(parsed, f) for f in schema], schema=schema), records
-    )
+
+    def work(parsed: Parsed) -> pa.RecordBatch:
+        batch = pa.record_batch([_column(parsed, field) for field in schema], schema=schema)
+        _require_examples(records, _without_values(parsed, batch))
+        return batch
+
+    return parsing(work, records)
+
+
+def _without_values(parsed: Parsed, batch: pa.RecordBatch) -> np.ndarray:
+    """The rows in which no value was found. Usually the first column shows that there are none."""
+    lacking = np.ones(parsed.count, bool)
+    for column in batch.columns:
+        if depth_of(column.type) == 2:
+            lacking &= pc.list_value_length(column).fill_null(0).to_numpy() == 0
+        elif not column.null_count:
+            lacking[:] = False
+        else:
+            lacking &= column.is_null().to_numpy(zero_copy_only=False)
+        if not lacking.any():
+            break
+    for entries in parsed.context.values():
+        if np.count_nonzero(lacking) < _FEW:
+            break
+        with contextlib.suppress(Irregular, BadRecord):  # A column that is not read may be of any form.
+            lacking[entries.pick(lacking[entries.rows]).lists().rows] = False
+    return np.flatnonzero(lacking)
+
+
+def _require_examples(records: Records, rows: np.ndarray) -> None:
+    if not len(rows):
+        return
+    messages = gather(records.data, records.spans.pick(rows))
+    for message in messages.unique():
+        if message.as_py() != _NO_FEATURES and not is_example(message.as_py()):
+            raise BadRecord(rows[messages.index(message).as_py()], NO_EXAMPLE)
 
 
 def _column(parsed: Parsed, field: pa.Field) -> pa.Array:
     depth = depth_of(field.type)
-    section, other = parsed.context, parsed.feature_lists
-    if depth == 2:
-        section, other = other, section
-    entries = section.get(field.name)
-    if field.name in other:
-        astray = np.setdiff1d(other[field.name].rows, entries.rows if entries else [])
-        if len(astray):
-            form = "a plain feature" if depth == 2 else "a feature list, which is a list of lists,"
-            raise _misfit(astray[0], field, form)
-    if entries is None:
+    plain, stepped = parsed.context.get(field.name), parsed.feature_lists.get(field.name)
+    wanted, other = (stepped, plain) if depth == 2 else (plain, stepped)
+    if other and len(astray := np.setdiff1d(other.rows, wanted.rows if wanted else [])):
+        if depth != 1:
+            raise _misfit(astray[0], field, "a plain feature" if depth else "a feature list")
+        # Spark's connector reads a feature list of single values as one list.
+        lists = _feature_lists(other.pick(np.isin(other.rows, astray)), field, parsed.count)
+        return pc.coalesce(_features(plain, field, parsed.count), lists) if plain else lists
+    if wanted is None:
         return pa.nulls(parsed.count, field.type)
     if depth == 2:
-        return _spread(_feature_lists(entries, field), entries.rows, parsed.count)
+        return _feature_lists(wanted, field, parsed.count)
+    return _features(wanted, field, parsed.count)
+
+
+def _features(entries: Entries, field: pa.Field, count: int) -> pa.Array:
     lists = entries.lists()
-    values = _values(lists, field)
-    if depth == 1:
-        return _spread(_nested(values, lists.counts, lists.rows, field.type, field), lists.rows, parsed.count)
-    if (several := lists.counts > 1).any():
-        raise _misfit(lists.rows[several.argmax()], field, f"{lists.counts[several.argmax()]} values")
-    rows = lists.rows if len(values) == len(lists.rows) else lists.rows[lists.counts == 1]
-    return _spread(values, rows, parsed.count)
+    return _cells(lists, field, field.type, lists.rows, count)
 
 
-def _feature_lists(entries: Entries, field: pa.Field) -> pa.Array:
+def _feature_lists(entries: Entries, field: pa.Field, count: int) -> pa.Array:
     counts, steps = entries.steps()
     lists = steps.lists()
-    inner = _nested(_values(lists, field), lists.counts, lists.rows, field.type.value_type, field)
-    inner = _spread(inner, np.flatnonzero(lists.has_kind), len(lists.has_kind))
-    return _nested(inner, counts, entries.rows, field.type, field)
+    inner = _cells(lists, field, field.type.value_type, np.flatnonzero(lists.has_kind), len(lists.has_kind))
+    return _spread(_nested(inner, counts, entries.rows, field.type, field), entries.rows, count)
+
+
+def _cells(lists: Lists, field: pa.Field, kind: pa.DataType, places: np.ndarray, count: int) -> pa.Array:
+    """Each list at its place, as a list or a single value, as `kind` says."""
+    values = _values(lists, field)
+    if depth_of(kind):
+        return _spread(_nested(values, lists.counts, lists.rows, kind, field), places, count)
+    if (several := lists.counts > 1).any():
+        raise _misfit(lists.rows[several.argmax()], field, f"{lists.counts[several.argmax()]} values")
+    return _spread(values, places if len(values) == len(places) else places[lists.counts == 1], count)
 
 
 def _values(lists: Lists, field: pa.Field) -> pa.Array:
     leaf, values = leaf_of(field.type), lists.values
-    if lists.kind and len(values) and lists.kind is not kind_of(leaf):
+    if lists.kind and len(values) and not can_read(leaf, lists.kind):
         raise _misfit(lists.row_of(0), field, lists.kind.label)
     try:
         return from_stored(values, leaf)

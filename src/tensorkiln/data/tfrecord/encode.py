@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from tensorkiln.data.nesting import Level, is_list, is_vector, take_apart
 from tensorkiln.data.tfrecord import wire
 from tensorkiln.data.tfrecord.framing import LIMIT, MAX_RECORD_BYTES, framed
-from tensorkiln.data.tfrecord.kinds import Kind, depth_of, kind_of, leaf_of, to_stored
+from tensorkiln.data.tfrecord.kinds import Kind, depth_of, leaf_of, stored_kind, to_stored
+from tensorkiln.data.tfrecord.precision import misfits, unfit_columns
 from tensorkiln.data.tfrecord.wire import FIRST, SECOND, delimited
 from tensorkiln.errors import DataError
 
@@ -16,6 +17,12 @@ _EMPTY = pa.scalar(b"", pa.large_binary())
 
 
 def encode(batch: pa.RecordBatch, schema: pa.Schema) -> memoryview:
+    """For records that have no schema beside them. Raises if an id or a time would round."""
+    for name in unfit_columns(schema, misfits(batch, schema)):
+        raise DataError(
+            f"Column {name!r} holds doubles, such as ids or times, whose whole part the 32-bit floats of "
+            "TFRecords would change. Write another format, or store the column as integers."
+        )
     return framed(serialised(batch, schema))
 
 
@@ -46,8 +53,7 @@ def _features(field: pa.Field, column: pa.Array) -> pa.Array:
             f"Column {field.name!r} has a null inside a list, which TFRecords cannot hold. Replace or remove "
             "those items, e.g. with Spark's array_compact."
         )
-    # A list of no type is always empty, but needs some kind to be told from a null.
-    kind = kind_of(leaf_of(field.type)) or Kind.BYTES
+    kind = stored_kind(field)
     features = _or_null(
         delimited(kind.value, _lists(field.name, kind, values, levels[-1].lengths)), levels[-1]
     )
@@ -74,7 +80,7 @@ def _levels(column: pa.Array) -> tuple[list[Level], pa.Array]:
 def _lists(name: str, kind: Kind, values: pa.Array, counts: np.ndarray) -> pa.Array:
     if not len(values):
         return pa.repeat(_EMPTY, len(counts))
-    stored = to_stored(values)
+    stored = to_stored(values, kind)
     if kind is Kind.BYTES:
         return wire.grouped(delimited(FIRST, stored), counts)
     if kind is Kind.INT64:

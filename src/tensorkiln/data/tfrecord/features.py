@@ -42,6 +42,9 @@ class Entries:
     rows: np.ndarray
     spans: Spans
 
+    def pick(self, which: np.ndarray) -> "Entries":
+        return Entries(self.name, self.data, self.rows[which], self.spans.pick(which))
+
     def steps(self) -> tuple[np.ndarray, "Entries"]:
         """For feature lists: how many features each has, and all of those."""
         counts, spans = wire.repeated(self.data, self.spans)

@@ -3,12 +3,16 @@
 import enum
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from tensorkiln.data.columns.numbers import exact_up_to
 from tensorkiln.data.nesting import is_list, is_vector
 from tensorkiln.data.tfrecord import wire
 from tensorkiln.errors import DataError
 
 types = pa.types
+_CHOSEN = b"tensorkiln.kind"
+_WIDE_DECIMAL = pa.decimal256(76, 37)  # no float32 has over 39 digits before the point
 
 
 class Kind(enum.Enum):
@@ -43,6 +47,22 @@ def kind_of(leaf: pa.DataType) -> Kind | None:
     if types.is_integer(leaf) or types.is_boolean(leaf) or _is_time(leaf):
         return Kind.INT64
     return Kind.BYTES if leaf in (pa.string(), pa.binary()) or types.is_decimal(leaf) else None
+
+
+def can_read(leaf: pa.DataType, kind: Kind) -> bool:
+    """No kind holds every double or decimal, so those may be stored as any."""
+    return kind is kind_of(leaf) or leaf == pa.float64() or types.is_decimal(leaf)
+
+
+def stored_as(field: pa.Field, kind: Kind) -> pa.Field:
+    return field.with_metadata({_CHOSEN: kind.name})
+
+
+def stored_kind(field: pa.Field) -> Kind:
+    if chosen := (field.metadata or {}).get(_CHOSEN):
+        return Kind[chosen.decode()]
+    # A list of no type is always empty, but needs some kind to be told from a null.
+    return kind_of(leaf_of(field.type)) or Kind.BYTES
 
 
 def column_type(name: str, kind: pa.DataType) -> pa.DataType:
@@ -85,15 +105,15 @@ def _is_time(leaf: pa.DataType) -> bool:
     return types.is_date(leaf) or types.is_timestamp(leaf) or types.is_duration(leaf)
 
 
-def to_stored(values: pa.Array) -> pa.Array:
+def to_stored(values: pa.Array, kind: Kind) -> pa.Array:
     """As int64, float32 or large_binary."""
     if types.is_dictionary(values.type):
         values = values.dictionary_decode()
     leaf = values.type
-    if types.is_floating(leaf):
-        return values.cast(pa.float32())
-    if kind_of(leaf) is not Kind.INT64:
-        return (values.cast(pa.string()) if types.is_decimal(leaf) else values).cast(pa.large_binary())
+    if types.is_decimal(leaf) or (types.is_floating(leaf) and kind is Kind.BYTES):
+        values = values.cast(pa.string())
+    if kind is not Kind.INT64:
+        return values.cast(pa.float32() if kind is Kind.FLOAT else pa.large_binary())
     if leaf == pa.uint64():
         return values.view(pa.int64())
     return (values.view(pa.int32()) if leaf == pa.date32() else values).cast(pa.int64())
@@ -109,4 +129,14 @@ def from_stored(values: pa.Array, leaf: pa.DataType) -> pa.Array:
         raise pa.ArrowInvalid("Only 0 and 1 are booleans")
     if leaf == pa.date32():
         values = values.cast(pa.int32())
-    return (values.cast(pa.string()) if types.is_decimal(leaf) else values).cast(leaf)
+    if types.is_decimal(leaf):
+        values = _as_decimals(values, leaf.scale) if values.type == pa.float32() else values.cast(pa.string())
+    return values.cast(leaf)
+
+
+def _as_decimals(floats: pa.Array, scale: int) -> pa.Array:
+    """A fraction counts as its shortest digits, so that 19.99 is not 19.9899997. A large number counts exactly."""
+    digits = floats.cast(pa.string()).cast(_WIDE_DECIMAL, safe=False)
+    if (is_large := pc.greater(pc.abs(floats), exact_up_to("float32"))).true_count:
+        digits = pc.if_else(is_large, floats.cast(pa.decimal256(39, 0)).cast(_WIDE_DECIMAL), digits)
+    return pc.round(digits, scale)

@@ -1,4 +1,4 @@
-"""Has protobuf rewrite unusual encodings in the usual one, which is all that `wire` reads."""
+"""What is left to protobuf's runtime: unusual encodings, which `wire` cannot read, and doubtful records."""
 
 import functools
 from typing import Any
@@ -9,6 +9,9 @@ import pyarrow as pa
 from tensorkiln.data.tfrecord.framing import BadRecord, Records
 from tensorkiln.data.tfrecord.wire import Spans, contents
 
+NO_EXAMPLE = (
+    "is neither an Example nor a SequenceExample. Name only the files of those, for example with a glob."
+)
 # Each message's fields, numbered from 1. An Example is a SequenceExample with only a context. Maps are spelled
 # out as lists of entries, because protobuf's runtime drops a map entry that has an unknown field.
 _MESSAGES = {
@@ -33,15 +36,34 @@ def regular(records: Records) -> Records:
         try:
             record = record_class.FromString(records.data[start:end].tobytes())
         except DecodeError:
-            raise BadRecord(
-                row, "is neither an Example nor a SequenceExample. Only those are read."
-            ) from None
+            raise BadRecord(row, NO_EXAMPLE) from None
         record.DiscardUnknownFields()
         rewritten.append(record.SerializeToString())
     data, offsets = contents(
         pa.array([*rewritten, b"\0"], pa.large_binary())
     )  # NumPy can't take from nothing.
     return Records(data, Spans(np.array(offsets[:-2]), np.array(offsets[1:-1])))
+
+
+def is_example(message: bytes) -> bool:
+    """Most other messages parse too, as unknown fields. So one with no value must hold nothing but keys."""
+    from google.protobuf.message import DecodeError
+
+    try:
+        record = _record_class().FromString(message)
+    except DecodeError:
+        return False
+    context, lists = record.field1.field1, record.field2.field1
+    features = [
+        *(entry.field2 for entry in context),
+        *(step for entry in lists for step in entry.field2.field1),
+    ]
+    if any(feature.WhichOneof("kind") for feature in features):
+        return True
+    size = record.ByteSize()
+    record.DiscardUnknownFields()
+    # A key that starts with a control character is a message, as in a list of Examples.
+    return record.ByteSize() == size and not any(b"" < entry.field1 < b" " for entry in (*context, *lists))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from tensorkiln import errors
 from tensorkiln.data.tfrecord.compression import Codec
 from tensorkiln.data.tfrecord.dataset import Given, RecordPiece, tfrecord_set
 from tensorkiln.data.tfrecord.kinds import Kind
+from tensorkiln.data.tfrecord.precision import Misfit
 from tensorkiln.data.tfrecord.ranges import divide
 from tensorkiln.data.tfrecord.spark_types import for_spark, to_spark
 from tensorkiln.data.tfrecord.survey import Seen, Survey, survey
@@ -42,12 +43,15 @@ def read_frame(spark: Any, files: Sequence[InputFile], given: Given) -> Any:
         return _numbers(spark, len(pieces), tasks).mapInArrow(read, fields)
 
 
-def write_frame(frame: Any, draft: Draft, schema: pa.Schema, codec: Codec | None) -> list[Part]:
+def write_frame(
+    frame: Any, draft: Draft, schema: pa.Schema, codec: Codec | None
+) -> tuple[list[Part], list[Misfit]]:
     """Spark gives the result of one attempt at each task, so the files of the others are never named."""
     # By position, since PySpark would take a dot in a name for a field of a struct.
     numbered = frame.toDF(*(f"c{number}" for number in range(len(schema))))
     tasks = _collect(numbered, lambda batches: write_parts(draft, batches, schema, codec))
-    return [Part(*part) for parts in tasks for part in parts]
+    parts = [Part(*part) for own, _ in tasks for part in own]
+    return parts, [(name, kind) for _, own in tasks for name, kind in own]
 
 
 def _read_as(piece: RecordPiece, schema: pa.Schema) -> Iterator[pa.RecordBatch]:

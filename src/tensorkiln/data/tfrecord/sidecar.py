@@ -1,7 +1,14 @@
-"""The file beside the data that holds the types of the columns that we wrote, and the size of every part."""
+"""What lies beside the parts that we wrote: the columns' types, and the size of every part.
 
+TensorFlow programs read `folder/*`, and fail on any other file that is not empty. So format 2 keeps its JSON,
+compressed, in the names of empty files. Format 1 kept it in the file that now only marks the folder as ours.
+"""
+
+import base64
 import json
-from collections.abc import Mapping, Sequence
+import re
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -12,12 +19,25 @@ from tensorkiln.errors import StorageError
 from tensorkiln.storage import SUCCESS, Folder, InputFile
 
 NAME = "_tensorkiln.json"
-_FORMAT = 1
+_FORMAT = 2
+_PIECE = re.compile(r"_tensorkiln\.(\d+)\.([a-z2-7]+)")
+_PIECE_LENGTH = 120  # an encrypted disk allows a name 143 bytes
 
 
-def describe(schema: pa.Schema, sizes: Mapping[str, int]) -> bytes:
+def describing_names(schema: pa.Schema, sizes: Mapping[str, int]) -> list[str]:
     columns = [{"name": field.name, "type": _to_json(field.type)} for field in schema]
-    return json.dumps({"format": _FORMAT, "columns": columns, "parts": sizes}, indent=1).encode()
+    packed = zlib.compress(json.dumps({"format": _FORMAT, "columns": columns, "parts": sizes}).encode(), 9)
+    text = base64.b32encode(packed).decode().rstrip("=").lower()
+    starts = range(0, len(text), _PIECE_LENGTH)
+    return [
+        f"_tensorkiln.{number}.{text[start : start + _PIECE_LENGTH]}" for number, start in enumerate(starts)
+    ]
+
+
+def _from_names(names: Iterable[str]) -> bytes:
+    pieces = sorted((int(found[1]), found[2]) for found in map(_PIECE.fullmatch, names) if found)
+    text = "".join(piece for _, piece in pieces)
+    return zlib.decompress(base64.b32decode(text + "=" * (-len(text) % 8), casefold=True))
 
 
 def stored_schemas(files: Sequence[InputFile]) -> list[pa.Schema | None]:
@@ -31,20 +51,23 @@ def _read(folder: Folder) -> dict[str, pa.Schema]:
     if not folder.has(NAME):
         return {}
     remedy = f"Write the data again or, to read what is there with inferred types, remove {NAME}."
+    sizes = folder.sizes()
+    if SUCCESS not in sizes:
+        raise StorageError(f"{folder.shown} has no {SUCCESS}: its writing has not finished. {remedy}")
     try:
-        stored = json.loads(folder.read(NAME))
-        if stored["format"] != _FORMAT:
+        stored = json.loads(folder.read(NAME) if sizes.get(NAME) else _from_names(sizes))
+        if stored["format"] > _FORMAT:
             raise StorageError(
-                f"{(folder / NAME).shown} has format {stored['format']}, and this release reads format "
+                f"{(folder / NAME).shown} has format {stored['format']}, and this release reads up to format "
                 f"{_FORMAT}. Upgrade tensorkiln."
             )
         schema = pa.schema([(column["name"], _from_json(column["type"])) for column in stored["columns"]])
         parts = dict(stored["parts"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise StorageError(f"{(folder / NAME).shown} is damaged ({error!r}). {remedy}") from None
-    sizes = folder.sizes()
-    if SUCCESS not in sizes:
-        raise StorageError(f"{folder.shown} has no {SUCCESS}: its writing has not finished. {remedy}")
+    except (ValueError, KeyError, TypeError, zlib.error) as error:
+        raise StorageError(
+            f"The schema in {folder.shown} is damaged ({error!r}). A copy needs every `_tensorkiln.*` file, "
+            f"although they are empty. {remedy}"
+        ) from None
     if missing := [name for name in parts if name not in sizes]:
         raise StorageError(f"{folder.shown} has lost {listed(missing, 3)} since it was written. {remedy}")
     for name, size in parts.items():

@@ -7,7 +7,9 @@ import pyarrow as pa
 
 from tensorkiln.data.tfrecord import sidecar
 from tensorkiln.data.tfrecord.compression import BLOCK_BYTES, Codec
-from tensorkiln.data.tfrecord.encode import encode
+from tensorkiln.data.tfrecord.encode import serialised
+from tensorkiln.data.tfrecord.framing import framed
+from tensorkiln.data.tfrecord.precision import Misfit, misfits, unfit_columns
 from tensorkiln.storage import Draft, Part
 
 PART_BYTES = 1 << 30  # publishing on S3 copies each part, which works up to 5 GB
@@ -16,19 +18,29 @@ _MOST_ROWS = 16384
 
 def write_parts(
     draft: Draft, batches: Iterable[pa.RecordBatch], schema: pa.Schema, codec: Codec | None
-) -> list[Part]:
-    """No rows make no part."""
-    blocks = (encode(rows, schema) for batch in batches for rows in _slices(batch))
-    return [_add(draft, _one_part(itertools.chain([first], blocks)), codec) for first in blocks]
+) -> tuple[list[Part], list[Misfit]]:
+    """No rows make no part. Once a column does not fit its kind, the rest is only searched for more misfits."""
+    found: set[Misfit] = set()
+
+    def encoded() -> Iterator[memoryview]:
+        for rows in itertools.chain.from_iterable(map(_slices, batches)):
+            found.update(misfits(rows, schema))
+            if not unfit_columns(schema, found):
+                yield framed(serialised(rows, schema))
+
+    blocks = encoded()
+    parts = [_add(draft, _one_part(itertools.chain([first], blocks)), codec) for first in blocks]
+    return parts, sorted(found)
 
 
 def publish(draft: Draft, parts: Sequence[Part], schema: pa.Schema, codec: Codec | None) -> None:
     suffix = codec.suffix if codec else ""
     parts = parts or [_add(draft, [], codec)]  # So that a glob still finds the data set.
     digits = max(5, len(str(len(parts) - 1)))
-    named = {f"part-r-{number:0{digits}}{suffix}": part for number, part in enumerate(parts)}
+    named = {f"part-r-{number:0{digits}}.tfrecord{suffix}": part for number, part in enumerate(parts)}
     sizes = {name: part.size for name, part in named.items()}
-    draft.publish(named, sidecar.NAME, sidecar.describe(schema, sizes))
+    described = {name: draft.add([]) for name in sidecar.describing_names(schema, sizes)}
+    draft.publish(named | described, sidecar.NAME, b"")
 
 
 def _add(draft: Draft, blocks: Iterable[memoryview], codec: Codec | None) -> Part:

@@ -4,10 +4,12 @@ import keras
 import linear
 import numpy as np
 import pytest
-from stateful import assert_same_run
+from stateful import At, assert_same_run, crash
 
 import tensorkiln as tk
 from tensorkiln.runs import RunFolder
+from tensorkiln.serve.versions import Versions
+from tensorkiln.storage import Folder
 
 pytestmark = pytest.mark.usefixtures("warm")
 HELD_OUT = linear.rows(slope=-2)
@@ -107,3 +109,24 @@ def test_a_weight_that_turns_nan_ends_the_run_with_that_epoch(tmp_path):
     with pytest.raises(tk.TensorkilnError, match=r"left' became NaN or infinite by step 8\."):
         linear.fit(tmp_path, build, epochs=9, workers=2)
     assert RunFolder(tmp_path).latest().step == 4
+
+
+@pytest.mark.parametrize("export", ["last", False])
+def test_a_folder_never_scores_with_the_run_that_it_replaced(tmp_path, export):
+    first = linear.fit(tmp_path, export=export)
+    with pytest.raises(tk.TensorkilnError, match="a bug in a callback"):
+        linear.fit(tmp_path, data=HELD_OUT, resume=False, checkpoint_steps=2, callbacks=[At(4, crash)])
+
+    for score in (tk.predict, tk.evaluate, lambda path, _: Versions(Folder(path))):
+        with pytest.raises(
+            tk.TensorkilnError, match=f"replaced.*{first.export_dir}" if export else "no finished"
+        ):
+            score(tmp_path, HELD_OUT)
+    assert warm_weights(tmp_path) == linear.weights(linear.fit(data=HELD_OUT, max_steps=2)).tolist()
+    if export:
+        assert Versions(Folder(tmp_path / "export")).newest.number == 1
+        linear.fit(tmp_path, data=HELD_OUT, export=export)
+        assert Versions(Folder(tmp_path)).newest.number == 2
+        (tmp_path / "export/2/saved_model.pb").write_bytes(b"damaged")
+        with pytest.raises(tk.TensorkilnError, match="No version"):
+            Versions(Folder(tmp_path))

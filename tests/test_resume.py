@@ -234,6 +234,10 @@ def test_scores_on_other_rows_do_not_keep_the_old_weights_in_first_place(tmp_pat
 def test_when_checkpoints_are_saved_and_how_many_stay(tmp_path):
     linear.fit(tmp_path / "steps", max_steps=11, checkpoint_steps=2, keep_checkpoints=4)
     assert saved_steps(tmp_path / "steps") == [6, 8, 10, 11]
+    linear.fit(tmp_path / "steps", max_steps=12)
+    assert saved_steps(tmp_path / "steps") == [8, 10, 11, 12]
+    linear.fit(tmp_path / "steps", max_steps=13, keep_checkpoints=2)
+    assert saved_steps(tmp_path / "steps") == [12, 13]
     each_step = At(0, crash)  # a batch hook makes every round one step long
     linear.fit(tmp_path / "seconds", max_steps=5, checkpoint_seconds=1e-9, callbacks=[each_step], workers=2)
     assert saved_steps(tmp_path / "seconds") == [3, 4, 5]

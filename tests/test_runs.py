@@ -49,6 +49,15 @@ def test_the_newest_are_kept_and_a_repeated_step_wins(run):
         run.save(at(4), keep=0)
 
 
+def test_checkpoints_that_do_not_say_how_many_were_wanted_stay(run):
+    for step in range(1, 6):
+        run.save(at(step), keep=9)
+    for step in range(6, 11):
+        retention = run.retention(None, run.latest())
+        run.save(at(step, retention=retention), *retention)
+    assert steps(run) == [1, 2, 3, 4, 5, 8, 9, 10]
+
+
 def test_a_new_run_replaces_the_checkpoints_and_keeps_the_exports(run):
     run.save(at(9), keep=2)
     run.publish_export(MODEL)

@@ -20,7 +20,7 @@ BAD = {
     "max_restarts": [-1, None],
     "checkpoint_steps": [0],
     "checkpoint_seconds": [0, float("nan"), "10"],
-    "keep_checkpoints": [0, None],
+    "keep_checkpoints": [0, 1.5],
     "evaluate_checkpoints": ["yes", True],
     "ema_decay": [0, 1, True],
     "resume": [None, "yes", 1],

@@ -14,8 +14,8 @@ from tensorkiln.train.messages import Start, Status
 class Deputy(Service):
     """It commits checkpoints to a folder that both sides reach, or else holds the newest for the driver."""
 
-    def __init__(self, start: Start, shared: RunFolder | None, keep: int) -> None:
-        self._shared, self._keep = shared, keep
+    def __init__(self, start: Start, shared: RunFolder | None) -> None:
+        self._shared = shared
         # A checkpoint that can be read from here need not travel inside the task.
         self._is_stored = shared is not None and start.checkpoint is not None
         self._start = dataclasses.replace(start, checkpoint=None) if self._is_stored else start
@@ -41,10 +41,12 @@ class Deputy(Service):
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         events, self._events = b"".join(self._events), []
-        self._start = Start(self._start.run, checkpoint, is_restart=True, warm_start=None)
+        self._start = dataclasses.replace(
+            self._start, checkpoint=checkpoint, is_restart=True, warm_start=None
+        )
         if self._shared:
             self._shared.append_summaries(checkpoint.run, events)
-            self._shared.save(checkpoint, self._keep)
+            self._shared.save(checkpoint, *self._start.retention)
         else:
             earlier = [request for request in self._requests if request[0] != "checkpoint"]
             self._requests = [*earlier, ("summaries", events), ("checkpoint", checkpoint)]

@@ -62,7 +62,7 @@ def fit(
     model_dir: Location | None = None,
     checkpoint_steps: int | None = None,
     checkpoint_seconds: float | None = None,
-    keep_checkpoints: int = 3,
+    keep_checkpoints: int | None = None,
     evaluate_checkpoints: bool = False,
     ema_decay: float | None = None,
     resume: bool | Literal["auto"] = "auto",

@@ -31,6 +31,7 @@ class Keeper(Service):
         self.is_training = self.must_stop = False
         self._run = found.run if found else time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(3)
         self._first_sequence = found.sequence if found else None
+        self._retention = folder.retention(settings.keep_checkpoints, found)
         self._warm_start = None if found else warm()
         self._start: Start | None = self._starting_from(found)
         # Training goes on while a checkpoint is committed. One thread keeps the writes in order.
@@ -58,9 +59,7 @@ class Keeper(Service):
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._settle()  # so that at most two are in memory
-        self._writes.append(
-            self._writer.submit(self._folder.save, checkpoint, self._settings.keep_checkpoints)
-        )
+        self._writes.append(self._writer.submit(self._folder.save, checkpoint, *self._retention))
 
     def on_trained(self, snapshot: Snapshot, origin: Mapping[str, Any] | None) -> bool:
         """Returns whether to export: not if the newest export is this very model."""
@@ -99,7 +98,7 @@ class Keeper(Service):
 
     def deputy(self) -> Service:
         shared = None if self._folder.folder.is_local else self._folder
-        return Deputy(self.on_start(), shared, self._settings.keep_checkpoints)
+        return Deputy(self.on_start(), shared)
 
     def take_report(self, report: Any) -> None:
         for request, *arguments in report:
@@ -126,7 +125,9 @@ class Keeper(Service):
     def _starting_from(self, checkpoint: Checkpoint | None) -> Start:
         self._folder.rewind_summaries(self._run, checkpoint)
         is_restart = checkpoint is not None and checkpoint.sequence != self._first_sequence
-        return Start(self._run, checkpoint, is_restart, None if checkpoint else self._warm_start)
+        return Start(
+            self._run, checkpoint, is_restart, None if checkpoint else self._warm_start, self._retention
+        )
 
     def _settle(self, waits: bool = True) -> None:
         """Raises the error of a write that failed."""

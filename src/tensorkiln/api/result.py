@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.errors import ArgumentError, ModelError, StorageError, TensorkilnError
+from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
 from tensorkiln.model.manifest import GRAPH, KERAS_STATE
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Folder, find_saved_model, is_saved_model, read_saved_model
+from tensorkiln.storage import Folder, is_saved_model, read_saved_model
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import Stored, rebuilding_notes
@@ -146,15 +146,7 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
 
 def export_in(location: Location) -> Folder:
     """Finds the SavedModel that a path means. A run's folder never means one that its last `fit` outdated."""
-    run = RunFolder(location)
-    if not is_saved_model(run.folder) and run.has_final():
-        older = run.latest_export()
-        raise StorageError(
-            f"{run.folder.shown} holds no finished SavedModel of its last fit, which had export=False. Pass that "
-            'fit\'s result, or repeat the call with export="last", which trains no step.'
-            + (f" For the earlier model, pass {older.shown}." if older else "")
-        )
-    return find_saved_model(location)
+    return RunFolder(location).saved_model()
 
 
 def final_in(location: Any) -> Checkpoint | None:
@@ -175,7 +167,8 @@ def weights_of(source: Result | Location, argument: str) -> Stored:
         )
     run, checkpoint = RunFolder(source), final_in(source)
     is_final = checkpoint is not None and run.is_at(checkpoint.run, checkpoint.step)
-    if not is_final and run.latest_export() is None and run.holds_run():
+    export = run.latest_export()
+    if not is_final and (export is None or run.is_replaced(export)) and run.holds_run():
         checkpoint = run.latest() or checkpoint
     if checkpoint:
         return Snapshot.from_arrays(checkpoint.arrays)

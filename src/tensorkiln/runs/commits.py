@@ -62,6 +62,10 @@ class Commits:
         key = commits[0].run_key if run is None else _run_key(run)
         return [commit for commit in commits if commit.run_key == key]
 
+    def is_replaced(self, run: str) -> bool:
+        """Whether the newest commit is another run's."""
+        return any(commit.run_key != _run_key(run) for commit in self.finished()[:1])
+
     def add(self, checkpoint: Checkpoint) -> Commit:
         sequence = max((commit.sequence for commit in self._begun()), default=0) + 1
         key = _run_key(checkpoint.run)
@@ -106,12 +110,12 @@ class Commits:
         check_size(folder, manifest, folder.sizes().get(ARRAYS))
         return manifest
 
-    def prune(self, newest: Commit, keep: int) -> None:
-        """Leaves `newest` and the `keep - 1` whole commits of its run that precede it."""
+    def prune(self, newest: Commit, keep: int, spared: int = 0) -> None:
+        """Leaves `newest`, the `keep - 1` whole commits of its run before it, and those numbered up to `spared`."""
         kept = [newest]
         doomed: list[Commit] = []
         for commit in self.finished():
-            if commit.sequence < newest.sequence:
+            if spared < commit.sequence < newest.sequence:
                 wanted = len(kept) < keep and commit.run_key == newest.run_key and self._is_whole(commit)
                 (kept if wanted else doomed).append(commit)
         for commit in reversed(doomed):

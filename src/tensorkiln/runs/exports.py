@@ -1,9 +1,20 @@
 """The numbered SavedModels under export/."""
 
-from tensorkiln.storage import Files, Folder, is_saved_model, versions
+import json
+
+from tensorkiln.storage import Files, Folder, MissingError, is_saved_model, versions
 
 # An object store has no hidden sibling, so a note tells our half-written export from a user's folder.
 _NOTE = "exporting-"
+_MANIFEST = "assets.extra/tensorkiln.json"
+
+
+def run_of(export: Folder) -> str | None:
+    """Returns the run that an export says it came from. None if it names none."""
+    try:
+        return str(json.loads(export.read(_MANIFEST))["origin"]["run"])
+    except (MissingError, ValueError, KeyError, TypeError):  # loading it reports any damage
+        return None
 
 
 def publish(exports: Folder, private: Folder, files: Files) -> Folder:

@@ -13,9 +13,10 @@ from tensorkiln.runs.checkpoint import Checkpoint, DamagedError
 from tensorkiln.runs.commits import Commits
 from tensorkiln.runs.lease import Lease, LeaseLostError, current_holder
 from tensorkiln.runs.summaries import Summaries
-from tensorkiln.storage import Files, Folder, is_saved_model, newest_version, versions
+from tensorkiln.storage import Files, Folder, find_saved_model, is_saved_model, newest_version, versions
 
 log = logging.getLogger("tensorkiln")
+_DEFAULT_KEEP = 3
 
 
 class RunFolder:
@@ -58,20 +59,30 @@ class RunFolder:
                 self._lease = None
             lease.release()
 
-    def save(self, checkpoint: Checkpoint, keep: int) -> None:
-        """Commits, and only then prunes to the newest `keep` whole checkpoints of this run."""
+    def save(self, checkpoint: Checkpoint, keep: int, spared: int = 0) -> None:
+        """Commits, and only then prunes to this run's newest `keep` whole checkpoints and the `spared` ones."""
         if keep < 1 or checkpoint.step < 0:
             raise ArgumentError(f"Expected keep >= 1 and step >= 0, but got {keep} and {checkpoint.step}.")
         self._check_lease()
         commit = self._commits.add(checkpoint)
         try:
             self._check_lease()
-            self._commits.prune(commit, keep)
+            self._commits.prune(commit, keep, spared)
         except LeaseLostError:
             self._commits.remove(commit)  # Taken over while writing: it would shadow the new holder's.
             raise
         except StorageError as error:
             log.warning("Step %d is saved, but older checkpoints were not pruned. %s", commit.step, error)
+
+    def retention(self, asked: int | None, resumed: Checkpoint | None) -> tuple[int, int]:
+        """Returns `keep` and `spared` for `save`: what is asked for now, or else what the run asked for before."""
+        if asked or resumed is None:
+            return asked or _DEFAULT_KEEP, 0
+        if "retention" in resumed.state:
+            return tuple(resumed.state["retention"])
+        # It does not say how many it wanted. If that was more than the default, none of them goes.
+        commits = self._commits.of_run(resumed.run)
+        return _DEFAULT_KEEP, commits[0].sequence if len(commits) > _DEFAULT_KEEP else 0
 
     def latest(self, run: str | None = None) -> Checkpoint | None:
         """The newest whole checkpoint of `run`, or of the newest run. None only if it has no commit."""
@@ -98,7 +109,7 @@ class RunFolder:
             self._finals.remove(commit)
 
     def final(self) -> Checkpoint | None:
-        """Returns what `save_final` stored, unless an export has been written since."""
+        """Returns what `save_final` stored, unless an export or another run has come since."""
         final = self._finals.latest(None) if self.has_final() else None
         if final is None or final.arrays:
             return final
@@ -108,7 +119,9 @@ class RunFolder:
     def has_final(self) -> bool:
         """Whether the last `fit` that finished here has weights that no export holds. It reads no arrays."""
         for commit in self._finals.finished()[:1]:
-            return self._finals.manifest(commit)["state"]["newest_export"] >= self._newest_export_version()
+            final = self._finals.manifest(commit)
+            is_newest = final["state"]["newest_export"] >= self._newest_export_version()
+            return is_newest and not self._commits.is_replaced(final["run"])
         return False
 
     def is_at(self, run: str, step: int) -> bool:
@@ -122,6 +135,30 @@ class RunFolder:
 
     def latest_export(self) -> Folder | None:
         return newest_version(self._exports)
+
+    def is_replaced(self, export: Folder) -> bool:
+        """Whether an export is of another run than the one that has the checkpoints here."""
+        run = exports.run_of(export) if export.parent == self._exports else None
+        return run is not None and self._commits.is_replaced(run)
+
+    def saved_model(self) -> Folder:
+        """Finds the SavedModel that this path means, be it a run's folder or not. It is never an outdated one."""
+        if is_saved_model(self.folder):
+            return self.folder
+        older = self.latest_export()
+        if self.has_final():
+            reason = (
+                "its last fit, which had export=False. Pass that fit's result, or repeat the call with "
+                'export="last", which trains no step'
+            )
+        elif older and self.is_replaced(older):
+            reason = "its run, which replaced the one that was exported. Call fit again to finish the run"
+        else:
+            return find_saved_model(self.folder)
+        raise StorageError(
+            f"{self.folder.shown} holds no finished SavedModel of {reason}."
+            + (f" For the earlier model, pass {older.shown}." if older else "")
+        )
 
     def append_summaries(self, run: str, data: bytes) -> None:
         """`data` is whole TFRecord records of events."""

@@ -11,8 +11,9 @@ from typing import Any
 
 from tensorkiln.errors import ArgumentError, TensorkilnError
 from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.runs import RunFolder
 from tensorkiln.serve.limits import Limits
-from tensorkiln.storage import Folder, find_saved_model
+from tensorkiln.storage import Folder
 
 _NEEDED = ("grpc", "httptools", "orjson", "tensorflow_serving", "uvicorn", "uvloop")
 _log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ def serve(path: Folder, name: str | None, host: str, port: int, grpc_port: int, 
     if missing := [module for module in _NEEDED if not importlib.util.find_spec(module)]:
         raise TensorkilnError(f"Serving needs {', '.join(missing)}. Install tensorkiln's extra `serve`.")
     # What can be wrong at once is found before TensorFlow is imported.
-    find_saved_model(path)
+    RunFolder(path).saved_model()
     name = default_name(path) if name is None else name
     if not name or "/" in name or ":" in name:
         raise ArgumentError(

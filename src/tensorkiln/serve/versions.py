@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, StorageError, TensorkilnError
 from tensorkiln.model.loader import LoadedModel, Signature, write_files
-from tensorkiln.storage import Folder, find_saved_model, is_saved_model, read_saved_model, stamp_of, versions
+from tensorkiln.runs import RunFolder
+from tensorkiln.storage import Folder, is_saved_model, read_saved_model, stamp_of, versions
 
 _OLDER_KEPT = 2
 # A copy that reserves its files' sizes looks finished before it is.
@@ -35,7 +36,8 @@ class Versions:
 
     def __init__(self, path: Folder) -> None:
         """Loads the newest version that is whole."""
-        found = find_saved_model(path)
+        self._run = RunFolder(path)
+        found = self._run.saved_model()
         is_numbered = found.name.isascii() and found.name.isdigit()
         self._base = found.parent if is_numbered and found != path else None
         self._only = {int(found.name) if is_numbered else 1: found}
@@ -45,6 +47,8 @@ class Versions:
         self._seen: dict[int, Hashable] = {}
         self._looks, self._trouble = 0, ""
         for number, folder in self._stored().items():
+            if self._run.is_replaced(folder):
+                continue
             if is_saved_model(folder) and (version := self._load(number, folder, stamp_of(folder))):
                 self.newest = version
                 return
@@ -93,6 +97,10 @@ class Versions:
             self._seen[number] = stamp = stamp_of(folder)
             if (number, stamp) == (newest.number, newest.stamp):
                 return
+            if self._run.is_replaced(folder):
+                raise StorageError(
+                    f"{folder.shown} is of a run that was replaced. Serve {folder.parent.shown} to use it."
+                )
             if seen.get(number) == stamp and (
                 version := self.older.get(number) or self._load(number, folder, stamp)
             ):

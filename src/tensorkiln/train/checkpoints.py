@@ -24,7 +24,7 @@ class Checkpoints:
         self, worker: Worker, settings: Settings, prepared: Prepared, callbacks: Callbacks, start: Start
     ) -> None:
         self._worker, self._settings, self._prepared, self._callbacks = worker, settings, prepared, callbacks
-        self.run, self._stored = start.run, start.checkpoint
+        self.run, self._stored, self._retention = start.run, start.checkpoint, start.retention
         self.progress = Progress.from_state(self._stored.state) if self._stored else Progress()
         self.best_weights: list[np.ndarray] = unnumbered("best", self._stored.arrays) if self._stored else []
         self._scored: list[np.ndarray] = unnumbered("scored", self._stored.arrays) if self._stored else []
@@ -87,6 +87,7 @@ class Checkpoints:
                 "callbacks": counters,
                 "has_raw_weights": True,
                 "best": best,
+                "retention": self._retention,
                 "summarised": prepared.summaries.written_at(progress.step),
             }
             prepared.summaries.send()

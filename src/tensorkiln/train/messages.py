@@ -60,6 +60,8 @@ class Start:
     is_restart: bool
     """Whether this very call wrote the checkpoint, so that it is continued whatever `resume` says."""
     warm_start: Stored | None
+    retention: tuple[int, int]
+    """Which checkpoints stay. Each checkpoint records it for the next call."""
 
 
 @dataclass(frozen=True)

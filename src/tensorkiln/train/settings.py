@@ -117,7 +117,8 @@ class Settings:
     class_weight: Mapping[int, float] | None = None
     checkpoint_steps: int | None = None
     checkpoint_seconds: float | None = None
-    keep_checkpoints: int = 3
+    keep_checkpoints: int | None = None
+    """None: as many as the run has kept so far."""
     evaluate_checkpoints: bool = False
     ema_decay: float | None = None
     resume: bool | Literal["auto"] = "auto"
@@ -127,10 +128,9 @@ class Settings:
     summary_steps: int = 100
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "max_steps", "batch_size", "checkpoint_steps"):
+        for name in ("epochs", "max_steps", "batch_size", "checkpoint_steps", "keep_checkpoints"):
             require_count(name, getattr(self, name), optional=True)
-        for name in ("keep_checkpoints", "summary_steps"):
-            require_count(name, getattr(self, name))
+        require_count("summary_steps", self.summary_steps)
         for name in ("shuffle", "evaluate_checkpoints"):
             require_flag(name, getattr(self, name))
         require_count("seed", self.seed, least=0)

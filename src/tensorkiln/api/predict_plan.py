@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from tensorkiln.api.result import Location, Result, saved_model_of
 from tensorkiln.data.assembled import Examples, Stack
+from tensorkiln.data.columns.numbers import Rounding
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.files import FileSource
 from tensorkiln.data.frames import FrameSource
@@ -48,7 +49,7 @@ def plan_scoring(
     scorer = Scorer.of(files, where, batch_size, Choice(signature), chosen, offered)
     if isinstance(outputs, Mapping):
         scorer = dataclasses.replace(scorer, names=_names(list(outputs.values()), "outputs"))
-    scorer = _fed(scorer, source, features, is_ours=MANIFEST in files)
+    scorer = _fed(scorer.with_quantities(), source, features, is_ours=MANIFEST in files)
     # Spark does not tell names apart by case.
     taken = {name.lower() for name in (*source.columns, *source.unusable)}
     if clashes := [name for name in scorer.schema.names if name.lower() in taken]:
@@ -89,16 +90,14 @@ def _fed(scorer: Scorer, source: RowSource, features: Features, is_ours: bool) -
         while made in source.columns or made in assembled:
             made += " "
         if parsed and not columns and (spec.column not in source.columns or _names_any(given, parsed)):
-            assembled[made], columns = _examples(parsed, given, source), [made]
+            assembled[made], columns = _examples(parsed, given, source, spec.rounding), [made]
         elif columns and len(columns) > 1:
             if spec.column in pictures:
                 raise ArgumentError(
                     f"`features` gives {spec.column!r} several columns, but it takes one image."
                 )
-            parts = (
-                ColumnSpec(column, spec.dtype, (), spec.fill, None, spec.allow_nan) for column in columns
-            )
-            assembled[made], columns = Stack(tuple(parts)), [made]
+            parts = (dataclasses.replace(spec, column=c, shape=(), pad=None, marked=False) for c in columns)
+            assembled[made], columns = Stack(tuple(parts), spec.shape), [made]
         inputs[name] = dataclasses.replace(spec, column=(columns or [spec.column])[0])
         if not columns:
             _require_match(spec.column, source)
@@ -138,12 +137,16 @@ def _names_any(given: Any, parsed: Sequence[Any]) -> bool:
     return any(feature.name in given for feature in parsed)
 
 
-def _examples(parsed: Sequence[Any], given: Mapping[str, list[str]], source: RowSource) -> Examples:
+def _examples(
+    parsed: Sequence[Any], given: Mapping[str, list[str]], source: RowSource, rounding: Rounding
+) -> Examples:
     specs: dict[str, ColumnSpec | Stack] = {}
     for name, dtype, is_required in parsed:
         if name not in given:
             _require_match(name, source, "" if is_required else " A column of nulls leaves this feature out.")
-        parts = tuple(ColumnSpec(column, dtype, allow_nan=True) for column in given.get(name, [name]))
+        parts = tuple(
+            ColumnSpec(column, dtype, allow_nan=True, rounding=rounding) for column in given.get(name, [name])
+        )
         specs[name] = Stack(parts) if len(parts) > 1 else parts[0]
     return Examples(specs, frozenset(feature.name for feature in parsed if feature.is_required))
 

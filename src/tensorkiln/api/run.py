@@ -99,9 +99,8 @@ def _on_node(
                 print(f"Skipped {len(skipped):,} corrupt images: {listed(skipped, 3)}.", file=sys.stderr)
         if not profile.rows:
             raise DataError("The data set is empty: it has no rows.")
-        specs = {
-            n: with_fill_and_pad(profile.natural_spec(n), columns.fill, columns.pad) for n in profile.columns
-        }
+        fillers = columns.fill, columns.pad
+        specs = {n: with_fill_and_pad(profile.natural_spec(n, *fillers), *fillers) for n in profile.columns}
         for spec in specs.values():
             profile.check(spec)
         rows = shard, specs, seed

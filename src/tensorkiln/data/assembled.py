@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.convert import ColumnSpec, missing_values, to_numpy
-from tensorkiln.data.nesting import STRING, take_apart
+from tensorkiln.data.columns.stacking import require_equal_lengths
+from tensorkiln.data.convert import ColumnSpec, Shape, missing_values, to_numpy
+from tensorkiln.data.nesting import STRING, unnest
 from tensorkiln.data.profile import ColumnProfile
 from tensorkiln.data.tables import nested
 from tensorkiln.data.tfrecord.encode import serialised
@@ -18,6 +19,8 @@ from tensorkiln.errors import DataError
 @dataclass(frozen=True)
 class Stack:
     specs: tuple[ColumnSpec, ...]
+    shape: Shape = ()
+    """Of the input's rows. Lists go item by item into (items, columns), as in training."""
 
     def of(self, rows: pa.RecordBatch) -> pa.Array:
         parts = []
@@ -30,7 +33,10 @@ class Stack:
                     "with others. Give it an input of its own."
                 )
             parts.append(to_numpy(column, dataclasses.replace(spec, shape=shape)).reshape(len(column), -1))
-        values = np.concatenate(parts, axis=1)
+        if self.shape[1:] == (len(parts),) and any(part.shape[1] > 1 for part in parts):
+            require_equal_lengths(rows, [[spec.column for spec in self.specs]])
+        by_item = all((part.shape[1], len(parts)) == self.shape for part in parts)
+        values = np.stack(parts, axis=-1) if by_item else np.concatenate(parts, axis=1)
         return nested(_arrow(values.reshape(-1), self.specs[0].dtype), values.shape)
 
 
@@ -59,7 +65,7 @@ class Examples:
 
 def _flat_lists(column: pa.Array, spec: ColumnSpec) -> pa.Array:
     """Each row's values as one list of the feature's type. A null row stays null, and leaves the feature out."""
-    levels, values = take_apart(column)
+    levels, values = unnest(column)
     nulls = column.is_null().to_numpy(zero_copy_only=False)
     offsets = np.arange(len(column) + 1)
     if not levels:

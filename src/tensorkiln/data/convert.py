@@ -10,8 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.data.columns.numbers import Rounding, cast_numbers, holds, is_float, is_rounded_id
+from tensorkiln.data.columns.times import UNITS, Meaning, counted_as, meaning_of
 from tensorkiln.data.markers import marker
-from tensorkiln.data.nesting import STRING, Level, is_list, single, take_apart, value_dtype
+from tensorkiln.data.nesting import STRING, Level, is_list, single, unnest, value_dtype
 from tensorkiln.errors import ArgumentError, DataError
 
 Scalar = bool | int | float | str | bytes
@@ -33,6 +35,9 @@ class ColumnSpec:
     allow_nan: bool = False
     marked: bool = False
     """The array holds markers in the place of `pad`, so that the model's side can tell where each list ends."""
+    meaning: Meaning | None = None
+    """What the training data's values counted, which decides the unit of times. None if that is not known."""
+    rounding: Rounding = "fractions"
 
     @property
     def padding(self) -> Scalar | None:
@@ -49,7 +54,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
     array = single(column)
     if value_dtype(array.type) is None:
         raise unusable_type(spec.column, str(array.type))
-    levels, leaves = take_apart(array)
+    levels, leaves = unnest(array)
     if _is_untyped(array.type) and len(levels) < len(spec.shape) and (spec.varies or not levels):
         # Nothing but nulls and empty lists, whose type does not say how deep they would be nested.
         while len(levels) < (len(spec.shape) if spec.varies else 1):
@@ -68,24 +73,44 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
     return _refold(values, levels, len(array), spec)
 
 
-def as_scalar(value: Any, dtype: str, argument: str, column: str) -> Scalar:
+def as_scalar(value: Any, spec: ColumnSpec, argument: str) -> Scalar:
     """A user's `fill` or `pad` value as a plain value of the column's type."""
-    if isinstance(value, np.generic):
-        value = pa.scalar(value).as_py() if isinstance(value, np.datetime64) else value.item()
-    if isinstance(value, datetime.date | datetime.timedelta | decimal.Decimal):
-        value = take_apart(pa.array([value]))[1][0].as_py()
+    column, dtype, given = spec.column, spec.dtype, value
+    if isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+        times = pa.array(np.array([value]) if isinstance(value, np.generic) else [value], from_pandas=True)
+        value = None if times.null_count else counted_as(times, spec.meaning, column)[0].as_py()
+    value = as_number(value)
     if dtype == STRING:
         fits = isinstance(value, str | bytes)
     elif not isinstance(value, int | float) or value != value:
         fits = False
+    elif is_float(dtype):
+        fits = abs(value) == math.inf or abs(value) <= float(np.finfo(dtype).max)
     else:
-        fits = dtype.startswith("float") or _holds(np.dtype(dtype), value, value, float(value).is_integer())
+        fits = holds(dtype, value, value) and value == int(value)
     if not fits:
         raise ArgumentError(
-            f"{argument}={{{column!r}: {value!r}}} does not suit column {column!r}, whose values become "
+            f"{argument}={{{column!r}: {given!r}}} does not suit column {column!r}, whose values become "
             f"{dtype}. Give one {'string' if dtype == STRING else 'number of that type'}."
         )
     return value
+
+
+def as_number(value: Any) -> Any:
+    """NumPy's numbers and decimals as Python's integers or floats. Anything else stays as it is."""
+    if isinstance(value, decimal.Decimal):
+        return int(value) if value.is_finite() and value == int(value) else float(value)
+    return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
+
+
+def rounded_filler(spec: ColumnSpec) -> str | None:
+    """The name of `fill` or `pad`, if its value is an id that the spec's type would round."""
+    for argument, value in (("fill", spec.fill), ("pad", spec.pad)):
+        if not isinstance(value, int | float) or not is_float(spec.dtype):
+            continue
+        if is_rounded_id(value, np.array(value, spec.dtype).item()):
+            return argument
+    return None
 
 
 def missing_values(column: str, count: int, what: str, first_row: int | None = None) -> DataError:
@@ -103,29 +128,8 @@ def unusable_type(column: str, kind: str) -> DataError:
     )
 
 
-def check_integers(spec: ColumnSpec, low: int, high: int) -> None:
-    """Refuses integers that `spec.dtype` would round or wrap."""
-    target = np.dtype(spec.dtype)
-    if _holds(target, low, high, True):
-        return
-    worst = low if abs(low) > abs(high) or (low < 0 and target.kind in "ub") else high
-    raise DataError(
-        f"Column {spec.column!r} has integers such as {worst}, which {spec.dtype} cannot hold exactly. "
-        "Give it an input of its own with dtype='int64', scale it in `transform`, leave it out with "
-        "`features`, or cast the column to a float type if rounding is fine."
-    )
-
-
 def _is_untyped(kind: pa.DataType) -> bool:
     return _is_untyped(kind.value_type) if is_list(kind) else pa.types.is_null(kind)
-
-
-def _holds(target: np.dtype, low: float, high: float, whole: bool) -> bool:
-    if target.kind == "f":
-        return max(abs(low), abs(high)) <= 2 ** (np.finfo(target).nmant + 1)
-    if target.kind == "b":
-        return whole and low >= 0 and high <= 1
-    return whole and np.iinfo(target).min <= low and high <= np.iinfo(target).max
 
 
 def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:
@@ -134,36 +138,35 @@ def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:
     if leaves.null_count and spec.fill is None:
         raise missing_values(spec.column, leaves.null_count, "nulls")
     if leaves.null_count == len(leaves):
-        return np.full(len(leaves), spec.fill if len(leaves) else 0, target)
+        return _full(len(leaves), spec.fill if len(leaves) else 0, target)
     if is_text != (spec.dtype == STRING):
         have, want = ("text", "numbers") if is_text else ("numbers", "text")
         raise DataError(f"Column {spec.column!r} holds {have}, but the model takes {want}. Cast the column.")
     if leaves.null_count:
-        values = np.full(len(leaves), spec.fill, target)
+        values = _full(len(leaves), spec.fill, target)
         values[leaves.is_valid().to_numpy(zero_copy_only=False)] = _values(leaves.drop_null(), spec)
         return values
-    values = leaves.to_numpy(zero_copy_only=False)
-    if values.dtype.kind == "f" and np.isnan(values.min()) and not (spec.allow_nan and target.kind == "f"):
-        gaps = np.isnan(values)
-        if spec.fill is None:
-            raise missing_values(spec.column, int(gaps.sum()), "NaN values")
-        filled = np.full(len(values), spec.fill, target)
-        filled[~gaps] = _values(leaves.filter(~gaps), spec)
-        return filled
-    if values.dtype.kind in "iu" and values.dtype != target:
-        check_integers(spec, int(values.min()), int(values.max()))
-    elif values.dtype.kind == "f" and target.kind != "f":
-        whole = bool((values == np.floor(values)).all())
-        if not _holds(target, float(values.min()), float(values.max()), whole):
-            raise DataError(
-                f"Column {spec.column!r} has fractions or out-of-range values, but the model takes "
-                f"{spec.dtype}. Round the column, or give the input a float dtype."
-            )
-    with np.errstate(over="raise"):
-        try:
-            return values.astype(target, copy=False)
-        except FloatingPointError:
-            raise DataError(f"Column {spec.column!r} has values too large for {target}. Scale it.") from None
+    if is_text:
+        return leaves.to_numpy(zero_copy_only=False)
+    if meaning_of(leaves.type) in UNITS:
+        leaves = counted_as(leaves, spec.meaning, spec.column)
+    if (numbers := cast_numbers(leaves, spec.dtype, spec.rounding, spec.column)) is not None:
+        return numbers
+    gaps = np.isnan(leaves.to_numpy())
+    fill = math.nan if spec.allow_nan and is_float(spec.dtype) else spec.fill
+    if fill is None:
+        raise missing_values(spec.column, int(gaps.sum()), "NaN values")
+    values = _full(len(leaves), fill, target)
+    if not gaps.all():
+        values[~gaps] = _values(leaves.filter(~gaps), spec)
+    return values
+
+
+def _full(count: int, value: Any, dtype: np.dtype) -> np.ndarray:
+    """Unlike `np.full`, this keeps the NULs at the end of a text."""
+    values = np.empty(count, dtype)
+    values.fill(value)
+    return values
 
 
 def _refuse_markers(leaves: pa.Array, values: np.ndarray, spec: ColumnSpec) -> None:
@@ -181,7 +184,7 @@ def _nest(values: np.ndarray, levels: list[Level], shape: Shape, rows: int, spec
     if len(values) == rows * math.prod(sizes):
         return values.reshape(rows, *sizes)
     places = np.arange(rows)
-    dense = np.full(rows * math.prod(sizes), spec.fill if spec.pad is None else spec.padding, values.dtype)
+    dense = _full(rows * math.prod(sizes), spec.fill if spec.pad is None else spec.padding, values.dtype)
     for depth, (level, size) in enumerate(zip(levels, sizes, strict=True)):
         if spec.marked and depth:
             dense.reshape(-1, math.prod(sizes[depth:]))[places] = marker(spec.dtype, depth)

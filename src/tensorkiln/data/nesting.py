@@ -8,6 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.data.columns.numbers import doubles_of
+from tensorkiln.data.columns.times import UNITS, counted, meaning_of
+
 STRING = "string"
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
 
@@ -65,6 +68,14 @@ def take_apart(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.A
 
     Without `densify`, a sparse vector has its full length but gives only the values it stores.
     """
+    levels, leaves = unnest(array, densify)
+    if pa.types.is_decimal(leaves.type):
+        return levels, doubles_of(leaves)
+    return levels, counted(leaves) if meaning_of(leaves.type) in UNITS else leaves
+
+
+def unnest(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.Array]:
+    """As `take_apart`, but decimals and times keep their types."""
     levels = []
     while is_list(array.type):
         levels.append(Level(_lengths(array), _nulls(array)))
@@ -73,6 +84,17 @@ def take_apart(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.A
         level, array = _vector_values(array, densify)
         levels.append(level)
     return levels, _plain(array)
+
+
+def leaf_type(kind: pa.DataType) -> pa.DataType:
+    if is_list(kind) or pa.types.is_dictionary(kind):
+        return leaf_type(kind.value_type)
+    return pa.float64() if is_vector(kind) else kind
+
+
+def list_lengths(array: pa.Array) -> np.ndarray:
+    """The length of each list or vector. A null has length 0."""
+    return _vector_values(array, False)[0].lengths if is_vector(array.type) else _lengths(array)
 
 
 def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -148,15 +170,6 @@ def _plain(values: pa.Array) -> pa.Array:
     kind, types = values.type, pa.types
     if types.is_dictionary(kind):
         return _plain(values.dictionary_decode())
-    if types.is_timestamp(kind):
-        return values.cast(pa.timestamp("us", kind.tz), safe=False).cast(pa.int64())
-    if types.is_duration(kind):
-        return values.cast(pa.duration("us"), safe=False).cast(pa.int64())
-    if types.is_date(kind):
-        return values.cast(pa.date32(), safe=False).cast(pa.int32()).cast(pa.int64())
-    if types.is_decimal(kind):
-        # Arrow's direct cast can be off in the last bit; through text it is the nearest double.
-        return values.cast(pa.string()).cast(pa.float64())
     if types.is_null(kind) or types.is_float16(kind):
         return values.cast(pa.float32())
     if types.is_string_view(kind):

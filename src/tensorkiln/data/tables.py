@@ -1,5 +1,6 @@
 """Data that lives in the driver's memory, as an Arrow table."""
 
+import datetime
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -11,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.data.convert import missing_values
-from tensorkiln.data.nesting import is_list, listed, single, take_apart, value_dtype
+from tensorkiln.data.nesting import is_list, leaf_type, listed, single, take_apart, value_dtype
 from tensorkiln.data.profile import ColumnProfile, gap_name
 from tensorkiln.errors import DataError
 
@@ -103,7 +104,9 @@ def to_arrow(values: Any) -> pa.Array:
     elif isinstance(values, np.ndarray) and values.dtype.kind == "S":
         values = pa.array(values.tolist(), pa.binary())
     elif isinstance(values, np.ndarray):
-        values = pa.array(values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("=")))
+        values = _from_numpy(
+            values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+        )
     elif not isinstance(values, pa.Array | pa.ChunkedArray):
         values = pa.array(values)
     if isinstance(values.type, pa.FixedShapeTensorType):
@@ -121,14 +124,53 @@ def nested(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
     return values
 
 
+def _from_numpy(values: np.ndarray) -> pa.Array:
+    if values.dtype.kind == "U":
+        codes = np.ascontiguousarray(values).view(np.uint32)
+        # Arrow would end each text at its first NUL.
+        if np.count_nonzero(codes) < np.char.str_len(np.asarray(values)).sum():
+            return pa.array(values.tolist(), pa.large_string())
+    if values.dtype == "datetime64[D]" and (np.abs(values[~np.isnat(values)].view(np.int64)) >= 2**31).any():
+        raise OverflowError("a date is millions of years away")
+    return pa.array(values)
+
+
 def _from_cells(cells: Any) -> pa.Array:
     cells = [cell.toArray() if hasattr(cell, "toArray") else cell for cell in cells]
     if any(isinstance(cell, np.ndarray) for cell in cells):
-        if all(isinstance(cell, np.ndarray) and cell.shape == cells[0].shape and cell.size for cell in cells):
+        if _can_stack(cells):
             return to_arrow(np.stack(cells))
-        cells = [cell.tolist() if isinstance(cell, np.ndarray) and cell.ndim != 1 else cell for cell in cells]
+        # An empty array is float64 unless told otherwise, and would make floats of the others' integers.
+        has_values = any(isinstance(cell, np.ndarray) and cell.size for cell in cells)
+        cells = [
+            cell.tolist()
+            if isinstance(cell, np.ndarray) and (cell.ndim != 1 or (has_values and not cell.size))
+            else cell
+            for cell in cells
+        ]
     # pandas marks a missing string or list with NaN.
-    return pa.array(cells, from_pandas=True)
+    array = pa.array(cells, from_pandas=True)
+    if pa.types.is_date(leaf_type(array.type)) and _has_datetime(cells):
+        raise TypeError("dates and datetimes are mixed")  # Arrow would drop the time of day
+    return array
+
+
+def _can_stack(cells: list[Any]) -> bool:
+    """Whether they are arrays of numbers of one shape, and have a common type that holds all of them."""
+    if not all(isinstance(cell, np.ndarray) and cell.shape == cells[0].shape and cell.size for cell in cells):
+        return False
+    dtypes = {cell.dtype for cell in cells}
+    if any(dtype.kind in "SU" for dtype in dtypes):
+        return False
+    return len(dtypes) == 1 or not any(dtype.kind in "iu" and dtype.itemsize == 8 for dtype in dtypes)
+
+
+def _has_datetime(cells: Any) -> bool:
+    if set(map(type, cells)) <= {datetime.date, type(None)}:
+        return False
+    lists = (cell for cell in cells if isinstance(cell, list | tuple | np.ndarray))
+    # pandas's NaT is a datetime too, and unequal to itself.
+    return any(isinstance(c, datetime.datetime) and c == c for c in cells) or any(map(_has_datetime, lists))
 
 
 def roomy(kind: pa.DataType) -> pa.DataType:

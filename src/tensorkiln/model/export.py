@@ -12,8 +12,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.data.columns.numbers import is_float
+from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.markers import marker
 from tensorkiln.errors import ModelError
+from tensorkiln.model.analysis.quantities import quantities
 from tensorkiln.model.analysis.verdict import judge_function
 from tensorkiln.model.batching import Batching
 from tensorkiln.model.graphs import all_nodes, tensor_spec
@@ -65,7 +68,10 @@ def export_files(
     def score(given: dict[str, Any]) -> dict[str, Any]:
         return named_outputs(model, model(packed(model, recipe, prepare(given)), training=False))
 
+    fed: dict[str, str] = {}
+
     def serve(**given: Any) -> dict[str, Any]:
+        fed.update({feature_key(name): given[argument].name for name, argument in arguments.items()})
         for name, picture in recipe.pictures.items():
             given[arguments[name]] = tf.cast(
                 decode_all(given[arguments[name]], picture, recipe.as_shown), recipe.features[name].dtype
@@ -108,7 +114,9 @@ def export_files(
         name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
         for name, tensor in signature.structured_outputs.items()
     }
-    files[MANIFEST] = Manifest(recipe, arguments, outputs, batch_size, origin, batching).to_bytes()
+    files[MANIFEST] = Manifest(
+        _with_quantities(recipe, signature, fed), arguments, outputs, batch_size, origin, batching
+    ).to_bytes()
     state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
     files[KERAS_STATE] = json.dumps(state).encode()
     return files
@@ -136,6 +144,17 @@ def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, As
 
     snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
     return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
+
+
+def _with_quantities(recipe: Recipe, signature: Any, fed: Mapping[str, str]) -> Recipe:
+    """Records which features the graph takes as quantities, so that a reader need not work it out."""
+    shown = quantities(signature.graph.as_graph_def(), fed, [each.name for each in signature.outputs])
+
+    def recorded(key: str, spec: ColumnSpec) -> ColumnSpec:
+        is_new = key in shown and is_float(spec.dtype) and spec.rounding == "fractions"
+        return dataclasses.replace(spec, rounding="floats") if is_new else spec
+
+    return recipe.with_specs(recorded)
 
 
 def _fitted(score: Score, model: Any, recipe: Recipe, batch_size: int | None) -> tuple[Score, Batching]:

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tensorkiln.data.columns.numbers import LARGEST_ID, exact_up_to, is_float
 from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
 from tensorkiln.errors import DataError, ModelError
@@ -40,15 +41,21 @@ def declared_paths(model: Any) -> dict[Path, str]:
 def assembler(recipe: Recipe, transform: Transform | None) -> Assemble:
     def assemble(columns: dict[str, Any]) -> list[Any]:
         columns = {name: marked.at_full_length(t, recipe.features[name]) for name, t in columns.items()}
-        tensors = {name: marked.unmarked(t, recipe.features[name]) for name, t in columns.items()}
-        if transform:
-            rows = tf.shape(next(iter(columns.values())))[0]
-            for spec in recipe.unused:
-                tensors[spec.column] = tf.zeros([rows, *(size or 1 for size in spec.shape)], spec.dtype)
-            tensors = transformed(transform, tensors)
+        tensors = sources_of(recipe, transform, columns)
         return [_input(each, [tensors[name] for name in each.sources], columns) for each in recipe.inputs]
 
     return assemble
+
+
+def sources_of(recipe: Recipe, transform: Transform | None, columns: Mapping[str, Any]) -> dict[str, Any]:
+    """What the inputs are made of: the columns or, if there is a transform, its results."""
+    tensors = {name: marked.unmarked(t, recipe.features[name]) for name, t in columns.items()}
+    if not transform:
+        return tensors
+    rows = tf.shape(next(iter(columns.values())))[0]
+    for spec in recipe.unused:
+        tensors[spec.column] = tf.zeros([rows, *(size or 1 for size in spec.shape)], spec.dtype)
+    return transformed(transform, tensors)
 
 
 def _input(target: Input, sources: list[Any], columns: Mapping[str, Any]) -> Any:
@@ -154,12 +161,29 @@ def _cast(tensor: Any, name: str, target: Input) -> Any:
             "with `features`."
         )
     cast = tf.cast(tensor, dtype)
-    if (tensor.dtype.is_floating and dtype.is_floating) or tensor.dtype.is_bool:
+    if tensor.dtype.is_bool:
         return cast
-    is_exact = tf.reduce_all(tf.cast(cast, tensor.dtype) == tensor)
+    if not (tensor.dtype.is_floating and dtype.is_floating):
+        is_kept = tf.cast(cast, tensor.dtype) == tensor
+        if tensor.dtype.is_integer and dtype.is_integer and tensor.dtype.is_unsigned != dtype.is_unsigned:
+            is_kept &= (cast if tensor.dtype.is_unsigned else tensor) >= 0  # -1 comes back from 255
+    elif target.keeps == "nothing" or not narrows(tensor.dtype.name, dtype.name):
+        return cast
+    else:
+        is_kept = tf.math.is_finite(cast) | ~tf.math.is_finite(tensor)
+        if target.keeps == "ids":
+            wide, back = tf.cast(tensor, tf.float64), tf.cast(cast, tf.float64)
+            is_kept &= (back == wide) | (tf.floor(wide) != wide) | (tf.abs(wide) > LARGEST_ID)
     message = f"{name!r} has values that input {target.name!r} cannot hold as {dtype.name}. Scale or cast it."
-    with tf.control_dependencies([tf.debugging.Assert(is_exact, [message])]):
+    with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(is_kept), [message])]):
         return tf.identity(cast)
+
+
+def narrows(source: str, target: str) -> bool:
+    """Whether both are float types, and a cast can round or overflow."""
+    if not (is_float(source) and is_float(target)) or source == target:
+        return False
+    return target == "float16" or exact_up_to(target) < exact_up_to(source)
 
 
 def _input_structure(model: Any) -> Any:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tensorkiln.data.columns.numbers import Rounding
 from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
 from tensorkiln.errors import DataError, ModelError, StorageError
@@ -59,6 +60,7 @@ class Signature:
         self._options = functools.cache(lambda seconds: tf.compat.v1.RunOptions(timeout_in_ms=1000 * seconds))
         self.manifest = model.manifest if name == SIGNATURE else None
         """None unless `fit` exported this signature."""
+        self.stacked = self.manifest.stacked if self.manifest else []
         self._verdicts: dict[Hashable, Batching] = {}
         self._feeds, self._fetches = (
             {
@@ -73,6 +75,30 @@ class Signature:
     def parsed(self) -> dict[str, list[Parsed]]:
         """The inputs that take serialised Examples, and the features that the model reads from them."""
         return parsed_features(self._session.graph, self._feeds, self._fetches.values())
+
+    @functools.cached_property
+    def quantities(self) -> set[str]:
+        """The inputs whose whole numbers may round, since the graph does not take them as ids."""
+        from tensorkiln.model.analysis.quantities import quantities
+
+        fed = {name: tensor.name for name, tensor in self._feeds.items()}
+        try:
+            return quantities(
+                self._session.graph.as_graph_def(), fed, [t.name for t in self._fetches.values()]
+            )
+        except Exception:  # another's graph may hold anything, and then nothing is shown
+            return set()
+
+    @functools.cached_property
+    def _recorded(self) -> dict[str, Rounding]:
+        if not (manifest := self.manifest):
+            return {}
+        specs = manifest.recipe.features
+        return {manifest.arguments[name]: spec.rounding for name, spec in specs.items() if spec.meaning}
+
+    def rounding(self, name: str) -> Rounding:
+        """What may round among a request's numbers for an input. JSON writes a whole double as an integer too."""
+        return self._recorded.get(name) or ("numbers" if name in self.quantities else "fractions")
 
     def batching(self, ranks: Mapping[str, int], outputs: Iterable[str]) -> Batching:
         """Which rows may share a call that feeds the inputs in `ranks`, with those ranks, and takes `outputs`."""

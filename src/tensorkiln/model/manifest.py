@@ -39,6 +39,11 @@ class Manifest:
     batching: Batching | None = None
     """None if it was not recorded. The loader then judges the graph."""
 
+    @property
+    def stacked(self) -> list[list[str]]:
+        """The groups of the signature's inputs whose lists are stacked item by item."""
+        return [[self.arguments[name] for name in group] for group in self.recipe.stacked]
+
     def to_bytes(self) -> bytes:
         recipe = self.recipe
         stored: dict[str, Any] = {

@@ -3,10 +3,11 @@
 import base64
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tensorkiln.data.columns.times import UNITS
 from tensorkiln.data.convert import ColumnSpec, Shape
 from tensorkiln.data.nesting import STRING
 
@@ -29,6 +30,8 @@ class Input:
     """How it gets lists. "counted" is dense, with markers that the counting layers skip."""
     padded_like: tuple[tuple[str, ...], ...] = ()
     """Unless "padded": for each source, the marked columns that tell where its lists end."""
+    keeps: Literal["nothing", "range", "ids"] = "nothing"
+    """What is asserted where a source is cast to a narrower float: that it stays finite, or its ids exact too."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,20 @@ class Recipe:
     """By key of `specs`, the row shape to which shorter lists are padded, where the model reads padding."""
     as_shown: bool = False
     """Whether `pictures` are turned by EXIF and put on white. Before format 3 they were not."""
+    stacked_by_transform: tuple[tuple[str, ...], ...] = ()
+
+    @property
+    def stacked(self) -> tuple[tuple[str, ...], ...]:
+        """The groups of padded features whose lists are stacked item by item."""
+        if self.has_transform:
+            return self.stacked_by_transform
+        groups = []
+        for each in self.inputs:
+            specs = [self.features[name] for name in each.sources]
+            is_stack = len(specs) > 1 and all(len(spec.shape) + 1 == len(each.shape) > 1 for spec in specs)
+            if is_stack and any(spec.pad is not None for spec in specs):
+                groups.append(each.sources)
+        return tuple(groups)
 
     @property
     def given(self) -> dict[str, ColumnSpec]:
@@ -71,14 +88,27 @@ class Recipe:
         return is_marked or self.as_shown or "nested" in (self.input_form, self.label_form)
 
     def without_markers(self, keeps_ragged: bool = False) -> "Recipe":
-        """The recipe less what follows from the model's layers, by which a run knows its checkpoints."""
+        """The recipe less its checks and what follows from the model's layers. A run knows its checkpoints by it."""
         inputs = tuple(
-            each if keeps_ragged and each.lists == "ragged" else Input(*dataclasses.astuple(each)[:4])
+            Input(*dataclasses.astuple(each)[: 6 if keeps_ragged and each.lists == "ragged" else 4])
             for each in self.inputs
         )
         kept = {column for each in inputs for columns in each.padded_like for column in columns}
         features = {name: dataclasses.replace(s, marked=name in kept) for name, s in self.features.items()}
-        return dataclasses.replace(self, features=features, inputs=inputs, exact=())
+        plain = dataclasses.replace(self, features=features, inputs=inputs, exact=(), stacked_by_transform=())
+        return plain.with_specs(lambda _, spec: dataclasses.replace(spec, meaning=None, rounding="fractions"))
+
+    def with_specs(self, change: Callable[[str, ColumnSpec], ColumnSpec]) -> "Recipe":
+        """The recipe with `change(key, spec)` in the place of each of its `specs`."""
+        return dataclasses.replace(
+            self,
+            features={name: change(feature_key(name), spec) for name, spec in self.features.items()},
+            labels={
+                name: tuple(change(label_key(spec), spec) for spec in group)
+                for name, group in self.labels.items()
+            },
+            weight=self.weight and change("weight", self.weight),
+        )
 
     @property
     def specs(self) -> dict[str, ColumnSpec]:
@@ -97,7 +127,8 @@ class Recipe:
             {"pictures": self.pictures, "classes": self.classes} if self.pictures or self.classes else {}
         )
         images |= {"as_shown": True} if self.as_shown else {}
-        lists = {name: value for name, value in (("exact", self.exact), ("lengths", self.lengths)) if value}
+        lists = {"exact": self.exact, "lengths": self.lengths, "stacked": self.stacked_by_transform}
+        lists = {name: value for name, value in lists.items() if value}
         return (
             images
             | lists
@@ -130,7 +161,8 @@ class Recipe:
             tuple(stored.get("classes", ())),
             tuple(stored.get("exact", ())),
             {key: tuple(shape) for key, shape in stored.get("lengths", {}).items()},
-            as_shown=stored.get("as_shown", False),
+            stored.get("as_shown", False),
+            tuple(map(tuple, stored.get("stacked", ()))),
         )
 
 
@@ -164,14 +196,15 @@ def _input_to_json(each: Input) -> dict[str, Any]:
     stored = dataclasses.asdict(each)
     if each.lists == "padded":
         del stored["lists"], stored["padded_like"]
+    if each.keeps == "nothing":
+        del stored["keeps"]
     return stored
 
 
 def _input_from_json(stored: Mapping[str, Any]) -> Input:
     lists, like = stored.get("lists", "padded"), tuple(map(tuple, stored.get("padded_like", ())))
-    return Input(
-        stored["name"], tuple(stored["sources"]), stored["dtype"], tuple(stored["shape"]), lists, like
-    )
+    sources, shape, keeps = tuple(stored["sources"]), tuple(stored["shape"]), stored.get("keeps", "nothing")
+    return Input(stored["name"], sources, stored["dtype"], shape, lists, like, keeps)
 
 
 def _spec_to_json(spec: ColumnSpec) -> dict[str, Any]:
@@ -183,6 +216,9 @@ def _spec_to_json(spec: ColumnSpec) -> dict[str, Any]:
         stored
         | {"fill": plain(spec.fill), "pad": plain(spec.pad)}
         | ({"marked": True} if spec.marked else {})
+        | ({"meaning": spec.meaning} if spec.meaning else {})
+        | ({"unit": UNITS[spec.meaning]} if spec.meaning in UNITS else {})
+        | ({"rounding": spec.rounding} if spec.rounding != "fractions" else {})
     )
 
 
@@ -191,4 +227,5 @@ def _spec_from_json(stored: Mapping[str, Any]) -> ColumnSpec:
         return base64.b64decode(plain["b64"]) if isinstance(plain, dict) else plain
 
     shape, fill, pad = tuple(stored["shape"]), value(stored["fill"]), value(stored["pad"])
-    return ColumnSpec(stored["column"], stored["dtype"], shape, fill, pad, marked=stored.get("marked", False))
+    optional = {name: stored[name] for name in ("marked", "meaning", "rounding") if name in stored}
+    return ColumnSpec(stored["column"], stored["dtype"], shape, fill, pad, **optional)

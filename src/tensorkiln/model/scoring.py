@@ -15,6 +15,8 @@ import numpy as np
 import pyarrow as pa
 
 from tensorkiln.data.assembled import Examples, Stack
+from tensorkiln.data.columns.numbers import is_float
+from tensorkiln.data.columns.stacking import require_equal_lengths
 from tensorkiln.data.convert import ColumnSpec, to_numpy
 from tensorkiln.data.nesting import STRING, nearest, variable_lists
 from tensorkiln.data.profile import with_fill_and_pad
@@ -63,6 +65,8 @@ class Scorer:
     unranked_outputs: Sequence[str] = ()
     batching: Batching | None = None
     """None until it is `judged`, unless the export records it."""
+    stacked: Sequence[Sequence[str]] = ()
+    """The groups of inputs whose lists are stacked item by item."""
 
     @classmethod
     def of(
@@ -94,6 +98,7 @@ class Scorer:
             pictures=manifest.recipe.pictures,
             as_shown=manifest.recipe.as_shown,
             batching=manifest.batching,
+            stacked=manifest.stacked,
         )
 
     def _as_stated(self, wanted: Sequence[str] | None, offered: Collection[str]) -> "Scorer":
@@ -151,6 +156,15 @@ class Scorer:
             fields.append(pa.field(name, kind))
         return pa.schema(fields)
 
+    def with_quantities(self) -> "Scorer":
+        """Lets whole floats round where the graph takes them as quantities, unless the export records that."""
+        inputs = dict(self.inputs)
+        for name, spec in self.inputs.items():
+            is_open = spec.meaning is None and (is_float(spec.dtype) or name in self.parsed)
+            if is_open and name in self._signature().quantities:
+                inputs[name] = dataclasses.replace(spec, rounding="floats")
+        return dataclasses.replace(self, inputs=inputs)
+
     def judged(self) -> "Scorer":
         """Adds which rows may share a call, so that no task has to work it out. Warns if none may."""
         batching = self._batching()
@@ -167,6 +181,7 @@ class Scorer:
         if not rows.num_rows:
             return [pa.array([], field.type) for field in self.schema]
         rows, batching = self.with_assembled(rows), self._batching()
+        require_equal_lengths(rows, ([self.inputs[name].column for name in group] for group in self.stacked))
         model = functools.partial(_checked_call, self._signature(), self.outputs)
         batch_size = self.batch_size
         if batching.mixing and any(None in output.shape for output in self.outputs.values()):
@@ -292,6 +307,10 @@ def _value_type(dtype: str) -> pa.DataType:
 
 def _flat(values: np.ndarray, output: Output, name: str) -> pa.Array:
     kind = _value_type(output.dtype)
+    if output.dtype == "uint64" and values.size and values.max() >= 2**63:
+        raise DataError(
+            f"Output {name!r} holds {values.max()}, which is beyond int64. Have the model give text."
+        )
     try:
         return pa.array(values.reshape(-1).astype(kind.to_pandas_dtype(), copy=False)).cast(kind)
     except pa.ArrowInvalid:

@@ -1,11 +1,13 @@
 """Classify and Regress: Examples in, and labelled scores or one number out."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.data.columns.numbers import Rounding
 from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.model.loader import Arrays, Signature
 from tensorkiln.serve.json_tensors import filled_list, to_array
@@ -31,9 +33,14 @@ def outputs_for(method: str, signature: Signature) -> list[str]:
 
 def examples_of(request: dict[str, Any], signature: Signature, limits: Limits) -> np.ndarray:
     dtypes = {feature.name: feature.dtype for feature in signature.parsed.get("inputs", ())}
-    context = _example(request.get("context", {}), "'context'", dtypes)
+
+    def rounding(feature: str) -> Rounding:
+        is_read = feature in dtypes or not dtypes
+        return signature.rounding("inputs") if is_read else "numbers"
+
+    context = _example(request.get("context", {}), "'context'", dtypes, rounding)
     given = filled_list(request, "examples")
-    built = (_example(each, f"Example {number}", dtypes) for number, each in enumerate(given))
+    built = (_example(each, f"Example {number}", dtypes, rounding) for number, each in enumerate(given))
     return serialised(built, len(given), context, limits)
 
 
@@ -67,16 +74,19 @@ async def results_of(service: Service, method: str, signature: Signature, exampl
     if method == "regress":
         return {"outputs": results["outputs"].reshape(count)}
     classes = results.get("classes", np.full(shape, ""))
-    labels = [
-        each.decode(errors="replace") if isinstance(each, bytes) else str(each) for each in classes.flat
-    ]
+    try:
+        labels = [each.decode() if isinstance(each, bytes) else str(each) for each in classes.flat]
+    except UnicodeDecodeError:
+        raise Refusal(
+            "Output 'classes' holds bytes that are not UTF-8, which no label can. Use predict."
+        ) from None
     return {
         "classes": np.array(labels, object).reshape(shape),
         "scores": results.get("scores", np.zeros(shape)),
     }
 
 
-def _example(features: Any, what: str, dtypes: Mapping[str, str]) -> Any:
+def _example(features: Any, what: str, dtypes: Mapping[str, str], rounding: Callable[[str], Rounding]) -> Any:
     if not isinstance(features, dict):
         raise Refusal(f"{what} must be an object of features, but is {brief(features)}.")
     example = tf.train.Example()
@@ -87,8 +97,8 @@ def _example(features: Any, what: str, dtypes: Mapping[str, str]) -> Any:
             int(item) if type(item) is bool else item for item in (value if type(value) is list else [value])
         ]
         dtype = dtypes.get(name) or _dtype_of(items)
-        values = to_array(items, f"{what}'s feature {brief(name)}", dtype).ravel().tolist()
-        getattr(example.features.feature[name], _LISTS[dtype]).value.extend(values)
+        values = to_array(items, f"{what}'s feature {brief(name)}", dtype, functools.partial(rounding, name))
+        getattr(example.features.feature[name], _LISTS[dtype]).value.extend(values.ravel().tolist())
     return example
 
 

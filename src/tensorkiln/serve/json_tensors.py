@@ -1,14 +1,17 @@
 """Tensors as TensorFlow Serving's REST API writes them."""
 
 import base64
+import functools
 import itertools
 import json
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import orjson
 
+from tensorkiln.data.columns.numbers import Rounding, exact_up_to, is_rounded_id, is_small
 from tensorkiln.data.nesting import STRING, listed
 from tensorkiln.model.loader import Arrays, Signature
 from tensorkiln.serve.limits import MOST_AXES
@@ -16,6 +19,8 @@ from tensorkiln.serve.refusals import Refusal, brief
 from tensorkiln.serve.service import require_inputs
 
 _NUMBERS = {int, float}
+_SMALL_EXPONENTS = bytes(byte for byte in range(256) if byte & 0x7F < 0x4B)
+"""The last bytes of the little-endian float32s below 2**23."""
 _TOO_DEEP = f"is nested more than {MOST_AXES} deep."
 
 
@@ -54,7 +59,12 @@ def inputs_of(request: dict[str, Any], signature: Signature) -> Arrays:
     else:
         given = {_only_input(signature, "'inputs'"): request["inputs"]}
     return {
-        name: to_array(value, f"Input {name!r}", str(signature.inputs[name].dtype))
+        name: to_array(
+            value,
+            f"Input {name!r}",
+            str(signature.inputs[name].dtype),
+            functools.partial(signature.rounding, name),
+        )
         for name, value in given.items()
     }
 
@@ -85,7 +95,8 @@ def filled_list(request: dict[str, Any], key: str) -> list[Any]:
     return request[key]
 
 
-def to_array(value: Any, what: str, dtype: str) -> np.ndarray:
+def to_array(value: Any, what: str, dtype: str, rounding: Callable[[], Rounding]) -> np.ndarray:
+    """`rounding` is asked only if a number is large."""
     shape: list[int] = []
     items = [value]
     while items and type(items[0]) is list:
@@ -98,7 +109,7 @@ def to_array(value: Any, what: str, dtype: str) -> np.ndarray:
             )
         items = items[0] if len(items) == 1 else list(itertools.chain.from_iterable(items))
     try:
-        return _typed(items, what, dtype).reshape(shape)
+        return _typed(items, what, dtype, rounding).reshape(shape)
     except (OverflowError, FloatingPointError, struct.error):
         raise Refusal(f"{what} has a number that {dtype} cannot hold.") from None
 
@@ -140,21 +151,25 @@ def _only_input(signature: Signature, what: str) -> str:
     return names[0]
 
 
-def _typed(items: list[Any], what: str, dtype: str) -> np.ndarray:
+def _typed(items: list[Any], what: str, dtype: str, rounding: Callable[[], Rounding]) -> np.ndarray:
     if dtype == STRING:
         return np.fromiter((_to_bytes(item, what) for item in items), object, len(items))
     if not any(family in dtype for family in ("float", "int", "bool")) or dtype.startswith("q"):
         raise Refusal(f"{what} is {dtype}, which JSON cannot hold. Use gRPC.")
     allowed = _NUMBERS if "float" in dtype else {bool} if dtype == "bool" else {int}
-    if not allowed.issuperset(map(type, items)):
+    kinds = set(map(type, items))
+    if allowed == {int} and float in kinds:
+        items = [int(item) if _is_exact_integer(item) else item for item in items]
+        kinds = set(map(type, items))
+    if not allowed >= kinds:
         wrong = next(item for item in items if type(item) not in allowed)
         hint = " A missing number is written NaN." if wrong is None and "float" in dtype else ""
         raise Refusal(f"{what} takes {dtype}, but has {'null' if wrong is None else brief(wrong)}.{hint}")
-    if dtype == "float32":  # The usual case, and struct is the quickest at it.
-        return np.frombuffer(struct.pack(f"={len(items)}f", *items), np.float32)
     if "float" in dtype:
-        with np.errstate(over="raise"):
-            return np.fromiter(items, np.float64, len(items)).astype(dtype)
+        values, are_small = _floats(items, dtype)
+        if not are_small and (rule := rounding()) != "numbers" and (rule == "fractions" or int in kinds):
+            _require_ids(items, values, what, _NUMBERS if rule == "fractions" else {int})
+        return values
     if (
         dtype != "bool"
         and items
@@ -162,6 +177,37 @@ def _typed(items: list[Any], what: str, dtype: str) -> np.ndarray:
     ):
         raise OverflowError
     return np.fromiter(items, dtype, len(items))
+
+
+def _is_exact_integer(item: Any) -> bool:
+    """Whether it is a whole double, such as 7.0, that no other integer would have been parsed as."""
+    return type(item) is float and item.is_integer() and abs(item) < exact_up_to("float64")
+
+
+def _floats(items: list[Any], dtype: str) -> tuple[np.ndarray, bool]:
+    """The numbers in a float type, and whether they are too small for an id to have changed."""
+    if dtype == "float32":  # The usual case, and struct and bytes are the quickest at it.
+        packed = struct.pack(f"<{len(items)}f", *items)
+        return np.frombuffer(packed, "<f4"), not packed[3::4].translate(None, _SMALL_EXPONENTS)
+    doubles = np.fromiter(items, np.float64, len(items))
+    with np.errstate(over="ignore"):
+        values = doubles.astype(dtype)
+    if is_small(values):
+        return values, True
+    if (np.isinf(values) & np.isfinite(doubles)).any():
+        raise OverflowError
+    return values, False
+
+
+def _require_ids(items: list[Any], values: np.ndarray, what: str, kinds: set[Any]) -> None:
+    wide = values.astype(np.float64)
+    for place in np.flatnonzero(np.abs(wide) >= exact_up_to(values.dtype.name)).tolist():
+        if type(items[place]) in kinds and is_rounded_id(items[place], float(wide[place])):
+            remedy = "Send it with a decimal point if rounding is fine" if float not in kinds else "Scale it"
+            raise Refusal(
+                f"{what} has {items[place]}, which {values.dtype} cannot hold exactly, so ids would merge. {remedy}, "
+                "or give the model's input dtype='int64'."
+            )
 
 
 def _to_bytes(item: Any, what: str) -> bytes:

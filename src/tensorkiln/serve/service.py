@@ -60,6 +60,10 @@ class Service:
     async def call(self, signature: Signature, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
         """Without `outputs`, all of them."""
         shaped = {name: _shaped(inputs[name], name, signature) for name in signature.inputs if name in inputs}
+        for group in signature.stacked:
+            if len({shaped[name].shape[1:] for name in group}) > 1:
+                shapes = {name: list(shaped[name].shape) for name in group}
+                raise Refusal(f"The lists of {shapes} are stacked item by item. Make them equally long.")
         return await self._batcher.result_of(Call(signature, shaped, tuple(outputs or signature.outputs)))
 
     async def status(self, name: str, number: int | None, label: str | None = None) -> Any:

@@ -10,8 +10,10 @@ import pyarrow as pa
 
 from tensorkiln.collective.ring import Ring
 from tensorkiln.data.batches import batch_widths, chunks, padded_to, rows_per_chunk
+from tensorkiln.data.columns.stacking import require_equal_lengths
 from tensorkiln.data.convert import ColumnSpec, Shape, to_numpy
 from tensorkiln.data.fingerprint import fingerprint
+from tensorkiln.data.nesting import unnest
 from tensorkiln.data.profile import Profile
 from tensorkiln.data.schedule import Schedule
 from tensorkiln.data.shard import Shard
@@ -61,6 +63,8 @@ class Feed(abc.ABC):
     is_endless = False
     pads_lists = True
     """False if the rows arrive in batches that are dense already."""
+    is_profiled = False
+    """Whether `profile` is of all rows, and they can be read at little cost."""
 
     def __init__(self, name: str, ring: Ring) -> None:
         self.name, self.ring = name, ring
@@ -68,14 +72,16 @@ class Feed(abc.ABC):
         self.lengths: Mapping[str, Shape] = {}
         self._apart: Sequence[str] = ()
         self._singly = False
+        self._stacked: Sequence[Sequence[str]] = ()
         self._stand_in: Rows = {}
 
-    def convert_by(self, specs: Mapping[str, ColumnSpec]) -> None:
-        """Raises, in every worker alike, if the data does not suit the specs."""
+    def convert_by(self, specs: Mapping[str, ColumnSpec], stacked: Sequence[Sequence[str]] = ()) -> None:
+        """Raises, in every worker alike, if the data does not suit the specs. See `Recipe.stacked`."""
         try:
             for spec in specs.values():
                 self.profile.check(spec)
-            self.specs = specs
+            self.specs, self._stacked = specs, stacked
+            self._check_values()
             rows = self.ring.gather(self._first_row())
             self._stand_in = next(row for row in rows if row is not None)
             self.sample()
@@ -103,6 +109,8 @@ class Feed(abc.ABC):
 
     def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> Piece:
         """`sizes` are this worker's row counts by step, and `totals` all workers'."""
+        if rows and not self.is_profiled:
+            require_equal_lengths(rows, self._stacked)
         if self._apart or self._singly:
             rows, sizes, totals, leads = self._separated(rows, sizes, totals, leads)
         varying = {key: spec for key, spec in self.specs.items() if spec.varies}
@@ -132,6 +140,10 @@ class Feed(abc.ABC):
             totals.astype(np.int32),
             leads.astype(np.int32),
         )
+
+    def _check_values(self) -> None:
+        """Reads the columns of which the profile cannot tell whether they suit, if that costs little."""
+        return
 
     def _widths(self, rows: Rows, key: str, sizes: np.ndarray) -> np.ndarray:
         spec = self.specs[key]
@@ -180,6 +192,8 @@ class Feed(abc.ABC):
 
 
 class ShardFeed(Feed):
+    is_profiled = True
+
     def __init__(
         self, name: str, ring: Ring, shard: Shard, profiles: Sequence[Profile], batch_size: int
     ) -> None:
@@ -201,6 +215,24 @@ class ShardFeed(Feed):
         prints = self.ring.gather(fingerprint(self.shard, self.columns))
         content = sum(each.content for each in prints) % 2**64
         return f"{self.profile.rows:,} rows with digest {content:016x}", [each.arrangement for each in prints]
+
+    def _check_values(self) -> None:
+        specs = self.specs
+        doubtful = {key: s for key, s in specs.items() if self.profile.columns[s.column].may_change_in(s)}
+        stacked = {name for group in self._stacked for name in group}
+        read = doubtful | {key: spec for key, spec in specs.items() if spec.column in stacked}
+        if not read:
+            return
+        problem = None
+        try:
+            for rows in chunks(self.shard, read, 1, None):
+                require_equal_lengths(rows, self._stacked)
+                for spec in doubtful.values():
+                    to_numpy(unnest(rows[spec.column], densify=False)[1], dataclasses.replace(spec, shape=()))
+        except DataError as error:
+            problem = str(error)
+        if problem := next(filter(None, self.ring.gather(problem)), None):
+            raise DataError(problem)
 
     def _first_row(self) -> Rows | None:
         if not self.shard.rows:

@@ -18,11 +18,14 @@ from tensorkiln.train.feed import Feed
 from tensorkiln.train.identity import code_digest, digest, model_identity
 from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.probe import Spares
 from tensorkiln.train.refining import Refinement, plan, refined, require_every_class
-from tensorkiln.train.settings import Settings
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings
 from tensorkiln.train.setup.checks import require_whole_batches
 from tensorkiln.train.setup.initialise import initialise
 from tensorkiln.train.setup.lengths import fix_lengths
+from tensorkiln.train.setup.rounding import with_rounding
+from tensorkiln.train.setup.trials import Trials
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import Summaries
@@ -202,10 +205,12 @@ def _wired(
     recipe = make_recipe(model, feed.profile, columns, training.build, worker.say, image, rows, padded)
     pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
     recipe = replace(recipe, pictures=pictures, classes=refinement.classes, as_shown=refinement.as_shown)
+    trials = Trials(model, columns.transform, Spares(model, training.build, rows or DEFAULT_BATCH_SIZE))
+    recipe = with_rounding(trials, recipe, feeds, columns.transform)
     if settings.class_weight and not recipe.labels:
         raise ArgumentError("`class_weight` needs a `label`.")
     for each in feeds:
-        each.convert_by(recipe.specs)
+        each.convert_by(recipe.specs, recipe.stacked)
     return Trainee(model, recipe, assembler(recipe, columns.transform), worker.exchange, worker.say)
 
 

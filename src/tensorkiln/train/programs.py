@@ -2,16 +2,18 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.errors import ModelError
 from tensorkiln.model.export import architecture, export_files, read_export
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise, whole_tokens
+from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train import keras_settings
@@ -23,10 +25,13 @@ from tensorkiln.train.loop import Loop, Terminated
 from tensorkiln.train.messages import Evaluation, Outcome, Status, Training, rebuilding_notes
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.preparation import Prepared, prepare
+from tensorkiln.train.probe import Spares
 from tensorkiln.train.refining import Refinement, refined
 from tensorkiln.train.resume import KERAS_SETTINGS
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings, names_in
 from tensorkiln.train.setup.lengths import apply_lengths
+from tensorkiln.train.setup.rounding import with_rounding
+from tensorkiln.train.setup.trials import Trials
 from tensorkiln.train.trainee import Trainee, built_by
 from tensorkiln.train.wiring import targets
 from tensorkiln.train.worker import Worker
@@ -107,10 +112,11 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     snapshot, assemble, described = (stored, None, evaluation.architecture)
     if not isinstance(stored, Snapshot):
         snapshot, assemble, described = read_export(stored, worker.node.scratch)
-    model = built_by(evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects)), 0)
+    build = evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects))
+    model, rows = built_by(build, 0), evaluation.batch_size or DEFAULT_BATCH_SIZE
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])
-    revive(model, recipe, snapshot, _PASS_BUILD, evaluation.batch_size or DEFAULT_BATCH_SIZE)
+    revive(model, recipe, snapshot, _PASS_BUILD, rows)
     set_attributes(model, evaluation.attributes)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
     names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]
@@ -120,10 +126,12 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     feed = refined(worker, feed, evaluation.data.reading, refinement)
     labels, form, weight = targets(model, feed.profile, columns)
     if columns.label:
-        recipe = dataclasses.replace(recipe, labels=labels, label_form=form)
+        recipe = dataclasses.replace(recipe, labels=_meant_as(labels, recipe), label_form=form)
     if columns.weight:
         recipe = dataclasses.replace(recipe, weight=weight)
-    feed.convert_by(recipe.specs)
+    trials = Trials(model, columns.transform, Spares(model, build, rows))
+    recipe = with_rounding(trials, recipe, [feed], columns.transform, assemble)
+    feed.convert_by(recipe.specs, recipe.stacked)
     trainee = Trainee(
         model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
     )
@@ -136,6 +144,21 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
         return True
 
     return trainee.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)
+
+
+def _meant_as(
+    labels: Mapping[str, Sequence[ColumnSpec]], recipe: Recipe
+) -> dict[str, tuple[ColumnSpec, ...]]:
+    """Labels under other names count what those of training did."""
+    meanings = {
+        (name, n): spec.meaning for name, group in recipe.labels.items() for n, spec in enumerate(group)
+    }
+    return {
+        name: tuple(
+            dataclasses.replace(spec, meaning=meanings.get((name, n))) for n, spec in enumerate(group)
+        )
+        for name, group in labels.items()
+    }
 
 
 def _deserialised(described: Any, custom_objects: Any) -> Any:

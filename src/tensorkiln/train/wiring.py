@@ -18,11 +18,12 @@ from tensorkiln.model.recipe import Form, Input, Recipe
 from tensorkiln.train.probe import Spares, keys_read
 from tensorkiln.train.selection import by_input, by_output, is_nested
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns, Selection, names_in
-from tensorkiln.train.setup.item_flow import columns_in_line
+from tensorkiln.train.setup.item_flow import columns_in_line, stacked_in
 from tensorkiln.train.setup.padded import Source, without_padding
 from tensorkiln.train.setup.trials import Trials
 
 _ONLY = "input"
+Stacks = dict[str, list[frozenset[str]]]
 
 
 def make_recipe(
@@ -43,13 +44,13 @@ def make_recipe(
     if columns.transform:
         if not isinstance(features, Mapping) and named and set(named) <= set(offered):
             offered = named
-        handed = {name: _widened(profile.natural_spec(name), columns) for name in offered}
-        available, made_of = _trace_transform(columns.transform, handed)
+        handed = {name: _widened(_natural(profile, name, columns), columns) for name in offered}
+        available, made_of, stacks = _trace_transform(columns.transform, handed)
         if not isinstance(features, Mapping) and offered == named and not set(named) <= set(available):
             features = None  # they chose the transform's columns, and it made new ones of them
         offered = list(available)
     else:
-        available = {name: profile.natural_spec(name) for name in profile.columns}
+        available = {name: _natural(profile, name, columns) for name in profile.columns}
 
     declared = declared_inputs(model)
     if declared is None and features is None and not isinstance(model, keras.Sequential):
@@ -82,6 +83,10 @@ def make_recipe(
     form: Form = "declared" if declared else by_name if isinstance(features, Mapping) else "single"
     labels, label_form, weight = targets(model, profile, columns)
     recipe = Recipe(specs, inputs, form, bool(columns.transform), unused, labels, label_form, weight)
+    if columns.transform:
+        recipe = dataclasses.replace(
+            recipe, stacked_by_transform=_stacked(inputs, available, made_of, stacks)
+        )
     trials = Trials(model, columns.transform, spares)
     return without_padding(trials, recipe, made_of, [profile] if padded is None else padded, say)
 
@@ -90,7 +95,7 @@ def targets(
     model: Any, profile: Profile, columns: Columns
 ) -> tuple[dict[str, tuple[ColumnSpec, ...]], Form, ColumnSpec | None]:
     def spec_of(name: str) -> ColumnSpec:
-        spec = profile.natural_spec(name)
+        spec = _natural(profile, name, columns)
         if spec.varies and name not in columns.pad:
             raise DataError(
                 f"Label or weight {name!r} has lists of varying length. Say what to pad them with, e.g. "
@@ -192,7 +197,7 @@ def _feature_specs(
             corresponds = extra == (len(each.sources),) or (len(each.sources) == 1 and set(extra) <= {1})
             if not corresponds or len(shape) < len(natural.shape):
                 shape = natural.shape
-            spec = ColumnSpec(name, dtype, shape)
+            spec = dataclasses.replace(natural, dtype=dtype, shape=shape)
             if name in specs and (specs[name].dtype, specs[name].shape) != (dtype, shape):
                 specs[name] = _widened(natural, columns)
             else:
@@ -200,18 +205,23 @@ def _feature_specs(
     return specs
 
 
+def _natural(profile: Profile, name: str, columns: Columns) -> ColumnSpec:
+    return profile.natural_spec(name, columns.fill, columns.pad)
+
+
 def _widened(spec: ColumnSpec, columns: Columns) -> ColumnSpec:
     dtype = "int64" if "int" in spec.dtype else spec.dtype
     shape = (None, *spec.shape[1:]) if spec.shape and spec.column in columns.pad else spec.shape
-    return with_fill_and_pad(ColumnSpec(spec.column, dtype, shape), columns.fill, columns.pad)
+    return with_fill_and_pad(dataclasses.replace(spec, dtype=dtype, shape=shape), columns.fill, columns.pad)
 
 
 def _trace_transform(
     transform: Callable[..., Any], handed: Mapping[str, ColumnSpec]
-) -> tuple[dict[str, ColumnSpec], dict[str, Source]]:
-    """The transform's results, and the columns of which each is made."""
+) -> tuple[dict[str, ColumnSpec], dict[str, Source], Stacks]:
+    """The transform's results, the columns of which each is made, and those that it stacks."""
     results: dict[str, ColumnSpec] = {}
     made_of: dict[str, Source] = {}
+    stacks: Stacks = {}
 
     def look(*tensors: Any) -> None:
         given = dict(zip(handed, tensors, strict=True))
@@ -234,6 +244,20 @@ def _trace_transform(
             reads = frozenset(column for column, placeholder in given.items() if placeholder.op in behind)
             padded = {column: given[column] for column, spec in handed.items() if spec.pad is not None}
             made_of[name] = Source(reads, columns_in_line(tensor, padded))
+            stacks[name] = stacked_in(behind, padded)
 
     trace(look, *map(tensor_spec, handed.values()))
-    return results, made_of
+    return results, made_of, stacks
+
+
+def _stacked(
+    inputs: Sequence[Input], results: Mapping[str, ColumnSpec], made_of: Mapping[str, Source], stacks: Stacks
+) -> tuple[tuple[str, ...], ...]:
+    """The padded columns whose lists a transform stacks item by item, or hands to an input that does."""
+    groups = {group for each in inputs for name in each.sources for group in stacks[name]}
+    for each in inputs:
+        if len(each.sources) > 1 and all(len(results[n].shape) + 1 == len(each.shape) for n in each.sources):
+            groups.add(
+                frozenset(column for name in each.sources for column in made_of[name].padded_like or ())
+            )
+    return tuple(sorted(tuple(sorted(group)) for group in groups if len(group) > 1))

@@ -103,6 +103,30 @@ def columns_in_line(tensor: Any, columns: Mapping[str, Any]) -> tuple[str, ...] 
     return found
 
 
+def stacked_in(operations: Collection[Any], columns: Mapping[str, Any]) -> list[frozenset[str]]:
+    """For each of the operations that puts lists side by side, item by item, the `columns` that it takes."""
+
+    def in_line(tensor: Any) -> tuple[str, ...]:
+        while tensor.op.type in ("ExpandDims", "Cast") or _adds_last_axis(tensor.op):
+            tensor = tensor.op.inputs[0]
+        return columns_in_line(tensor, columns) or ()
+
+    groups = []
+    for operation in operations if columns else ():
+        if operation.type in ("Pack", "ConcatV2") and (rank := operation.outputs[0].shape.rank):
+            is_pack = operation.type == "Pack"
+            axis = operation.get_attr("axis") if is_pack else tf.get_static_value(operation.inputs[-1])
+            if axis is not None and axis % rank > 1:
+                groups.append(frozenset(name for each in operation.inputs for name in in_line(each)))
+    return groups
+
+
+def _adds_last_axis(operation: Any) -> bool:
+    if operation.type != "StridedSlice" or not operation.get_attr("new_axis_mask"):
+        return False
+    return operation.outputs[0].shape[1:-1] == operation.inputs[0].shape[1:]
+
+
 class Uses:
     """What becomes of one input's lists. `results` are the operations whose outputs leave the trace."""
 

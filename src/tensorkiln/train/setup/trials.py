@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tensorkiln.model.analysis.verdict import judge_function
 from tensorkiln.model.graphs import tensor_spec
-from tensorkiln.model.inputs import Transform, assembler
+from tensorkiln.model.inputs import Assemble, Transform, assembler
 from tensorkiln.model.layers import all_layers
 from tensorkiln.model.recipe import Input, Recipe, feature_key
 from tensorkiln.train.probe import Spares, symbolically
@@ -27,6 +27,8 @@ class Traced:
 
     model: Any
     columns: dict[str, Any]
+    arrays: dict[str, Any]
+    """By the keys of the recipe's specs."""
     inputs: dict[str, Any] = dataclasses.field(default_factory=dict)
     calls: list[EncoderCall] = dataclasses.field(default_factory=list)
     results: list[Any] | None = None
@@ -56,26 +58,33 @@ class Trials:
     def __init__(self, model: Any, transform: Transform | None, spares: Spares) -> None:
         self.model, self._transform, self._spares = model, transform, spares
 
-    def trace(self, recipe: Recipe) -> Traced:
+    def trace(self, recipe: Recipe, assembled: Assemble | None = None, with_loss: bool = False) -> Traced:
+        """`assembled` stands in for the transform, which an export holds only as a graph."""
         traces: list[Traced] = []
 
         def run(model: Any, arrays: dict[str, Any]) -> None:
-            traced = Traced(model, {name: arrays[feature_key(name)] for name in recipe.features})
+            traced = Traced(model, {name: arrays[feature_key(name)] for name in recipe.features}, arrays)
             traces.append(traced)
 
             def assemble(columns: dict[str, Any]) -> list[Any]:
-                tensors = list(map(tf.identity, assembler(recipe, self._transform)(columns)))
+                tensors = list(map(tf.identity, (assembled or assembler(recipe, self._transform))(columns)))
                 traced.inputs = {each.name: t for each, t in zip(recipe.inputs, tensors, strict=True)}
                 return tensors
 
             with recording_encoders() as traced.calls:
                 wired = WiredModel(model, recipe, assemble)
-                results = list(_results(wired, wired.data(arrays)))
+                data = wired.data(arrays)
+                results = list(_results(wired, data))
+                if with_loss and not _has_own_steps(model):
+                    x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+                    results.append(model.compute_loss(x, y, results[-1], weight))
             traced.results = tf.nest.flatten(results, expand_composites=True)
 
         # A spare takes as much memory as the model, so the model itself is traced where that builds nothing.
         is_ready = all(layer.built for layer in all_layers(self.model)) and not _has_own_steps(self.model)
-        if not (is_ready and symbolically(lambda arrays: run(self.model, arrays), recipe.specs, None)):
+        if with_loss or not (
+            is_ready and symbolically(lambda arrays: run(self.model, arrays), recipe.specs, None)
+        ):
             self._spares.trace(run, recipe.specs)
         return max(reversed(traces), key=lambda each: (each.results is not None, len(each.calls)))
 

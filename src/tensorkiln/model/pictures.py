@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorkiln.data.image_files import FORMATS, MOST_BYTES, PATH
 from tensorkiln.errors import DataError
 from tensorkiln.model import image_headers as headers
-from tensorkiln.model.image_headers import number, piece, require
+from tensorkiln.model.image_headers import apart, numbers, piece, require
 from tensorkiln.model.recipe import Picture
 
 MOST_PIXELS = 100_000_000
@@ -37,75 +37,75 @@ def decode(content: Any, picture: Picture, as_shown: bool) -> Any:
     """
     formats = [(b"\xff\xd8\xff", 0, _jpeg), (b"\x89PNG", 0, _png), (b"GIF8", 0, _gif), (b"BM", 0, _bmp)]
     formats += [(b"WEBP", 8, _webp)] if as_shown else []
-
-    def by_format(rest: list[Any]) -> Any:
-        if not rest:
-            names = FORMATS if as_shown else "JPEG, PNG, BMP or GIF"
-            nothing = require(tf.strings.length(content) < 0, f"it is not a {names} image", b"")
-            return tf.zeros((1, 1, 3), tf.uint8), nothing
-        magic, place, read = rest[0]
-        is_it = piece(content, place, len(magic)) == magic
-        return tf.cond(is_it, lambda: read(content, as_shown), lambda: by_format(rest[1:]))
-
+    starts = tf.stack(numbers(content, *((place, len(magic)) for magic, place, _ in formats)))
+    matches = starts == [int.from_bytes(magic, "little") for magic, *_ in formats]
+    names = FORMATS if as_shown else "JPEG, PNG, BMP or GIF"
+    content = require(tf.reduce_any(matches), f"it is not a {names} image", content)
     content = require(
         tf.strings.length(content) <= MOST_BYTES, f"it has more than {MOST_BYTES >> 20} MB", content
     )
-    stored, exif = by_format(formats)
-    image = tf.cond(exif == b"", lambda: stored, lambda: _upright(stored, headers.orientation(exif)))
+    readers = [functools.partial(read, content, as_shown) for *_, read in formats]
+    stored, exif = tf.switch_case(tf.argmax(matches, output_type=tf.int32), readers)
+    image = stored
+    if as_shown:
+        opaque = tf.cond(tf.shape(stored)[2] == 4, lambda: _on_white(stored), lambda: stored)
+        image = tf.cond(exif == b"", lambda: opaque, lambda: _upright(opaque, exif))
     resized = tf.image.resize(tf.ensure_shape(image, (None, None, 3)), picture[:2])
     resized = tf.image.rgb_to_grayscale(resized) if picture[2] == 1 else resized
     return tf.saturate_cast(tf.round(resized), tf.uint8)
 
 
 def _jpeg(content: Any, as_shown: bool) -> tuple[Any, Any]:
-    """Like the other formats' functions, returns the stored RGB pixels and the EXIF block."""
+    """Like the other formats' functions, returns the stored RGB or RGBA pixels, and the EXIF block."""
     content = _bounded(content, tf.reduce_prod(tf.io.extract_jpeg_shape(content, tf.int64)[:2]))
-    return _pixels(content, 3), headers.jpeg_exif(content) if as_shown else b""
+    if not as_shown:
+        return _pixels(content, 3), b""
+    return _pixels(content, 3), headers.if_mentioned(content, "Exif", lambda: headers.jpeg_exif(content))
 
 
 def _png(content: Any, as_shown: bool) -> tuple[Any, Any]:
-    sides = [tf.cast(number(content, place, 4, True), tf.float64) for place in (16, 20)]
-    content = _bounded(content, sides[0] * sides[1])
+    width, height, colour_type = numbers(content, (16, -4), (20, -4), (25, 1))
+    content = _bounded(content, tf.cast(width, tf.float64) * tf.cast(height, tf.float64))
     if not as_shown:
         return _pixels(content, 3), b""
-    has_alpha = tf.cond(
-        number(content, 25, 1) >= 4, lambda: True, lambda: headers.png_chunk(content, "tRNS") != b""
-    )
-    image = tf.cond(has_alpha, lambda: _on_white(_pixels(content, 4)), lambda: _pixels(content, 3))
-    return image, headers.png_chunk(content, "eXIf")
+    has_alpha = (colour_type >= 4) | (headers.chunk(content, "tRNS", is_png=True) != b"")
+    image = tf.cond(has_alpha, lambda: _pixels(content, 4), lambda: _pixels(content, 3))
+    return image, headers.chunk(content, "eXIf", is_png=True)
 
 
+@apart
 def _webp(content: Any, as_shown: bool) -> tuple[Any, Any]:
-    image = _pixels(_bounded(content, headers.webp_pixels(content)), 0)
-    return tf.cond(tf.shape(image)[2] == 4, lambda: _on_white(image), lambda: image), headers.webp_chunk(
-        content, "EXIF"
-    )
+    content = _bounded(content, headers.webp_pixels(content))
+    return _pixels(content, 0), headers.chunk(content, "EXIF", is_png=False)
 
 
+@apart
 def _gif(content: Any, as_shown: bool) -> tuple[Any, Any]:
-    content = _bounded(content, number(content, 6, 2) * number(content, 8, 2))
+    width, height = numbers(content, (6, 2), (8, 2))
+    content = _bounded(content, width * height)
     image = _pixels(content, 3)
     if not as_shown:
         return image, b""
     is_clear, place, size = headers.gif_first_frame(content)
 
-    def on_white() -> Any:
+    def with_alpha() -> Any:
         # TensorFlow makes transparent pixels black, so with a palette that is all white it gives the alpha.
         parts = (
             piece(content, 0, place),
             piece(b"\xff" * 768, 0, size),
             piece(content, place + size, MOST_BYTES),
         )
-        return _on_white(tf.concat([image, _pixels(tf.strings.join(parts), 3)[..., :1]], 2))
+        return tf.concat([image, _pixels(tf.strings.join(parts), 3)[..., :1]], 2)
 
-    return tf.cond(is_clear, on_white, lambda: image), b""
+    return tf.cond(is_clear, with_alpha, lambda: image), b""
 
 
+@apart
 def _bmp(content: Any, as_shown: bool) -> tuple[Any, Any]:
-    header_size, bits, compression = number(content, 14, 4), number(content, 28, 2), number(content, 30, 4)
-    sides = tf.cast(
-        tf.stack([number(content, 18, 4), number(content, 22, 4)]), tf.int32
-    )  # negative: top down
+    header_size, width, height, bits, compression, *masks = numbers(
+        content, (14, 4), (18, 4), (22, 4), (28, 2), (30, 4), (54, 4), (58, 4), (62, 4), (66, 4)
+    )
+    sides = tf.cast(tf.stack([width, height]), tf.int32)  # negative: top down
     content = _bounded(content, tf.reduce_prod(tf.abs(tf.cast(sides, tf.int64))))
     content = require((compression == 0) | (compression == 3), "it is a compressed BMP", content)
 
@@ -118,9 +118,7 @@ def _bmp(content: Any, as_shown: bool) -> tuple[Any, Any]:
 
     def by_masks() -> Any:
         usual = tf.constant(_BYTE_MASKS, tf.int64)
-        masks = tf.stack([number(content, place, 4) for place in (54, 58, 62, 66)])
-        masks = tf.concat([tf.where(compression == 3, masks[:3], usual[:3]), masks[3:]], 0)
-        matches = masks[:, None] == usual
+        matches = tf.where((compression == 3) | [False, False, False, True], masks, usual)[:, None] == usual
         is_known = tf.reduce_any(matches, 1)
         order = require(
             tf.reduce_all(is_known[:3]), "it is a BMP whose colours are not bytes", tf.argmax(matches, 1)
@@ -128,7 +126,7 @@ def _bmp(content: Any, as_shown: bool) -> tuple[Any, Any]:
         image = tf.gather(_pixels(content, 4), order, axis=2)
         # Many programs declare an alpha and leave it at zero, which viewers take for none.
         has_alpha = (header_size >= 56) & is_known[3] & (tf.reduce_max(image[..., 3]) > 0)
-        return tf.cond(has_alpha, lambda: _on_white(image), lambda: image[..., :3])
+        return image[..., : 3 + tf.cast(has_alpha, tf.int32)]
 
     special = [(bits == 8, from_palette), *([(bits == 32, by_masks)] if as_shown else [])]
     return tf.case(special, default=lambda: _pixels(content, 3)), b""
@@ -143,8 +141,9 @@ def _pixels(content: Any, channels: int) -> Any:
     return tf.ensure_shape(image, (None, None, channels or None))
 
 
+@apart
 def _on_white(image: Any) -> Any:
-    colours, alpha = image[..., :3], image[..., 3:]
+    colours, alpha = tf.split(image, [3, 1], 2)
 
     def blended() -> Any:
         ink = tf.cast(255 - colours, tf.uint16) * tf.cast(alpha, tf.uint16)
@@ -153,13 +152,12 @@ def _on_white(image: Any) -> Any:
     return tf.cond(tf.reduce_min(alpha) == 255, lambda: colours, blended)
 
 
-def _upright(image: Any, orientation: Any) -> Any:
-    def turned() -> Any:
-        across = tf.cond(orientation >= 5, lambda: tf.transpose(image, (1, 0, 2)), lambda: image)
-        flips = tf.gather([[0, 0], [0, 1], [1, 1], [1, 0]], (orientation - 1) % 4)
-        return tf.reverse(across, tf.where(flips == 1)[:, 0])
-
-    return tf.cond(orientation > 1, turned, lambda: image)
+@apart
+def _upright(image: Any, exif: Any) -> Any:
+    orientation = headers.orientation(exif)
+    across = tf.transpose(image, tf.where(orientation >= 5, [1, 0, 2], [0, 1, 2]))
+    flips = tf.gather([[0, 0], [0, 0], [0, 1], [1, 1], [1, 0], [0, 0], [0, 1], [1, 1], [1, 0]], orientation)
+    return tf.cond(orientation > 1, lambda: tf.reverse(across, tf.where(flips)[:, 0]), lambda: image)
 
 
 def decoded_rows(

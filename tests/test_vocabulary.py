@@ -106,7 +106,7 @@ def test_any_batching_gives_a_counters_result(rows, min_count, max_size):
     counts = Counter(word for row in rows for title in row for word in title if word)
     expected = sorted((word for word in counts if counts[word] >= min_count), key=lambda w: (-counts[w], w))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tables, "_BATCH_BYTES", 64)
+        patch.setattr(tables, "batch_bytes", lambda columns: 64)
         patch.setattr(vocabulary_counts, "_LEAST_TO_MERGE", 2)
         assert tk.vocabulary({"t": rows}, "t", min_count=min_count, max_size=max_size) == expected[:max_size]
 

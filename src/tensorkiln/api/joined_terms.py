@@ -14,6 +14,7 @@ from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.fingerprint import row_hashes
 from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.image_files import PATH
+from tensorkiln.data.pieces import batch_bytes
 from tensorkiln.data.sources import FunctionSource, Source
 from tensorkiln.data.tables import TableSource
 from tensorkiln.errors import ArgumentError, DataError
@@ -21,7 +22,7 @@ from tensorkiln.storage import Folder, InputFile
 
 Terms = Mapping[str, str]
 """By the name that a message gives each."""
-_BATCH_BYTES = 1 << 20
+_BLOCK_BYTES = 4 << 20
 _READERS = 8
 
 
@@ -37,7 +38,8 @@ def data_terms(name: str, source: Source) -> dict[str, str]:
     columns = {f"the columns of {name}": repr(source.columns)}
     if isinstance(source, TableSource):
         table = source.table
-        batches = table.to_batches(max(1, _BATCH_BYTES * table.num_rows // max(table.nbytes, 1)))
+        size = batch_bytes(table.num_columns)
+        batches = table.to_batches(max(1, size * table.num_rows // max(table.nbytes, 1)))
         return {name: f"{table.num_rows:,} rows"} | columns | _column_terms(name, source.columns, batches)
     sizes = [piece.size for piece in source.files.pieces(1)]
     return {name: f"files of about {sum(sizes):,} bytes (digest {_digest(sizes)})"} | columns
@@ -89,7 +91,7 @@ def _file_digest(file: InputFile) -> str:
         return f"{file.shown} {file.size}"
     digest = hashlib.sha256()
     with file.open() as opened:
-        while block := opened.read(4 * _BATCH_BYTES):
+        while block := opened.read(_BLOCK_BYTES):
             digest.update(block)
     return digest.hexdigest()
 

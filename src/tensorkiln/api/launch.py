@@ -12,7 +12,7 @@ from tensorkiln.cluster.local import run_locally
 from tensorkiln.cluster.on_spark import run_on_spark
 from tensorkiln.cluster.stage import require_slots
 from tensorkiln.data.frames import FrameSource, Layout, gang_frame
-from tensorkiln.data.profile import require_column
+from tensorkiln.data.profile import require_columns
 from tensorkiln.data.shard import Spill
 from tensorkiln.data.sources import RowSource, Source
 from tensorkiln.data.tables import TableSource
@@ -56,15 +56,14 @@ def check_gang(workers: int | None, gpus: bool, max_restarts: int) -> None:
 def check_rows(source: RowSource, name: str, needed: Iterable[str], filled: Iterable[str] = ()) -> None:
     """Raises what can be known without reading Spark data."""
     try:
-        for column in needed:
-            require_column(column, source.columns, source.unusable)
+        require_columns(needed, source.columns, source.unusable)
         if not source.columns:
-            for column in source.unusable:
-                require_column(column, (), source.unusable)
+            require_columns(source.unusable, (), source.unusable)
             raise DataError("There are no columns.")
         if isinstance(source, TableSource):
             if not source.table.num_rows:
                 raise DataError("The data set is empty: it has no rows.")
+            filled = set(filled)
             for column in needed:
                 if column not in filled:
                     source.require_complete(column)

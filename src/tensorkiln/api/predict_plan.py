@@ -13,7 +13,7 @@ from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.data.files import FileSource
 from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.nesting import listed, nearest, single, take_apart
-from tensorkiln.data.profile import require_column, with_fill_and_pad
+from tensorkiln.data.profile import require_columns, with_fill_and_pad
 from tensorkiln.data.sources import RowSource
 from tensorkiln.data.tables import table_source
 from tensorkiln.errors import ArgumentError, DataError
@@ -78,7 +78,7 @@ def _fed(scorer: Scorer, source: RowSource, features: Features, is_ours: bool) -
     given = _mapping(scorer, features)
     inputs: dict[str, ColumnSpec] = {}
     assembled: dict[str, Stack | Examples] = {}
-    pictures = dict(scorer.pictures)
+    pictures, present = dict(scorer.pictures), set(source.columns)
     for name, spec in scorer.inputs.items():
         columns = given.get(spec.column)
         parsed = scorer.parsed.get(name, [])
@@ -87,7 +87,7 @@ def _fed(scorer: Scorer, source: RowSource, features: Features, is_ours: bool) -
             columns = None if is_built else source.columns
         # Under a name that no column has.
         made = " + ".join(columns or [name])
-        while made in source.columns or made in assembled:
+        while made in present or made in assembled:
             made += " "
         if parsed and not columns and (spec.column not in source.columns or _names_any(given, parsed)):
             assembled[made], columns = _examples(parsed, given, source, spec.rounding), [made]
@@ -99,13 +99,12 @@ def _fed(scorer: Scorer, source: RowSource, features: Features, is_ours: bool) -
             parts = (dataclasses.replace(spec, column=c, shape=(), pad=None, marked=False) for c in columns)
             assembled[made], columns = Stack(tuple(parts), spec.shape), [made]
         inputs[name] = dataclasses.replace(spec, column=(columns or [spec.column])[0])
-        if not columns:
+        if not columns and spec.column not in present:
             _require_match(spec.column, source)
     renamed = {scorer.inputs[name].column: spec.column for name, spec in inputs.items()}
     pictures = {renamed[column]: picture for column, picture in pictures.items()}
     scorer = dataclasses.replace(scorer, inputs=inputs, assembled=assembled, pictures=pictures)
-    for column in scorer.columns:
-        require_column(column, source.columns, source.unusable)
+    require_columns(scorer.columns, source.columns, source.unusable)
     return scorer
 
 
@@ -122,8 +121,9 @@ def _mapping(scorer: Scorer, features: Features) -> dict[str, list[str]]:
                 "feeds which, or leave it out to match them by name."
             )
         features = {targets[0]: features}
+    taken = {*inputs, *parsed}
     for name in features:
-        if name not in inputs + parsed:
+        if name not in taken:
             raise ArgumentError(
                 f"`features` names {name!r}, which the model does not take. {nearest(str(name), parsed + inputs)}"
             )
@@ -141,8 +141,9 @@ def _examples(
     parsed: Sequence[Any], given: Mapping[str, list[str]], source: RowSource, rounding: Rounding
 ) -> Examples:
     specs: dict[str, ColumnSpec | Stack] = {}
+    present = {*given, *source.columns}
     for name, dtype, is_required in parsed:
-        if name not in given:
+        if name not in present:
             _require_match(name, source, "" if is_required else " A column of nulls leaves this feature out.")
         parts = tuple(
             ColumnSpec(column, dtype, allow_nan=True, rounding=rounding) for column in given.get(name, [name])

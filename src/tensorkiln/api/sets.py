@@ -9,7 +9,7 @@ from tensorkiln.data.files import FileSource, image_set_of
 from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.image_files import LABEL
 from tensorkiln.data.nesting import STRING, value_dtype
-from tensorkiln.data.profile import require_column
+from tensorkiln.data.profile import require_columns
 from tensorkiln.data.reading import reading_of
 from tensorkiln.data.sources import FunctionSource, RowSource, Source, is_data, source_of
 from tensorkiln.errors import ArgumentError, DataError
@@ -47,8 +47,7 @@ def gather_sets(data: Any, validation: Any, columns: Columns) -> tuple[Columns, 
     ):
         columns = dataclasses.replace(columns, label="_2")
     if not isinstance(training, FunctionSource):
-        for name in (*columns.fill, *columns.pad):
-            require_column(name, training.columns, training.unusable)
+        require_columns((*columns.fill, *columns.pad), training.columns, training.unusable)
     sets = [
         DataSet(name, prefix, s.function if isinstance(s, FunctionSource) else None, reading_of(each, s))
         for name, prefix, each, s in given

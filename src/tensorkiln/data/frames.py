@@ -99,9 +99,9 @@ def gang_frame(
             layouts.append(functools.partial(_share, source, workers, seed))
             part = _packed(spark, keys(), [[b"%d" % rank] for rank in range(workers)])
         else:
-            slots = {}
+            slots, kinds = {}, {field.name: field.dataType for field in source.frame.schema}
             for name in source.columns:
-                kind = source.frame.schema[name].dataType
+                kind = kinds[name]
                 slots[name] = slot_names.setdefault((name, kind.json()), f"c{len(slot_names)}")
                 if kind.typeName() == "array" and kind.elementType.typeName() not in _UNLIKELY:
                     tie_breakers[slots[name]] = None

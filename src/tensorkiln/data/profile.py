@@ -175,6 +175,12 @@ def with_fill_and_pad(spec: ColumnSpec, fill: Mapping[str, Any], pad: Mapping[st
     return dataclasses.replace(spec, pad="" if spec.dtype == STRING else 0) if spec.varies else spec
 
 
+def require_columns(names: Iterable[str], usable: Iterable[str], unusable: Mapping[str, str]) -> None:
+    known = dict.fromkeys(usable)
+    for name in names:
+        require_column(name, known, unusable)
+
+
 def require_column(name: str, usable: Iterable[str], unusable: Mapping[str, str]) -> None:
     if name in unusable:
         raise unusable_type(name, unusable[name])

@@ -1,6 +1,7 @@
 """Data that lives in the driver's memory, as an Arrow table."""
 
 import datetime
+import functools
 import math
 import sys
 from collections.abc import Iterator, Mapping
@@ -13,10 +14,9 @@ import pyarrow.compute as pc
 
 from tensorkiln.data.convert import missing_values
 from tensorkiln.data.nesting import is_list, leaf_type, listed, single, take_apart, value_dtype
+from tensorkiln.data.pieces import batch_bytes
 from tensorkiln.data.profile import ColumnProfile, gap_name
 from tensorkiln.errors import DataError
-
-_BATCH_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class TableSource:
     table: pa.Table
     unusable: Mapping[str, str]
 
-    @property
+    @functools.cached_property
     def columns(self) -> list[str]:
         return self.table.column_names
 
@@ -44,7 +44,7 @@ class TableSource:
         mine = (np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows))[
             rank::workers
         ]
-        step = max(1, _BATCH_BYTES * rows // max(self.table.nbytes, 1))
+        step = max(1, batch_bytes(self.table.num_columns) * rows // max(self.table.nbytes, 1))
         for first in range(0, len(mine), step):
             yield from self.table.take(mine[first : first + step]).to_batches()
 

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from tensorkiln.data.frames import FrameSource
 from tensorkiln.data.nesting import STRING, is_list, listed, take_apart, value_dtype
-from tensorkiln.data.profile import require_column
+from tensorkiln.data.profile import require_columns
 from tensorkiln.errors import DataError
 from tensorkiln.spark.jobs import reading_data
 from tensorkiln.spark.plans import select_as_collected
@@ -30,8 +30,7 @@ _LEAST_TO_MERGE = 1 << 16
 
 def counted_tokens(source: Any, names: list[str], min_count: int, max_size: int | None) -> list[Any]:
     """The most frequent first, then in ascending order. There is at least one."""
-    for name in names:
-        require_column(name, source.columns, source.unusable)
+    require_columns(names, source.columns, source.unusable)
     if isinstance(source, FrameSource):
         tokens = _on_spark(source.frame, names, min_count, max_size)
     else:

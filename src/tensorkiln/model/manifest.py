@@ -85,11 +85,13 @@ def identifiers(names: Iterable[str]) -> dict[str, str]:
     """For each column, a name that a signature accepts. Names that are already acceptable stay as they are."""
     names = list(names)
     chosen = {name: name for name in names if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)}
+    taken = set(chosen)
     for name in names:
         if name not in chosen:
             stem = re.sub(r"\W", "_", name, flags=re.ASCII)
             stem = stem if stem[:1].isalpha() else f"column{stem}"
-            while stem in chosen.values():
+            while stem in taken:
                 stem += "_"
             chosen[name] = stem
+            taken.add(stem)
     return {name: chosen[name] for name in names}

@@ -1,8 +1,13 @@
 """The exceptions. Users catch `TensorkilnError`; the subclasses tell our own code what may be retried."""
 
+from tensorkiln.credentials import without_credentials
+
 
 class TensorkilnError(Exception):
-    """Base of every error that tensorkiln raises."""
+    """Base of every error that tensorkiln raises. No URI in its message has credentials."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(without_credentials(each) if isinstance(each, str) else each for each in args))
 
 
 class ArgumentError(TensorkilnError, ValueError):

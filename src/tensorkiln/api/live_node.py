@@ -18,6 +18,7 @@ from tensorkiln.cluster.network import endpoint
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.ports import listening_socket
 from tensorkiln.cluster.wire import Listener
+from tensorkiln.credentials import without_credentials
 from tensorkiln.errors import PeerLostError
 from tensorkiln.spark.code import Parcel
 
@@ -194,7 +195,7 @@ def _start_tensorboard(host: str, folder: str) -> tuple[int, int]:
     with listening_socket(host, _chosen_port("TENSORBOARD_PORT")) as free:
         port = free.getsockname()[1]
     options = [
-        f"--logdir={folder.removeprefix('file://')}",
+        f"--logdir={without_credentials(folder).removeprefix('file://')}",
         f"--host={host}",
         f"--port={port}",
         "--load_fast=false",

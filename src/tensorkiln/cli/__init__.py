@@ -8,17 +8,22 @@ import os
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
+from typing import NoReturn
 
 from tensorkiln.cli import doctor, inspect, predict, run, serve
+from tensorkiln.credentials import without_credentials
 from tensorkiln.errors import TensorkilnError
 
 _COMMANDS = (run, predict, serve, doctor, inspect)
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(without_credentials(message))
+
+
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="tensorkiln", description="Distributed TensorFlow training, fed from Spark."
-    )
+    parser = _Parser(prog="tensorkiln", description="Distributed TensorFlow training, fed from Spark.")
     parser.add_argument("--version", action="version", version=f"tensorkiln {version('tensorkiln')}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for command in _COMMANDS:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
 logger = logging.getLogger("tensorkiln")
 
 
+@safe_repr
 @dataclass
 class TFNodeContext:
     executor_id: int = 0

@@ -14,6 +14,7 @@ from tensorkiln.graph import free_loop
 from tensorkiln.graph.export import publish_in_place, require_apart, saved_model_files, signature_of
 from tensorkiln.graph.mirror import text_of
 from tensorkiln.graph.run import Run, taking_part
+from tensorkiln.graph.stored_graphs import Saver
 from tensorkiln.storage import Folder
 
 __all__ = ["DistTensorflowRunner", "Experiment", "ModelFnHandler", "cfg"]
@@ -132,7 +133,7 @@ def _export(run: Run, session: Any, spec: ModelExportSpec) -> None:
     wanted = tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS) if given is None else tf.nest.flatten(given)
     main_op = free_loop.after([tf.no_op(), *wanted])
     with run.here():
-        saver = tf.train.Saver()
+        saver = Saver()
     signatures = dict.fromkeys(("serving_default", SIGNATURE), signature)
     files = saved_model_files(session, signatures, saver, main_op, spec.assets_collection)
     publish_in_place(files, Folder(text_of(spec.export_dir)))

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError
 
 __all__ = ["ModelExportSpec"]
 
 
+@safe_repr
 @dataclass(frozen=True, eq=False)
 class ModelExportSpec:
     export_dir: Any

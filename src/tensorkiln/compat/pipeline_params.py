@@ -7,6 +7,7 @@ from typing import Any
 
 from pyspark.ml.param import Param, Params, TypeConverters
 
+from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError
 from tensorkiln.ml.params import accessors
 
@@ -65,6 +66,7 @@ HasTensorboard = _has("Tensorboard", "tensorboard", _flag, "whether to start Ten
 HasTFRecordDir = _has("TFRecordDir", "tfrecord_dir", _text, "for the node's function to read")
 
 
+@safe_repr
 class Namespace:
     """Arguments as attributes, from a dict or an argparse.Namespace; or a list, which is kept as `argv`."""
 

@@ -9,6 +9,7 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.graph.events import FileWriter, summary_of
 from tensorkiln.graph.mirror import Mirror
+from tensorkiln.graph.stored_graphs import remove_credentials
 
 _PREFIX = "model.ckpt"
 
@@ -73,9 +74,8 @@ class Duties:
         self._writer.add_session_log(tf.SessionLog(status=tf.SessionLog.START), step + 1)
         if self._schedule.saves:
             if self._schedule.saves_graph:
-                tf.train.write_graph(
-                    session.graph.as_graph_def(add_shapes=True), str(self._mirror.local), "graph.pbtxt"
-                )
+                graph = remove_credentials(session.graph.as_graph_def(add_shapes=True))
+                tf.train.write_graph(graph, str(self._mirror.local), "graph.pbtxt")
             self._save(step)
 
     def summarise(self, summaries: Sequence[bytes], step: int) -> None:

@@ -1,5 +1,6 @@
 """Writes and reads TensorBoard's event files in any folder."""
 
+import copy
 import secrets
 import time
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.graph.mirror import download, mirror_of
+from tensorkiln.graph.stored_graphs import remove_credentials
 from tensorkiln.storage import InputFile, scratch_folder
 
 _PREFIX = "events.out.tfevents."
@@ -34,6 +36,14 @@ class FileWriter(tf.summary.FileWriter):
 
     def get_logdir(self) -> str:
         return str(self._mirror.folder)
+
+    def add_meta_graph(self, meta_graph_def: Any, global_step: Any = None) -> None:
+        stored = copy.deepcopy(meta_graph_def)
+        remove_credentials(stored.graph_def)
+        super().add_meta_graph(stored, global_step)
+
+    def _add_graph_def(self, graph_def: Any, global_step: Any = None) -> None:
+        super()._add_graph_def(remove_credentials(copy.deepcopy(graph_def)), global_step)
 
     def add_summary(self, summary: Any, global_step: Any = None) -> None:
         super().add_summary(summary, global_step)

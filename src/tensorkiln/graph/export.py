@@ -10,6 +10,7 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.graph.mirror import is_within, text_of
+from tensorkiln.graph.stored_graphs import Saver
 from tensorkiln.noise import quietly
 from tensorkiln.storage import Folder, is_saved_model, versions
 
@@ -74,7 +75,7 @@ def files_from_a_copy(session: Any, signatures: Mapping[str, Any], tags: Sequenc
         tables = tf.tables_initializer()
         for variable in tf.global_variables():
             copy.run(variable.initializer, {variable.initializer.inputs[1]: values[variable.name]})
-        saver = tf.train.Saver(tf.global_variables(), allow_empty=True)
+        saver = Saver(tf.global_variables(), allow_empty=True)
         return saved_model_files(copy, signatures, saver, tables, tags=tags)
 
 

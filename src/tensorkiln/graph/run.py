@@ -14,6 +14,7 @@ from tensorkiln.graph.duties import Duties, Schedule
 from tensorkiln.graph.mirror import Mirror, local_checkpoint, mirror_of
 from tensorkiln.graph.session import Session
 from tensorkiln.graph.steering import Steering
+from tensorkiln.graph.stored_graphs import Saver
 from tensorkiln.graph.syncing import Synchroniser
 from tensorkiln.graph.team import EVALUATOR, Team, is_sync, stopped_at, team
 from tensorkiln.graph.turn import MissedTurn, SharedTurn, Turn, lost_variables
@@ -146,7 +147,7 @@ class Run:
         if given := tf.get_collection(tf.GraphKeys.SAVERS):
             return given[0]
         with self.here():
-            saver = tf.train.Saver(
+            saver = Saver(
                 max_to_keep=self._schedule.keep_checkpoints,
                 keep_checkpoint_every_n_hours=self._schedule.keep_every_hours,
                 save_relative_paths=True,

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.credentials import without_credentials
 from tensorkiln.errors import ArgumentError
 
 NAME = re.compile(r"[\w.]+:[\w.]+")
@@ -62,6 +63,8 @@ def _plain(value: Any) -> Any:
 
 
 def _literal(value: Any) -> str | None:
+    if without_credentials(repr(value)) != repr(value):
+        return None
     try:
         again = ast.literal_eval(repr(value))
     except (ValueError, SyntaxError):

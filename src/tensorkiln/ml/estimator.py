@@ -16,6 +16,7 @@ from pyspark.ml.param import Param
 from pyspark.ml.param.shared import HasLabelCol, HasValidationIndicatorCol, HasWeightCol
 
 from tensorkiln.api.fit import fit, require_build
+from tensorkiln.credentials import without_credentials
 from tensorkiln.data.frames import FrameSource, frame_source
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.data.profile import require_column
@@ -172,7 +173,7 @@ class KerasEstimator(
             if lost := [key for key, value in self.getOrDefault(name).items() if isinstance(value, NotSaved)]:
                 raise ArgumentError(
                     f"This estimator was saved without {listed(lost)} of `{name}`, because only literals are "
-                    f"saved. Set `{name}` again."
+                    f"saved, and no URI with credentials. Set `{name}` again."
                 )
 
     def _bound_build(self) -> Callable[[], Any]:
@@ -214,6 +215,8 @@ class KerasEstimator(
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, bytes]]:
         params = self._set_params()
+        if "modelDir" in params:
+            params["modelDir"] = without_credentials(params["modelDir"])
         encoders: dict[str, Any] = {"build": name_of, "buildArgs": to_literals, "fitArgs": to_literals}
         state = {name: encode(params.pop(name)) for name, encode in encoders.items() if name in params}
         return params, state, {}

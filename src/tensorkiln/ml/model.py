@@ -11,6 +11,7 @@ from pyspark.sql.types import ArrayType, NumericType
 
 from tensorkiln.api.predict import predict
 from tensorkiln.api.result import Location, Result, saved_model_of
+from tensorkiln.credentials import without_credentials
 from tensorkiln.data.nesting import listed
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.ml.columns import spark_columns
@@ -143,7 +144,7 @@ class KerasModel(Model, SharedParams, Persistent):
 
     @classmethod
     def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Self:
-        export: Any = _Export(files, f"in {path}")
+        export: Any = _Export(files, f"in {without_credentials(path)}")
         model = cls(model=export)
         model.history = state["history"]
         return model

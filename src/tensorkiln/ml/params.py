@@ -6,6 +6,7 @@ from typing import Any, Self, TypeVar
 from pyspark.ml.param import Param, Params
 from pyspark.ml.param.shared import HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol
 
+from tensorkiln.credentials import without_credentials
 from tensorkiln.data.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError
 from tensorkiln.ml.output_types import OUTPUT_TYPES
@@ -78,6 +79,9 @@ class SharedParams(HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPr
                     f"{type(self).__name__} has no parameter {name!r}. {nearest(name, known)}"
                 )
         return self._set(**params)
+
+    def explainParam(self, param: str | Param) -> str:
+        return without_credentials(super().explainParam(param))
 
     def _set_params(self) -> dict[str, Any]:
         return {each.name: self.getOrDefault(each) for each in self.params if self.isSet(each)}

@@ -6,13 +6,12 @@ import re
 from dataclasses import dataclass, field, replace
 from urllib.parse import unquote
 
+from tensorkiln.credentials import PUBLIC_OPTIONS, without_credentials
 from tensorkiln.errors import StorageError
 
 _SCHEMES = ("file", "s3", "s3a", "gs", "abfs", "abfss", "hdfs")
 _URI = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://([^/?]*)([^?]*)(?:\?(.*))?", re.DOTALL)
-_ONE_SLASH = re.compile(rf"^({'|'.join(_SCHEMES)}):/(?!/)")
-# Any other option may be a credential: an Azure SAS token is a whole query.
-_PUBLIC_OPTIONS = {"endpoint_override", "region", "scheme", "user", "connect_timeout", "request_timeout"}
+_ONE_SLASH = re.compile(rf"^({'|'.join(_SCHEMES)}):/(?!/)", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -43,19 +42,20 @@ class Location:
     @property
     def shown(self) -> str:
         """For messages: no credentials and no options."""
-        has_password = ":" in self.authority.rpartition("@")[0]
-        return replace(self, authority=self.host if has_password else self.authority, query="").uri
+        user = self.authority.rpartition("@")[0]
+        is_secret = ":" in user or self.scheme.startswith("s3")
+        return replace(self, authority=self.host if is_secret else self.authority, query="").uri
 
     def scrub(self, text: str) -> str:
         """Removes this location's credentials from a message that another library wrote."""
         user = self.authority.rpartition("@")[0]
         hidden = user.split(":", 1) if ":" in user else []
         for key, _, value in (option.partition("=") for option in self.query.split("&")):
-            if key not in _PUBLIC_OPTIONS and len(value) > 5:  # Shorter ones are flags, such as "false".
+            if key not in PUBLIC_OPTIONS and len(value) > 5:  # Shorter ones are flags, such as "false".
                 hidden.append(value)
         for secret in sorted(filter(None, hidden), key=len, reverse=True):
             text = text.replace(secret, "***").replace(unquote(secret), "***")
-        return text
+        return without_credentials(text)
 
     def child(self, name: str) -> "Location":
         return replace(self, path=posixpath.join(self.path, name))
@@ -72,6 +72,9 @@ def parse(path_or_uri: str | os.PathLike[str]) -> Location:
             "Pass it as a str: pathlib drops the second."
         )
     match = _URI.fullmatch(text)
+    if match is None and _URI.match(text.lstrip(" \t\r\n\"'")):
+        # As a local path, it would make folders that are named after its credentials.
+        raise StorageError("The URI has a space or a quote in front of its scheme. Remove that.")
     if match is None:
         return Location("file", "", os.path.abspath(os.path.expanduser(text)))
 
@@ -87,7 +90,8 @@ def parse(path_or_uri: str | os.PathLike[str]) -> Location:
     location = Location(scheme, authority, path, query)
     if scheme != "hdfs" and not location.host:
         raise StorageError(f"The URI names no bucket. Write {scheme}://BUCKET/PATH.")
-    if not re.fullmatch(r"[^:]*(:\d+)?|\[.*\](:\d+)?", location.host):
+    host_form = r"[^:]*" if scheme in ("s3", "s3a", "gs") else r"[^:]*(:\d+)?|\[.*\](:\d+)?"
+    if not re.fullmatch(host_form, location.host):
         # Not echoed: this is what a secret with a slash in it looks like.
         raise StorageError(
             f"The {scheme}:// URI has a malformed bucket or host. Percent-encode any credentials in it."

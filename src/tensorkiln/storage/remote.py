@@ -11,6 +11,7 @@ from pyarrow import fs
 
 from tensorkiln.storage.backend import Kind
 from tensorkiln.storage.clients import connect
+from tensorkiln.storage.failures import explained
 from tensorkiln.storage.location import Location
 
 
@@ -23,7 +24,8 @@ class Remote:
 
     @cached_property
     def _client(self) -> tuple[fs.FileSystem, str]:
-        return connect(self._location)
+        with explained("open", self._location):  # Arrow repeats a URI that it cannot parse
+            return connect(self._location)
 
     @property
     def _fs(self) -> fs.FileSystem:

@@ -7,6 +7,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.cluster.platforms import detect
+from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError
 from tensorkiln.graph.duties import Schedule
 from tensorkiln.graph.mirror import text_of
@@ -34,6 +35,7 @@ class TaskType:
     EVALUATOR = "evaluator"
 
 
+@safe_repr
 @dataclasses.dataclass
 class RunConfig:
     model_dir: Any = None

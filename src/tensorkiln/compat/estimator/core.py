@@ -19,6 +19,7 @@ from tensorkiln.compat.estimator.spec import (
     metric_operations,
     require_steps,
 )
+from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.graph import hooked_loop
 from tensorkiln.graph.events import FileWriter, summary_of
@@ -34,6 +35,7 @@ WarmStartSettings = namedtuple(
     "ckpt_to_initialize_from vars_to_warm_start var_name_to_vocab_info var_name_to_prev_var_name",
     defaults=(".*", None, None),
 )
+safe_repr(WarmStartSettings)
 InputFn = Callable[..., Any]
 
 

@@ -11,6 +11,7 @@ from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.graph.export import saved_model_files
 from tensorkiln.graph.mirror import local_checkpoint
 from tensorkiln.graph.run import restore
+from tensorkiln.graph.stored_graphs import Saver
 
 
 def chosen(predictions: Any, keys: Sequence[str] | str | None) -> Any:
@@ -40,7 +41,7 @@ def export_files(
 ) -> dict[str, bytes]:
     signatures = _signatures(spec, receiver)
     signatures |= dict.fromkeys(aliases, signatures[DEFAULT_SIGNATURE])
-    saver, main_op = spec.scaffold.saver or tf.train.Saver(), spec.scaffold.local_init_op
+    saver, main_op = spec.scaffold.saver or Saver(), spec.scaffold.local_init_op
     main_op = tf.train.Scaffold.default_local_init_op() if main_op is None else main_op
     with tf.Session(config=config) as session:
         restore(session, saver, local_checkpoint(checkpoint), checkpoint)

@@ -162,7 +162,7 @@ def test_sigterm_loses_no_validation(tmp_path, survived_sigterm, moment):
 def test_totals(tmp_path, capsys):
     first = linear.fit(tmp_path, epochs=2, export="last")
     assert "No step was trained" not in capsys.readouterr().err
-    for total in ({"epochs": 2, "workers": 2}, {"max_steps": 5}):
+    for total in ({"epochs": 2, "workers": 2}, {"max_steps": 8}, {"max_steps": 5, "resume": True}):
         again = linear.fit(tmp_path, export="last", **total)
         assert "No step was trained" in capsys.readouterr().err
         assert (again.step, again.history, again.export_dir) == (8, first.history, first.export_dir)
@@ -339,4 +339,4 @@ def test_sigterm_does_not_undo_a_callbacks_stop(tmp_path, survived_sigterm):
 
     with pytest.raises(tk.TensorkilnError, match="stopped by SIGTERM"):
         linear.fit(tmp_path, callbacks=[Stop()], epochs=2)
-    assert linear.fit(tmp_path, epochs=2).step == 2
+    assert linear.fit(tmp_path, epochs=2, resume=True).step == 2

@@ -14,7 +14,7 @@ from tensorkiln.api.joined import team_for
 from tensorkiln.api.keeper import Keeper
 from tensorkiln.api.launch import check_gang, in_any_order
 from tensorkiln.api.remarks import with_remarks
-from tensorkiln.api.result import Location, Result, Trained, weights_of
+from tensorkiln.api.result import Location, Result, Trained
 from tensorkiln.api.sets import gather_sets
 from tensorkiln.cluster.job import Service
 from tensorkiln.cluster.signals import deferring_sigterm
@@ -124,7 +124,14 @@ def fit(
             f'export="best" must know which validation set decides. Pass monitor="{prefixes[0]}loss", for one.'
         )
     training = Training(
-        build, columns, settings, sets, _checked_callbacks(callbacks), keras_settings.current()
+        build,
+        columns,
+        settings,
+        sets,
+        _checked_callbacks(callbacks),
+        keras_settings.current(),
+        has_model_dir=model_dir is not None,
+        has_warm_start=warm_start is not None,
     )
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
     team = team_for("fit", sources, spark, workers, model_dir=model_dir)
@@ -150,13 +157,8 @@ def fit(
         nonlocal keeper
         folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
         with folder.lease():
-            keeper = Keeper(
-                folder,
-                settings,
-                display,
-                lambda: None if warm_start is None else weights_of(warm_start, "warm_start"),
-            )
-            if keeper.resumes and warm_start is not None:
+            keeper = Keeper(folder, settings, display, warm_start)
+            if keeper.resumes and warm_start is not None and resume is True:
                 display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
             with contextlib.closing(keeper), with_remarks(sources):
                 outcome: Outcome = team.launch(job, keeper, mixed)[0]

@@ -2,25 +2,26 @@
 
 import secrets
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from tensorkiln.api.deputy import Deputy
 from tensorkiln.api.display import Display
+from tensorkiln.api.result import Location, Result, weights_of
 from tensorkiln.cluster.job import Service
-from tensorkiln.errors import StorageError
+from tensorkiln.errors import StorageError, TensorkilnError
 from tensorkiln.model.manifest import Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Files
+from tensorkiln.storage import Files, Folder
 from tensorkiln.train.messages import Outcome, Start, Status, Stored
 from tensorkiln.train.settings import Settings
 
 
 class Keeper(Service):
     def __init__(
-        self, folder: RunFolder, settings: Settings, display: Display, warm: Callable[[], Stored | None]
+        self, folder: RunFolder, settings: Settings, display: Display, warm_start: Result | Location | None
     ):
         """The caller holds the folder's lease, and calls `close` before releasing it."""
         self._folder, self._settings, self._display = folder, settings, display
@@ -32,7 +33,7 @@ class Keeper(Service):
         self._run = found.run if found else time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(3)
         self._first_sequence = found.sequence if found else None
         self._retention = folder.retention(settings.keep_checkpoints, found)
-        self._warm_start = None if found else warm()
+        self._warm_start = None if warm_start is None else self._read(warm_start)
         self._start: Start | None = self._starting_from(found)
         # Training goes on while a checkpoint is committed. One thread keeps the writes in order.
         self._writer = ThreadPoolExecutor(1, "tensorkiln-writer")
@@ -113,6 +114,17 @@ class Keeper(Service):
         self._writer.shutdown()
         self._settle()
 
+    def _read(self, warm_start: Result | Location) -> Stored | None:
+        """Returns None if the run has begun, and the weights that it began with may be gone."""
+        if self.resumes and not isinstance(warm_start, Result) and Folder(warm_start) == self._folder.folder:
+            return None
+        try:
+            return weights_of(warm_start, "warm_start")
+        except TensorkilnError:
+            if not self.resumes:
+                raise
+            return None
+
     def _export_of(self, origin: Mapping[str, Any]) -> str | None:
         """Returns the newest export if it holds these very weights."""
         newest = self._folder.latest_export()
@@ -126,7 +138,7 @@ class Keeper(Service):
         self._folder.rewind_summaries(self._run, checkpoint)
         is_restart = checkpoint is not None and checkpoint.sequence != self._first_sequence
         return Start(
-            self._run, checkpoint, is_restart, None if checkpoint else self._warm_start, self._retention
+            self._run, checkpoint, is_restart, None if is_restart else self._warm_start, self._retention
         )
 
     def _settle(self, waits: bool = True) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.data.nesting import listed
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.model.weights import read
 from tensorkiln.runs import Checkpoint
@@ -31,6 +32,7 @@ class Checkpoints:
         self._scored_at = self.progress.step
         self.saved_at = time.monotonic()
         self._lacks_slots = False
+        self._lost: list[str] = []
         self._scores_compare = resume.scores_compare(prepared.changed, bool(prepared.validation))
         if self._stored:
             self._announce(self._stored)
@@ -51,7 +53,7 @@ class Checkpoints:
             keeps_slots=resume.OPTIMIZER not in changed,
         )
         is_finished = self.progress.is_finished(self._settings.totals)
-        self._callbacks.restore(stored, self._scores_compare or is_finished, has_slots)
+        self._lost = self._callbacks.restore(stored, self._scores_compare or is_finished, has_slots)
         self._lacks_slots = not has_slots
 
     def enter_epoch(self) -> None:
@@ -60,6 +62,11 @@ class Checkpoints:
             self.restore()
         if self._stored and self._lacks_slots:
             self._worker.say("The optimizer's state does not fit the new settings, so it starts afresh.")
+        if self._stored and self._lost:
+            self._worker.say(
+                f"These values of the callbacks start afresh: {listed(self._lost, 5)}. To be kept, a value must "
+                "be plain (numbers, strings, arrays, and containers of those), or exist when training begins."
+            )
         self._stored = None
 
     def save(self) -> None:
@@ -83,6 +90,7 @@ class Checkpoints:
                 "workers": self._worker.ring.size,
                 "lengths": prepared.trainee.recipe.lengths,
                 "identity": prepared.identity,
+                "evidence": prepared.evidence,
                 "arrangement": prepared.arrangement,
                 "callbacks": counters,
                 "has_raw_weights": True,
@@ -121,6 +129,8 @@ class Checkpoints:
 
     def _announce(self, stored: Checkpoint) -> None:
         progress, changed = self.progress, self._prepared.changed
+        if resume.MONITOR in changed:
+            progress.best = None
         if progress.is_finished(self._settings.totals):
             return
         text = f"Resuming from step {progress.step}"

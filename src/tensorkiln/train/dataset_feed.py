@@ -10,6 +10,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
+from tensorkiln.data.fingerprint import row_hashes
 from tensorkiln.data.profile import Profile
 from tensorkiln.data.tables import to_arrow
 from tensorkiln.errors import ArgumentError, DataError
@@ -98,6 +99,11 @@ class DatasetFeed(Feed):
     def identity(self) -> tuple[str, list[int]]:
         shapes = {name: (column.dtype, column.shape) for name, column in self.profile.columns.items()}
         return f"a dataset of {shapes}", [self.ring.size]
+
+    def glimpse(self) -> list[int | None]:
+        """Returns numbers that often tell this dataset from another. Equal ones prove nothing."""
+        first = self._first or {}
+        return [self.steps, *(int(row_hashes(first[name]).sum()) for name in self.columns if name in first)]
 
     def _first_row(self) -> Rows | None:
         return self._first and {name: self._first[name].take([0]) for name in self.columns}

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.model.graphs import is_from_keras, trace
+from tensorkiln.model.analysis.effects import DRAWS, READS
+from tensorkiln.model.analysis.nodes import is_stateful
+from tensorkiln.model.graphs import all_nodes, is_from_keras, trace
 from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
@@ -19,6 +22,12 @@ from tensorkiln.train.trainee import Trainee
 from tensorkiln.train.wired import WiredModel
 
 _VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
+# The operations with state that take nothing from outside the graph but its variables and tables.
+_SELF_CONTAINED = re.compile(
+    r"Assign\w*VariableOp|Resource\w+|If|While|Case|StatefulPartitionedCall|CudnnRNN\w*|\w*Random\w+|TensorArray\w+"
+    r"|Assert|CheckNumerics\w*|Print(V2)?|\w*Summary\w*"
+)
+_READS_UNDECLARED = re.compile(r"\w*PyFunc\w*|ReadFile|MatchingFiles")
 
 
 def digest(*parts: Any) -> str:
@@ -55,12 +64,12 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     return identity, not (is_described and all(map(is_from_keras, all_layers(model))))
 
 
-def code_digest(trainee: Trainee, transform: Any) -> str:
-    """Of what the user's code computes, without what tensorkiln adds to mark padding."""
+def traced_own_code(trainee: Trainee, transform: Any) -> Any:
+    """Traces what the user's code computes, without what tensorkiln adds to mark padding."""
     recipe = trainee.recipe.without_markers(keeps_ragged=True)
     try:
-        return computation_digest(
-            traced_code(WiredModel(trainee.model, recipe, assembler(recipe, transform)), trainee.batch_size)
+        return traced_code(
+            WiredModel(trainee.model, recipe, assembler(recipe, transform)), trainee.batch_size
         )
     finally:
         ready_for(trainee.model, trainee.recipe)
@@ -91,6 +100,36 @@ def computation_digest(traced: Any) -> str:
         if tensor.dtype not in (tf.resource, tf.variant)
     ]
     return digest(_nodes(graph.node), sorted(functions), *captured)
+
+
+def inputs_digest(traced: Any, model: Any) -> str | None:
+    """Of the tables and the variables outside the model that a trace reads. None if it may read anything else."""
+    for op in {node.op for node in all_nodes(traced)} - READS - DRAWS:
+        if _READS_UNDECLARED.fullmatch(op) or (is_stateful(op) and not _SELF_CONTAINED.fullmatch(op)):
+            return None
+    slots = [variable for each in optimizers_of(model).values() for variable in each.variables]
+    own = {id(variable.value) for variable in (*model.variables, *slots)}
+    variables = {id(variable.handle): variable for variable in traced.variables}
+    parts = []
+    for handle, inner in traced.graph.captures:
+        if id(handle) in variables:
+            if id(variables[id(handle)]) not in own:
+                parts.append(tf.io.serialize_tensor(variables[id(handle)]).numpy())
+        elif handle.dtype in (tf.resource, tf.variant):
+            users = inner.consumers()
+            finds = [each for each in users if each.type == "LookupTableFindV2"]
+            if finds:
+                parts.append(_table_digest(handle, finds[0].get_attr("Tin"), finds[0].get_attr("Tout")))
+            elif not all("Summary" in each.type for each in users):
+                return None
+    return digest(*parts)
+
+
+def _table_digest(handle: Any, key_type: Any, value_type: Any) -> int:
+    """It ignores the order of the entries."""
+    pair = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_type, Tvalues=value_type)
+    hashes = tf.fingerprint(tf.concat([tf.fingerprint(part) for part in pair], axis=1))
+    return int(hashes.numpy().view("<u8").sum())
 
 
 def _nodes(nodes: Iterable[Any], arguments: Iterable[Any] = ()) -> str:

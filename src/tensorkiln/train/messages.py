@@ -34,7 +34,9 @@ class Training:
     sets: Sequence[DataSet]
     """The training data, then the validation sets."""
     callbacks: Sequence[Any]
-    keras_settings: KerasSettings = field(default_factory=dict)
+    keras_settings: KerasSettings
+    has_model_dir: bool
+    has_warm_start: bool
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class Start:
     is_restart: bool
     """Whether this very call wrote the checkpoint, so that it is continued whatever `resume` says."""
     warm_start: Stored | None
+    """With a checkpoint it is only compared, and is None if it can no longer be read."""
     retention: tuple[int, int]
     """Which checkpoints stay. Each checkpoint records it for the next call."""
 

@@ -15,7 +15,7 @@ from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train import keras_settings, resume
 from tensorkiln.train.dataset_feed import DatasetFeed
 from tensorkiln.train.feed import Feed
-from tensorkiln.train.identity import code_digest, digest, model_identity
+from tensorkiln.train.identity import computation_digest, digest, model_identity, traced_own_code
 from tensorkiln.train.keras_settings import POLICY, KerasSettings
 from tensorkiln.train.messages import Start, Training
 from tensorkiln.train.probe import Spares
@@ -25,6 +25,7 @@ from tensorkiln.train.setup.checks import require_whole_batches
 from tensorkiln.train.setup.initialise import initialise
 from tensorkiln.train.setup.lengths import fix_lengths
 from tensorkiln.train.setup.rounding import with_rounding
+from tensorkiln.train.setup.sameness import Sameness
 from tensorkiln.train.setup.trials import Trials
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
@@ -50,6 +51,8 @@ class Prepared:
     """How this call differs from the run that it continues."""
     keras_settings: KerasSettings
     """Those under which `build` makes this model again."""
+    evidence: dict[str, Any] | None = None
+    """What a later call needs, besides `identity`, to show that it is the same run."""
 
 
 def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
@@ -61,6 +64,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     policy = adopted[POLICY] if adopted and keras_settings.fixes_policy(adopted) else after["floatx"]
     in_force = before | {"epsilon": after["epsilon"], POLICY: policy}
     identity, has_own_code = model_identity(model)
+    sameness = Sameness(worker, training, start, model)
     if adopted is not None:
         identity[resume.KERAS_SETTINGS] = keras_settings.unusual(adopted) or None
     feeds = worker.feeds(training.sets, settings.batch_size)
@@ -96,7 +100,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         return changed
 
     changes()
-    tables = initialise(worker, trainee, feed, start)
+    tables = initialise(worker, trainee, feed, sameness.note_warm_start(start), sameness.note_built)
     for each in validation:
         require_whole_batches(model, each)
     lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}
@@ -117,9 +121,13 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     )
 
     identity[resume.CODE] = None
-    if (has_own_code or recipe.has_transform) and not model.run_eagerly:
-        identity |= worker.agreed({resume.CODE: code_digest(trainee, training.columns.transform)})
+    own_code: Any = False if has_own_code or recipe.has_transform else None
+    if own_code is False and not model.run_eagerly:
+        own_code = traced_own_code(trainee, training.columns.transform)
+        identity |= worker.agreed({resume.CODE: computation_digest(own_code)})
     prepared.changed = changes()
+    prepared.evidence, more = sameness.settle(trainee, [feed, *validation], arrangement, own_code)
+    prepared.changed |= more
     _rehearse_the_end(worker, training, prepared, has_own_code)
     return prepared
 

@@ -16,6 +16,17 @@ COLUMNS = "`features`, `label`, `weight`, `fill` or `pad`"
 CODE = "what the model, its loss, its metrics or `transform` compute"
 KERAS_SETTINGS = "Keras's global settings"
 IMAGES = "how images are decoded"
+FIRST_WEIGHTS = "the first weights"
+WARM_START = "`warm_start`"
+STEERING = "the callbacks of Keras that steer training"
+MONITOR = 'the score that export="best" follows'
+CANDIDATES = 'the checkpoints that export="best" chooses from'
+COMPUTATION = "what the model computes, with the Python code, tables and files that it uses"
+ROWS = "the rows"
+_DECISIVE = (FIRST_WEIGHTS, WARM_START, STEERING, MONITOR, CANDIDATES)
+_AFRESH = (
+    "resume=False to start afresh (its exports are kept, and its checkpoints go), or use another model_dir."
+)
 _ORDERING = (DATA, "batch_size", "seed", "shuffle")
 _SCORING = (KERAS_SETTINGS, VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
 
@@ -80,13 +91,56 @@ def require_resumable(changed: Mapping[str, str], resume: bool | str, step: int)
     if changed and resume == "auto":
         raise ArgumentError(
             f"model_dir holds a run at step {step} that differs from this call in {'; '.join(changed.values())}. "
-            "Pass resume=True to continue it with the changes, resume=False to start afresh (its exports are "
-            "kept), or use another model_dir."
+            f"Pass resume=True to continue it with the changes, {_AFRESH}"
         )
     if VOCABULARIES in changed:
         raise ArgumentError(
             "`build` sets other vocabularies than those of the run in model_dir, so the embeddings would no "
             "longer match their tokens. Train in another model_dir, with warm_start= this one."
+        )
+
+
+def decisive_differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
+    """Returns a phrase for each term of the evidence that shows another run. A term that is None is not known."""
+    # The choice of the best weights matters only to a call that asks for them, and the score says it all.
+    ignored = (MONITOR, CANDIDATES) if now[MONITOR] == "none" else (CANDIDATES,) * (stored[MONITOR] == "none")
+    known = [name for name in _DECISIVE if None not in (stored.get(name), now[name]) and name not in ignored]
+    return differences(stored, {name: now[name] for name in known})
+
+
+def require_shown(
+    state: Mapping[str, Any], now: Mapping[str, Any], totals: tuple[float, float], has_best: bool
+) -> None:
+    """Refuses a finished run unless the evidence shows it to be this call's. An interrupted one goes on.
+
+    `state` is the checkpoint's. `has_best` tells whether it holds earlier weights that this call may return.
+    """
+    progress, evidence = Progress.from_state(state), state.get("evidence")
+    if progress.step > totals[1] or progress.epoch + bool(progress.offset) > totals[0]:
+        raise ArgumentError(
+            f"model_dir holds a run at step {progress.step}, which is beyond this call's `epochs` or `max_steps`. "
+            f"Raise them, or pass resume=True to take it as it is, {_AFRESH}"
+        )
+    is_returned = progress.is_finished(totals)
+    if not (is_returned or (evidence and progress.is_finished(evidence["totals"]))):
+        return
+    unknown = [
+        "the first weights, `warm_start` and the callbacks, which an earlier tensorkiln did not record"
+    ]
+    if evidence:
+        stored = evidence["terms"]
+        names = [name for name in {**stored, **now} if name not in (MONITOR, CANDIDATES)]
+        unknown = [name for name in names if None in (stored.get(name), now.get(name))]
+        differing = {name: name for name in names if name not in unknown and stored[name] != now[name]}
+        require_resumable(differing, "auto", progress.step)
+        if not unknown and list(stored) != list(now):
+            unknown = ["the order of the callbacks"]
+    if not is_returned:
+        unknown = [name for name in unknown if has_best and name.startswith(ROWS)]
+    if unknown:
+        raise ArgumentError(
+            f"model_dir holds a finished run at step {progress.step}, and this call cannot be shown to equal it in "
+            f"{'; '.join(unknown)}. Pass resume=True if it is the same run, {_AFRESH}"
         )
 
 

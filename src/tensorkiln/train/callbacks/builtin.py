@@ -24,6 +24,13 @@ CHIEF_ONLY = (
     _kinds.RemoteMonitor,
     _kinds.ProgbarLogger,
 )
+STEERING = (
+    _kinds.LearningRateScheduler,
+    _kinds.ReduceLROnPlateau,
+    _kinds.EarlyStopping,
+    _kinds.SwapEMAWeights,
+)
+"""Keras's callbacks that change what a run learns."""
 JUDGING = (_kinds.EarlyStopping, _kinds.ModelCheckpoint)
 """These keep or save the weights that the metrics were measured with."""
 _MONITORING = (*JUDGING, _kinds.ReduceLROnPlateau)

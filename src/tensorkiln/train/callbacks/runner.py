@@ -16,6 +16,7 @@ from tensorkiln.train.callbacks.attributes import Attributes
 from tensorkiln.train.callbacks.changes import Compilation, FirstStep, require_same_weights
 from tensorkiln.train.callbacks.metric_view import Totals, metric_totals, showing, showing_running_metrics
 from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
+from tensorkiln.train.callbacks.user_state import UserState, has_users_code
 from tensorkiln.train.preparation import Prepared
 from tensorkiln.train.resume import Progress
 
@@ -49,6 +50,7 @@ class Callbacks:
         self._model.stop_training = self._model.stop_evaluating = False
         if given:
             self._model.history = (histories or self._given)[-1]
+        self._user_state = UserState(given, self._model, self._ring)
         params = {"verbose": 0, "epochs": epochs, "steps": prepared.feed.steps}
         for callback in self._running:
             callback.set_model(self._model)
@@ -81,6 +83,7 @@ class Callbacks:
         if self.runs_users_code("set_model", "set_params", "on_train_begin"):
             require_same_weights(self._model, self._weights)
             retrace()
+        self._user_state.note_begun()
         if self._given:
             self._compilation = Compilation(self._model)
         is_traced = not self._model.run_eagerly
@@ -111,7 +114,10 @@ class Callbacks:
     def judge_again(self, epoch: int, logs: Mapping[str, Any]) -> None:
         """Repeats the end of a last, partial epoch for the callbacks whose stored state has not seen it."""
         for callback in self._running:
-            if isinstance(callback, keras.callbacks.EarlyStopping | keras.callbacks.History | Swap):
+            is_users = has_users_code(callback) and not isinstance(callback, builtin.CHIEF_ONLY)
+            if is_users or isinstance(
+                callback, keras.callbacks.EarlyStopping | keras.callbacks.History | Swap
+            ):
                 self._call_one(callback, "on_epoch_end", epoch, dict(logs))
         self._swaps.swap_out()
 
@@ -146,12 +152,16 @@ class Callbacks:
                 write(variables, rates[0])
 
     def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        return builtin.capture(self._given)
+        """Every worker must call this."""
+        counters, arrays = builtin.capture(self._given)
+        return counters, arrays | self._user_state.capture()
 
-    def restore(self, stored: Checkpoint, keeps_scores: bool, has_slots: bool) -> None:
+    def restore(self, stored: Checkpoint, keeps_scores: bool, has_slots: bool) -> list[str]:
+        """Returns the names of what the user's callbacks had changed, and that cannot be put back."""
         builtin.restore(self._given, stored.state["callbacks"], stored.arrays, keeps_scores)
         if has_slots and not stored.state.get("has_raw_weights") and not stored.state["offset"]:
             self._swaps.undo_stored_swap()
+        return self._user_state.restore(stored.arrays)
 
     def _call_one(self, callback: Any, hook: str, *arguments: Any) -> None:
         if isinstance(callback, Swap) and hook in SWAPPING_HOOKS:

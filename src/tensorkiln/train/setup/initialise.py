@@ -1,5 +1,6 @@
 """Gives a model its first weights and vocabularies: adapted, warm-started or restored."""
 
+from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.model.export import read_export
@@ -19,12 +20,18 @@ from tensorkiln.train.worker import Worker
 _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_dir with warm_start= this one."
 
 
-def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> list[Any]:
-    """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables."""
+def initialise(
+    worker: Worker, trainee: Trainee, feed: Feed, start: Start, on_built: Callable[[], None]
+) -> list[Any]:
+    """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables.
+
+    `on_built` is called when the model has made its weights, before any are copied into it.
+    """
     model = trainee.model
     if start.checkpoint:
         stored = Snapshot.from_arrays(start.checkpoint.arrays)
         restore_tables(model, stored.tables, lambda: trainee.rehearse(feed), _ANOTHER_MODEL)
+        on_built()
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
 
@@ -44,6 +51,7 @@ def initialise(worker: Worker, trainee: Trainee, feed: Feed, start: Start) -> li
     in_order_of_use = trainee.rehearse(feed)
     refuse_unadapted(model, adapter.adapted)  # a model that cannot be traced may have made more layers
     start_alike(model, worker.ring.gather, worker.ring.rank)
+    on_built()
     if warm:
         worker.say(warm.copy_weights(uses))
     tables = [

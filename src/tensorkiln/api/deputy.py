@@ -14,8 +14,8 @@ from tensorkiln.train.messages import Start, Status
 class Deputy(Service):
     """It commits checkpoints to a folder that both sides reach, or else holds the newest for the driver."""
 
-    def __init__(self, start: Start, shared: RunFolder | None) -> None:
-        self._shared = shared
+    def __init__(self, start: Start, shared: RunFolder | None, callback_logs: list[bytes | None]) -> None:
+        self._shared, self._callback_logs = shared, callback_logs
         # A checkpoint that can be read from here need not travel inside the task.
         self._is_stored = shared is not None and start.checkpoint is not None
         self._start = dataclasses.replace(start, checkpoint=None) if self._is_stored else start
@@ -38,6 +38,17 @@ class Deputy(Service):
 
     def on_summaries(self, events: bytes) -> None:
         self._events.append(events)
+
+    def on_callback_log(self, number: int) -> bytes | None:
+        """Returns the newest content of a CSVLogger's file."""
+        sent = [request[3] for request in self._requests if request[:2] == ("callback_file", number)]
+        return sent[-1] if sent else self._callback_logs[number]
+
+    def on_callback_file(self, number: int, name: str, content: bytes, appends: bool) -> None:
+        file = "callback_file", number, name
+        if not appends:
+            self._requests = [request for request in self._requests if request[:3] != file]
+        self._requests.append((*file, content, appends))
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         events, self._events = b"".join(self._events), []

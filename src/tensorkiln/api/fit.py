@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
+from tensorkiln.api.callback_files import local_paths, probing
 from tensorkiln.api.display import Display
 from tensorkiln.api.gang import keras_job
 from tensorkiln.api.joined import team_for
@@ -123,18 +124,21 @@ def fit(
         raise ArgumentError(
             f'export="best" must know which validation set decides. Pass monitor="{prefixes[0]}loss", for one.'
         )
+    checked = _checked_callbacks(callbacks)
+    team = team_for("fit", sources, spark, workers, model_dir=model_dir)
+    paths = local_paths(checked) if team.is_on_spark else []
     training = Training(
         build,
         columns,
         settings,
         sets,
-        _checked_callbacks(callbacks),
+        checked,
         keras_settings.current(),
         has_model_dir=model_dir is not None,
         has_warm_start=warm_start is not None,
+        callback_paths=paths,
     )
     parts = {"build": build, "transform": transform, "callbacks": callbacks}
-    team = team_for("fit", sources, spark, workers, model_dir=model_dir)
     job = keras_job(
         training, parts | {"data": [each.function for each in sets]}, team.workers, gpus, max_restarts
     )
@@ -157,10 +161,10 @@ def fit(
         nonlocal keeper
         folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
         with folder.lease():
-            keeper = Keeper(folder, settings, display, warm_start)
+            keeper = Keeper(folder, settings, display, warm_start, paths)
             if keeper.resumes and warm_start is not None and resume is True:
                 display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
-            with contextlib.closing(keeper), with_remarks(sources):
+            with contextlib.closing(keeper), with_remarks(sources), probing(paths):
                 outcome: Outcome = team.launch(job, keeper, mixed)[0]
             if model_dir is not None and not outcome.was_terminated:
                 keeper.keep_final_weights(outcome)

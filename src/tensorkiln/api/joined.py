@@ -38,6 +38,10 @@ class Team:
     def __init__(self, workers: int, servers: int, session: Any = None) -> None:
         self.workers, self.servers, self._session = workers, servers, session
 
+    @property
+    def is_on_spark(self) -> bool:
+        return self._session is not None
+
     @contextlib.contextmanager
     def assembled(
         self, arguments: Mapping[str, Any], request_stop: Callable[[], bool] = lambda: False

@@ -2,10 +2,11 @@
 
 import secrets
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from tensorkiln.api.callback_files import earlier_log, receive
 from tensorkiln.api.deputy import Deputy
 from tensorkiln.api.display import Display
 from tensorkiln.api.result import Location, Result, weights_of
@@ -15,16 +16,22 @@ from tensorkiln.model.manifest import Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint, RunFolder
 from tensorkiln.storage import Files, Folder
-from tensorkiln.train.messages import Outcome, Start, Status, Stored
+from tensorkiln.train.messages import CallbackPath, Outcome, Start, Status, Stored
 from tensorkiln.train.settings import Settings
 
 
 class Keeper(Service):
     def __init__(
-        self, folder: RunFolder, settings: Settings, display: Display, warm_start: Result | Location | None
+        self,
+        folder: RunFolder,
+        settings: Settings,
+        display: Display,
+        warm_start: Result | Location | None,
+        callback_paths: Sequence[CallbackPath],
     ):
         """The caller holds the folder's lease, and calls `close` before releasing it."""
         self._folder, self._settings, self._display = folder, settings, display
+        self._callback_paths = callback_paths
         found = None if settings.resume is False else folder.latest()
         self.resumes, self.first_step = found is not None, found.step if found else 0
         self.snapshot: Snapshot | None = None
@@ -57,6 +64,12 @@ class Keeper(Service):
 
     def on_summaries(self, events: bytes) -> None:
         self._writes.append(self._writer.submit(self._folder.append_summaries, self._run, events))
+
+    def on_callback_log(self, number: int) -> bytes | None:
+        return earlier_log(self._callback_paths[number])
+
+    def on_callback_file(self, number: int, name: str, content: bytes, appends: bool) -> None:
+        receive(self._callback_paths[number], name, content, appends)
 
     def on_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._settle()  # so that at most two are in memory
@@ -99,7 +112,7 @@ class Keeper(Service):
 
     def deputy(self) -> Service:
         shared = None if self._folder.folder.is_local else self._folder
-        return Deputy(self.on_start(), shared)
+        return Deputy(self.on_start(), shared, list(map(earlier_log, self._callback_paths)))
 
     def take_report(self, report: Any) -> None:
         for request, *arguments in report:

@@ -27,6 +27,19 @@ class DataSet:
 
 
 @dataclass(frozen=True)
+class CallbackPath:
+    """Where on the driver's disk one of Keras's callbacks is asked to write."""
+
+    callback: int
+    attribute: str
+    folder: str
+    name: str
+    """Within the folder. It may hold Keras's placeholders, and is empty if the callback takes a folder."""
+    probe: str
+    """A file of the driver's. A worker that sees it shares the folder."""
+
+
+@dataclass(frozen=True)
 class Training:
     build: Callable[[], Any]
     columns: Columns
@@ -37,6 +50,7 @@ class Training:
     keras_settings: KerasSettings
     has_model_dir: bool
     has_warm_start: bool
+    callback_paths: Sequence[CallbackPath]
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train import keras_settings
 from tensorkiln.train.callbacks.attributes import set_attributes
+from tensorkiln.train.callbacks.files import FileRelay
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.identity import digest, model_identity
@@ -47,7 +48,8 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     start = worker.start()
     prepared = prepare(worker, training, start)
     _register(registered)  # only now, because the names would be part of the run's identity
-    callbacks = Callbacks(training.callbacks, prepared, settings.most_epochs(prepared.feed.steps))
+    files = FileRelay(worker.node, training.callbacks, training.callback_paths if worker.is_chief else ())
+    callbacks = Callbacks(training.callbacks, prepared, settings.most_epochs(prepared.feed.steps), files)
     checkpoints = Checkpoints(worker, settings, prepared, callbacks, start)
     del start  # it holds a copy of the weights
     progress, recipe = checkpoints.progress, prepared.trainee.recipe

@@ -14,6 +14,7 @@ from tensorkiln.runs import Checkpoint
 from tensorkiln.train.callbacks import builtin
 from tensorkiln.train.callbacks.attributes import Attributes
 from tensorkiln.train.callbacks.changes import Compilation, FirstStep, require_same_weights
+from tensorkiln.train.callbacks.files import FileRelay
 from tensorkiln.train.callbacks.metric_view import Totals, metric_totals, showing, showing_running_metrics
 from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
 from tensorkiln.train.callbacks.user_state import UserState, has_users_code
@@ -29,9 +30,9 @@ _AFTER_VALIDATION = ("on_test_end", "on_epoch_end", "on_train_end")
 
 
 class Callbacks:
-    def __init__(self, given: Sequence[Any], prepared: Prepared, epochs: int | None) -> None:
+    def __init__(self, given: Sequence[Any], prepared: Prepared, epochs: int | None, files: FileRelay) -> None:
         """`epochs` is how many the run has at most, if that is known."""
-        self._prepared, self._epochs = prepared, epochs
+        self._prepared, self._epochs, self._files = prepared, epochs, files
         self._model, self._ring = prepared.trainee.model, prepared.trainee.ring
         histories = [each for each in given if isinstance(each, keras.callbacks.History)]
         self._given = [*given, *([keras.callbacks.History()] if given and not histories else [])]
@@ -143,6 +144,7 @@ class Callbacks:
         with self._metrics_shown(hook):
             for callback in self._running:
                 self._call_one(callback, hook, *arguments)
+        self._files.send(is_due=hook in ("on_epoch_end", "on_train_end"))
         if self._ring.size > 1:
             model, variables = self._model, self._prepared.state.learning_rates
             own = model.stop_training, model.stop_evaluating, read(variables)
@@ -153,6 +155,7 @@ class Callbacks:
 
     def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         """Every worker must call this."""
+        self._files.send()  # a resumed run does not write them again
         counters, arrays = builtin.capture(self._given)
         return counters, arrays | self._user_state.capture()
 

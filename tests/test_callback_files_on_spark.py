@@ -66,5 +66,7 @@ def test_the_files_arrive_and_a_resumed_log_goes_on(spark, tmp_path, monkeypatch
 
 @pytest.mark.parametrize("spark", ["classic"], indirect=True)
 def test_a_path_that_the_caller_cannot_write_is_refused(spark):  # noqa: F811
-    with pytest.raises(tk.TensorkilnError, match="`filename` is in /proc/logs, where this process cannot write"):
+    with pytest.raises(
+        tk.TensorkilnError, match="`filename` is in /proc/logs, where this process cannot write"
+    ):
         linear.fit(spark=spark, callbacks=[keras.callbacks.CSVLogger("/proc/logs/log.csv")])

@@ -30,7 +30,9 @@ _AFTER_VALIDATION = ("on_test_end", "on_epoch_end", "on_train_end")
 
 
 class Callbacks:
-    def __init__(self, given: Sequence[Any], prepared: Prepared, epochs: int | None, files: FileRelay) -> None:
+    def __init__(
+        self, given: Sequence[Any], prepared: Prepared, epochs: int | None, files: FileRelay
+    ) -> None:
         """`epochs` is how many the run has at most, if that is known."""
         self._prepared, self._epochs, self._files = prepared, epochs, files
         self._model, self._ring = prepared.trainee.model, prepared.trainee.ring

@@ -6,8 +6,9 @@ from tensorkiln.credentials import without_credentials
 class TensorkilnError(Exception):
     """Base of every error that tensorkiln raises. No URI in its message has credentials."""
 
-    def __init__(self, *args: object) -> None:
-        super().__init__(*(without_credentials(each) if isinstance(each, str) else each for each in args))
+    def __init__(self, *args: object, **keywords: object) -> None:
+        shown = (without_credentials(each) if isinstance(each, str) else each for each in args)
+        super().__init__(*shown, **keywords)
 
 
 class ArgumentError(TensorkilnError, ValueError):

@@ -110,7 +110,7 @@ class UserState:
 
     def _look(self) -> dict[_Path, _Seen]:
         return {
-            path: _Seen(value, encoded and encoded.text, bool(encoded and encoded.arrays))
+            path: _Seen(value, encoded.text if encoded else None, bool(encoded and encoded.arrays))
             for path, value, encoded in self._leaves()
         }
 
@@ -195,13 +195,14 @@ def _scope_of(value: Any) -> _Scope | None:
     is_own = isinstance(value, types.SimpleNamespace) or is_users(type(value))
     if not (is_callback or is_own) or not hasattr(value, "__dict__"):
         return None
-    keras_own = _set_by_keras(type(value))
+    kind: type = type(value)
+    keras_own = _set_by_keras(kind)
     items = {
         name: item
         for name, item in vars(value).items()
         if name not in keras_own or (callable(item) and name != "_model")
     }
-    return _Scope(items | {"class": type(value)}, vars(value).__setitem__)
+    return _Scope(items | {"class": kind}, vars(value).__setitem__)
 
 
 def _function_scope(function: types.FunctionType) -> _Scope:

@@ -78,7 +78,7 @@ class Sameness:
         if self._looks:
             terms = self._terms | self._of_data(feeds, arrangement) | _of_callbacks(self._training.callbacks)
             terms |= _of_best(self._training) | {resume.COMPUTATION: _of_computation(trainee, own_code)}
-            evidence = {"terms": terms, "outline": self._outline, "totals": settings.totals}
+            evidence: dict[str, Any] = {"terms": terms, "outline": self._outline, "totals": settings.totals}
             own = evidence, bool(stored and settings.resume == "auto" and self._is_by_chance(stored))
         evidence, is_by_chance = self._worker.ring.from_chief(own)  # type: ignore[misc]
         if checkpoint is None:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -99,8 +100,8 @@ class NodeProcess:
         with contextlib.suppress(BlockingIOError):
             has_beaten = bool(os.read(self._pulse, 1 << 16))
         previous = self._cpu_seconds
-        with contextlib.suppress(psutil.Error):
-            self._cpu_seconds = sum(psutil.Process(self._process.pid).cpu_times()[:2])
+        with contextlib.suppress(psutil.Error, OSError):
+            self._cpu_seconds = _cpu_seconds(self._process.pid)
         return has_beaten or self._cpu_seconds > previous or self._process.returncode is not None
 
     def end(self) -> None:
@@ -114,6 +115,14 @@ class NodeProcess:
     def close(self) -> None:
         self.end()
         os.close(self._pulse)
+
+
+def _cpu_seconds(pid: int) -> float:
+    if sys.platform == "linux":
+        # The clock that clock_getcpuclockid(3) names. psutil counts in 10 ms, and so misses the brief wakings
+        # of threads that wait for the interpreter's lock.
+        return time.clock_gettime(~pid << 3 | 2)
+    return sum(psutil.Process(pid).cpu_times()[:2])
 
 
 def _environment(placement: Placement, variables: Mapping[str, str | None]) -> dict[str, str]:

@@ -231,8 +231,9 @@ def test_a_masked_loop_is_known_by_its_operations(make, masks):
     assert (mixing(model, (), "string") is None) == masks
 
 
-def test_images_are_decoded_row_by_row():
-    assert mixing(lambda x: decode_all(x, (4, 4, 3)), (), "string") is None
+@pytest.mark.parametrize("as_shown", [False, True])
+def test_images_are_decoded_row_by_row(as_shown):
+    assert mixing(lambda x: decode_all(x, (4, 4, 3), as_shown), (), "string") is None
 
 
 def test_a_loop_over_rows_that_writes_is_not_proven():

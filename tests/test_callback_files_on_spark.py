@@ -8,7 +8,7 @@ import keras
 import linear
 import pytest
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
-from test_spark import spark  # noqa: F401
+from test_spark import only_classic, spark  # noqa: F401
 
 import tensorkiln as tk
 
@@ -64,7 +64,7 @@ def test_the_files_arrive_and_a_resumed_log_goes_on(spark, tmp_path, monkeypatch
     assert sorted(os.listdir()) == ["board", "log.csv", "run", "saved"]
 
 
-@pytest.mark.parametrize("spark", ["classic"], indirect=True)
+@only_classic
 def test_a_path_that_the_caller_cannot_write_is_refused(spark):  # noqa: F811
     with pytest.raises(
         tk.TensorkilnError, match="`filename` is in /proc/logs, where this process cannot write"

@@ -89,7 +89,7 @@ def test_what_one_worker_decides_holds_for_all(tmp_path):
     lines, _, params = diary(tmp_path, 1)
     assert (result.step, lines[-1][2], params["epochs"], params["steps"]) == (6, 0.25, 3, 4)
     assert diary(tmp_path, 0) == diary(tmp_path, 1)
-    assert linear.fit(tmp_path / "run", **arguments).step == 6
+    assert linear.fit(tmp_path / "run", resume=True, **arguments).step == 6
 
 
 def test_hooks_come_in_the_order_of_plain_keras(tmp_path):

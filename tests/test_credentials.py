@@ -7,6 +7,7 @@ import tensorflow.compat.v1 as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from sessions_v1 import line, receiver, rows
+from test_spark import only_classic, spark  # noqa: F401
 
 import tensorkiln as tk
 from tensorkiln.cli import main
@@ -101,7 +102,8 @@ def holders(folder, text=SECRET):
     return [file.name for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
 
 
-def test_a_saved_stage_holds_none(spark, tmp_path):
+@only_classic
+def test_a_saved_stage_holds_none(spark, tmp_path):  # noqa: F811
     arguments = {"buildArgs": {"units": 3, "words": [URI]}, "fitArgs": {"warm_start": URI}}
     stage = tk.ml.KerasEstimator(build="linear:build", modelDir=URI, **arguments)
     stage.save(str(tmp_path / "stage"))

@@ -345,7 +345,7 @@ def test_what_does_not_match_is_reported_and_a_checkpoint_comes_first(tmp_path, 
         in capsys.readouterr().err
     )
 
-    again = linear.fit(tmp_path, deeper, warm_start=linear.fit(seed=5), epochs=2)
+    again = linear.fit(tmp_path, deeper, warm_start=linear.fit(seed=5), epochs=2, resume=True)
     assert np.array_equal(linear.weights(again), linear.weights(new))
     assert "`warm_start` is not used" in capsys.readouterr().err
     with pytest.raises(ModelError, match="No weight of `warm_start` matches"):

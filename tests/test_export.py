@@ -20,6 +20,8 @@ from tensorkiln.api import launch
 from tensorkiln.api.evaluate import _paired_labels
 from tensorkiln.data.convert import ColumnSpec
 from tensorkiln.model.recipe import Recipe
+from tensorkiln.serve.versions import Versions
+from tensorkiln.storage import Folder
 
 pytestmark = pytest.mark.usefixtures("warm")
 FROZEN = Path(__file__).parent / "fixtures" / "export-v1"
@@ -87,6 +89,26 @@ def test_a_newer_or_damaged_manifest_is_refused(trained, tmp_path, content, mess
     (copy / "assets.extra" / "tensorkiln.json").write_text(content)
     with pytest.raises(tk.TensorkilnError, match=message):
         tk.predict(copy, DATA)
+    with pytest.raises(tk.TensorkilnError, match=message):
+        Versions(Folder(copy))
+
+
+def test_an_export_whose_vocabulary_is_cut_short_is_refused(tmp_path):
+    (tmp_path / "towns.txt").write_text("a\nb\n")
+
+    def build():
+        town = keras.Input((), dtype="string", name="city")
+        found = keras.layers.StringLookup(vocabulary=str(tmp_path / "towns.txt"))(town)
+        model = keras.Model(town, keras.layers.Embedding(3, 1)(found))
+        model.compile("sgd", "mse")
+        return model
+
+    export = Path(tk.fit(build, DATA, label="y", fill={"city": "a"}, model_dir=tmp_path / "run").export_dir)
+    assert len(tk.predict(export, DATA)["prediction"]) == 4
+    (export / "assets/towns.txt").write_text("a\n")
+    for use in (tk.predict, tk.evaluate, lambda path, _: Versions(Folder(path))):
+        with pytest.raises(tk.TensorkilnError, match=r"towns\.txt .* shorter than its 4 bytes"):
+            use(export, DATA)
 
 
 @pytest.mark.parametrize("kind", [dict, pd.DataFrame, pa.table])

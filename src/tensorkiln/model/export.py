@@ -114,8 +114,9 @@ def export_files(
         name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
         for name, tensor in signature.structured_outputs.items()
     }
+    assets = {name: len(content) for name, content in files.items() if name.startswith("assets/")}
     files[MANIFEST] = Manifest(
-        _with_quantities(recipe, signature, fed), arguments, outputs, batch_size, origin, batching
+        _with_quantities(recipe, signature, fed), arguments, outputs, batch_size, origin, batching, assets
     ).to_bytes()
     state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
     files[KERAS_STATE] = json.dumps(state).encode()
@@ -136,8 +137,9 @@ def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, As
     """An export's trained state, its transform if it has one, and Keras's description of the model."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     write_files(files, folder)
-    root = tf.saved_model.load(str(folder))
     manifest, state = Manifest.from_bytes(files[MANIFEST], "given"), json.loads(files[KERAS_STATE])
+    manifest.require_whole(folder, "the export")
+    root = tf.saved_model.load(str(folder))
 
     def assemble(columns: dict[str, Any]) -> list[Any]:
         return root.prepare({argument: columns[name] for name, argument in manifest.arguments.items()})

@@ -4,7 +4,6 @@ It uses a session, as TensorFlow Serving does: only that loads every TensorFlow 
 execution off, and a call costs less.
 """
 
-import contextlib
 import functools
 import shutil
 import weakref
@@ -17,9 +16,9 @@ import numpy as np
 from tensorkiln.data.columns.numbers import Rounding
 from tensorkiln.data.convert import Shape
 from tensorkiln.data.nesting import listed
-from tensorkiln.errors import DataError, ModelError, StorageError
+from tensorkiln.errors import DataError, ModelError
 from tensorkiln.model.batching import Batching, judge_stored
-from tensorkiln.model.manifest import SIGNATURE, Manifest
+from tensorkiln.model.manifest import MANIFEST, SIGNATURE, Manifest
 from tensorkiln.model.parsing import Parsed, parsed_features
 from tensorkiln.noise import import_tensorflow_quietly, quietly
 from tensorkiln.storage import Folder, scratch_folder
@@ -155,6 +154,10 @@ class LoadedModel:
         folder = scratch_folder()
         weakref.finalize(self.session, shutil.rmtree, folder, ignore_errors=True)
         unpack(folder)
+        stored = folder / MANIFEST
+        self.manifest = Manifest.from_bytes(stored.read_bytes(), where) if stored.exists() else None
+        if self.manifest:
+            self.manifest.require_whole(folder, where)
         graph = _tagged(meta_graphs(Folder(folder), where), tags, where)
         try:
             for asset in graph.asset_file_def:
@@ -172,9 +175,6 @@ class LoadedModel:
             n: type(d).FromString(d.SerializeToString()) for n, d in graph.signature_def.items()
         }
         self.names = signature_names(graph)
-        self.manifest: Manifest | None = None
-        with contextlib.suppress(StorageError):  # it is then a SavedModel like any other
-            self.manifest = Manifest.of(Folder(folder))
         self._signatures: dict[str, Signature] = {}
 
     def signature(self, wanted: str | None) -> Signature:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tensorkiln.data.convert import Shape
@@ -38,11 +39,21 @@ class Manifest:
     """The run, the step and the choice of weights that it came from."""
     batching: Batching | None = None
     """None if it was not recorded. The loader then judges the graph."""
+    assets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Their sizes, by path. TensorFlow keeps no checksum of them, and reads one that is cut short."""
 
     @property
     def stacked(self) -> list[list[str]]:
         """The groups of the signature's inputs whose lists are stacked item by item."""
         return [[self.arguments[name] for name in group] for group in self.recipe.stacked]
+
+    def require_whole(self, folder: Path, where: str) -> None:
+        """Raises if an asset of the export's copy in `folder` is shorter than it was written."""
+        for name, size in self.assets.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size < size:
+                raise StorageError(
+                    f"{name} in {where} is missing, or shorter than its {size} bytes. Copy the export again."
+                )
 
     def to_bytes(self) -> bytes:
         recipe = self.recipe
@@ -56,6 +67,8 @@ class Manifest:
         }
         if self.batching:
             stored["batching"] = dataclasses.asdict(self.batching)
+        if self.assets:
+            stored["assets"] = self.assets
         return json.dumps(stored, indent=1).encode()
 
     @classmethod
@@ -70,7 +83,8 @@ class Manifest:
             outputs = {name: Output(o["dtype"], tuple(o["shape"])) for name, o in stored["outputs"].items()}
             recipe = Recipe.from_json(stored["recipe"])
             batching = Batching.from_json(stored["batching"]) if "batching" in stored else None
-            return cls(recipe, stored["arguments"], outputs, stored["batch_size"], stored["origin"], batching)
+            parts = stored["arguments"], outputs, stored["batch_size"], stored["origin"]
+            return cls(recipe, *parts, batching, stored.get("assets", {}))
         except (ValueError, KeyError, TypeError) as error:
             raise StorageError(
                 f"{MANIFEST} in {where} is damaged ({error!r}). Export the model again."

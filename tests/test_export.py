@@ -83,6 +83,12 @@ def test_an_export_of_format_version_1_still_opens():
     assert loss == pytest.approx(np.mean((predicted - DATA["y"]) ** 2), rel=1e-5)
 
 
+def test_an_export_of_version_3_counts_no_padding_and_knows_its_dates():
+    """Its weights are 100, 1,000 and 10,000 for the counts of three items, and 1 for the day."""
+    rows = {"items": [[0, 0, 1], [2], []], "day": np.array(["1970-01-03"] * 3, "datetime64[us]")}
+    assert list(tk.predict(FROZEN.with_name("export-v3"), rows)["prediction"]) == [1202, 10002, 2]
+
+
 @pytest.mark.parametrize(("content", "message"), [('{"version": 4}', "version 4.*Upgrade"), ("{", "damaged")])
 def test_a_newer_or_damaged_manifest_is_refused(trained, tmp_path, content, message):
     copy = Path(trained.export(tmp_path / "copy"))

@@ -30,6 +30,9 @@ def handed_over(name, write):
     original = ROOT / "handed" / name
     if SIDE == "real":
         write(str(original))
+        # TensorFlow names an event file by the second, so a quick resume would overwrite this one.
+        for file in list(original.glob("events.*")):
+            file.rename(f"{file}.handed")
     return shutil.copytree(original, folder(name))
 
 

@@ -61,6 +61,17 @@ def test_events_hold_every_curve_once_after_a_failure(tmp_path):
         assert events["weights/out/kernel"][step][:, 2].sum() == 2
 
 
+def test_a_model_that_writes_summaries_exports_although_a_default_writer_is_set(tmp_path):
+    def build():
+        tf.summary.create_file_writer(str(tmp_path / "own")).set_as_default(step=0)
+        return probed()
+
+    result, rows = linear.fit(tmp_path / "run", build, export="last"), linear.rows()
+    scored = tk.predict(result.export_dir, rows)["prediction"]
+    a, b, bias = linear.weights(result)
+    assert scored.ravel() == pytest.approx(a * rows["a"] + b * rows["b"] + bias, abs=1e-5)
+
+
 def test_summaries_can_be_turned_off(tmp_path):
     assert linear.fit(tmp_path, probed, summaries=False).step == 4
     assert not (tmp_path / "logs").exists()

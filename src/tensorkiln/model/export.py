@@ -85,7 +85,8 @@ def export_files(
         used.append(layer)
         return proceed()
 
-    with watching_adaptables(note), without_carried_state(model):
+    # A default writer that the user's code has set would be captured by the model's tf.summary calls.
+    with watching_adaptables(note), without_carried_state(model), tf.summary.record_if(False):
         fitted, batching = _fitted(score, model, recipe, batch_size)
         taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
         signature = tf.function(serve, autograph=False).get_concrete_function(**taken)

@@ -10,25 +10,25 @@ import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.data.shard import Shard, Spill
-from tensorkiln.data.tables import table_source
+from tensorkiln.data.shards.shard import Shard, Spill
+from tensorkiln.data.sources.tables import table_source
 from tensorkiln.errors import DataError
-from tensorkiln.model.export import export_files
 from tensorkiln.model.inputs import assembler
-from tensorkiln.model.loader import write_files
+from tensorkiln.model.saved_model.export import export_files
+from tensorkiln.model.saved_model.loader import write_files
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.rest import Rest
 from tensorkiln.serve.rpc import _Handlers
-from tensorkiln.serve.service import Service
+from tensorkiln.serve.service import ModelService
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
-from tensorkiln.train.feed import ShardFeed
-from tensorkiln.train.probe import Spares
+from tensorkiln.train.feeds.feed import ShardFeed
 from tensorkiln.train.settings import Columns
-from tensorkiln.train.setup.rounding import with_rounding
-from tensorkiln.train.setup.trials import Trials
-from tensorkiln.train.wired import WiredModel
-from tensorkiln.train.wiring import make_recipe
+from tensorkiln.train.setup.inputs.rounding import with_rounding
+from tensorkiln.train.setup.inputs.trials import Trials
+from tensorkiln.train.setup.inputs.wiring import make_recipe
+from tensorkiln.train.setup.probe import Spares
+from tensorkiln.train.wired_model import WiredModel
 
 
 def feed_of(data):
@@ -101,6 +101,6 @@ class Served:
 
 @contextlib.contextmanager
 def served(folder):
-    service = Service("model", Versions(Folder(folder)), Limits())
+    service = ModelService("model", Versions(Folder(folder)), Limits())
     with asyncio.Runner() as runner, contextlib.closing(service):
         yield Served(service, runner.run)

@@ -13,7 +13,7 @@ from pathlib import Path
 import keras
 import stateful
 
-from tensorkiln.api.keeper import Keeper
+from tensorkiln.driver.run_writer import RunWriter
 
 EPOCH_ROWS, EPOCHS, CHECKPOINT_STEPS = 1600, 32, 30
 
@@ -31,8 +31,8 @@ class Killer:
             original = getattr(owner, name)
             setattr(owner, name, lambda *arguments: (hook(*arguments), original(*arguments))[1])
 
-        before(Keeper, "on_checkpoint", lambda keeper, checkpoint: self._arm(checkpoint.step))
-        before(Keeper, "restarting", lambda *_: setattr(self, "_is_ready", True))
+        before(RunWriter, "on_checkpoint", lambda writer, checkpoint: self._arm(checkpoint.step))
+        before(RunWriter, "restarting", lambda *_: setattr(self, "_is_ready", True))
         before(os, "fsync", lambda descriptor: self._writing())
 
     def _arm(self, step):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.api.display import Display
+from tensorkiln.driver.display import Display
 
 QUICK = {"export": False, "summaries": False, "verbose": False}
 

@@ -4,7 +4,7 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat import estimator
-from tensorkiln.graph.steering import steered
+from tensorkiln.compat._graph.steering import steered
 
 X = np.linspace(-1, 1, 32, dtype="float32")
 Y = 3 * X + 1

@@ -12,12 +12,12 @@ from keras import layers
 from test_ring import on_ring
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.data.convert import ColumnSpec
-from tensorkiln.data.shard import Shard, Spill
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.data.shards.shard import Shard, Spill
 from tensorkiln.model.recipe import Recipe, feature_key
-from tensorkiln.train.adapt import Adapter, finish_afresh
-from tensorkiln.train.feed import ShardFeed
-from tensorkiln.train.setup.counting import tally
+from tensorkiln.train.feeds.feed import ShardFeed
+from tensorkiln.train.setup.adapting.adapt import Adapter, finish_afresh
+from tensorkiln.train.setup.adapting.counting import tally
 
 X = np.random.default_rng(0).normal(5, 2, (24, 3)).astype("float32")
 RECIPE = Recipe({"x": ColumnSpec("x", "float32", (3,))}, (), "single", False, (), {}, "single", None)

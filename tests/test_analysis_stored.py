@@ -8,7 +8,7 @@ from saved_models import example
 
 from tensorkiln.compat.estimator.canned import V1
 from tensorkiln.model.analysis.verdict import judge_graph
-from tensorkiln.model.pictures import decode_all
+from tensorkiln.model.images.decoding import decode_all
 
 L, v1, columns = keras.layers, tf.compat.v1, tf.feature_column
 TEXTS, NUMBERS = ["a b a", "", "b,c", "a"], np.arange(12, dtype="float32").reshape(4, 3) % 5 - 1

@@ -19,16 +19,16 @@ from saved_models import save, save_v1, spec, v1
 
 import tensorkiln as tk
 from tensorkiln.compat import estimator
-from tensorkiln.data.profile import Profile
-from tensorkiln.model.export import export_files, export_note
+from tensorkiln.data.columns.profile import Profile
 from tensorkiln.model.inputs import assembler
-from tensorkiln.model.loader import Signature, write_files
-from tensorkiln.serve.batching import Batcher, Call
+from tensorkiln.model.saved_model.export import export_files, export_note
+from tensorkiln.model.saved_model.loader import Signature, write_files
+from tensorkiln.serve.batching import Batcher, PendingCall
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 from tensorkiln.train.settings import Columns
-from tensorkiln.train.wiring import make_recipe
+from tensorkiln.train.setup.inputs.wiring import make_recipe
 
 FIXTURES = Path(__file__).parent / "fixtures"
 TEXTS = ["a b", "c " * 9, "d", "a b"]
@@ -61,7 +61,7 @@ def served(folder, *requests):
 
     async def ask_all():
         with contextlib.closing(Batcher(Limits())) as batcher:
-            calls = (Call(signature, inputs, tuple(signature.outputs)) for inputs in requests)
+            calls = (PendingCall(signature, inputs, tuple(signature.outputs)) for inputs in requests)
             return await asyncio.gather(*map(batcher.result_of, calls))
 
     return asyncio.run(ask_all())

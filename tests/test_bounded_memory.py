@@ -11,12 +11,12 @@ from saved_models import save, spec
 from test_batch_mates import exported, of_texts, served
 
 import tensorkiln as tk
-from tensorkiln.data.convert import ColumnSpec
-from tensorkiln.data.files import file_source
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.data.sources.files import file_source
 from tensorkiln.model.call_sizes import CallSizes, places_in
-from tensorkiln.model.loader import Signature
+from tensorkiln.model.saved_model.loader import Signature
 from tensorkiln.serve.refusals import Refusal
-from tensorkiln.train.setup.counting import _without_long_padding
+from tensorkiln.train.setup.adapting.counting import _without_long_padding
 
 LONG = "c " * 50_000
 TEXTS = [LONG if n == 77 else " ".join("abd"[: 1 + n % 3]) for n in range(1000)]

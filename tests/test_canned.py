@@ -8,10 +8,10 @@ import tensorflow.compat.v1 as tf
 from canned_models import COLUMNS, FAMILIES, X, Y, rows
 
 from tensorkiln.compat import estimator
+from tensorkiln.compat._graph.steering import Steering, steered
 from tensorkiln.compat.estimator import descent, heads
 from tensorkiln.compat.estimator.canned import V1
 from tensorkiln.errors import ArgumentError, DataError, ModelError
-from tensorkiln.graph.steering import Steering, steered
 
 WEIGHT, BIAS = "linear/linear_model/x/weights", "linear/linear_model/bias_weights"
 

@@ -8,9 +8,9 @@ from pathlib import Path
 import drivers
 import pytest
 
-from tensorkiln.api import doctor_findings as judge
-from tensorkiln.api.doctor_probes import Devices, Installation, Visit, java_version
 from tensorkiln.cli import main
+from tensorkiln.driver.doctor import findings as judge
+from tensorkiln.driver.doctor.probes import Devices, Installation, Visit, java_version
 from tensorkiln.spark.jobs import summary_of
 
 VERSIONS = {"tensorkiln": "0.1.0", "tensorflow": "2.22.0", "keras": "3.16.0", "numpy": "2.4.6"}

@@ -20,14 +20,14 @@ from s3_server import s3_uri  # noqa: F401
 from saved_models import save, spec
 
 import tensorkiln as tk
-from tensorkiln.api import predict_files
-from tensorkiln.api.predict_files_classes import Classes
 from tensorkiln.cli import main, progress
 from tensorkiln.cli.predict import features_of, outputs_of
-from tensorkiln.data.delimited import blocks
-from tensorkiln.data.files import file_source
-from tensorkiln.model import scoring
-from tensorkiln.model.manifest import KERAS_STATE, MANIFEST
+from tensorkiln.data.formats.delimited import blocks
+from tensorkiln.data.sources.files import file_source
+from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST
+from tensorkiln.scoring import files as predict_files
+from tensorkiln.scoring import scorer as scoring
+from tensorkiln.scoring.classes import Classes
 from tensorkiln.storage import Folder
 
 FIXTURES = Path(__file__).parent / "fixtures"

@@ -12,10 +12,10 @@ import drivers
 import psutil
 import pytest
 
-from tensorkiln.api.script_node import Script, cluster_variables
 from tensorkiln.cli import main
 from tensorkiln.cluster.job import Job
 from tensorkiln.cluster.lines import LONGEST_LINE, lines_of
+from tensorkiln.driver.script.node import Script, cluster_variables
 from tensorkiln.spark.scripts import files_of
 
 PREAMBLE = """

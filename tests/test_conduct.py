@@ -27,7 +27,7 @@ def test_only_public_modules_of_tensorflow_keras_and_spark_are_imported():
         for file, node in nodes(ast.Import | ast.ImportFrom)
         for alias in node.names
     }
-    assert ("graph/run.py", "tensorflow.compat.v1") in imported
+    assert ("compat/_graph/run.py", "tensorflow.compat.v1") in imported
     assert [each for each in imported if PRIVATE.match(each[1])] == []
     assert not [
         each for each in importlib.metadata.requires("tensorkiln") if each.startswith("tensorflow-io")

@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 from saved_models import save, spec
 
 import tensorkiln as tk
-from tensorkiln.api.predict_plan import plan_scoring
-from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.tables import table_source
+from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
+from tensorkiln.data.sources.tables import table_source
 from tensorkiln.errors import DataError
+from tensorkiln.scoring.plan import plan_scoring
 
 BITS = {"bfloat16": 8, "float16": 11, "float32": 24, "float64": 53}
 LARGEST = {"bfloat16": 3.39e38, "float16": 65519, "float32": 3.4028235e38, "float64": math.inf}

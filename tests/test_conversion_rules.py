@@ -16,10 +16,10 @@ from keras import layers, ops
 from saved_models import save, scaling, spec
 
 import tensorkiln as tk
-from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.tables import table_source, to_arrow
+from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
+from tensorkiln.data.sources.tables import table_source, to_arrow
 from tensorkiln.errors import ArgumentError, DataError
-from tensorkiln.model.manifest import MANIFEST
+from tensorkiln.model.saved_model.manifest import MANIFEST
 
 ID = 2**24 + 1
 DAY = 86_400_000_000

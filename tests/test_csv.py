@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkiln as tk
-from tensorkiln.data.delimited import blocks
-from tensorkiln.data.files import file_source
-from tensorkiln.data.sources import source_of
+from tensorkiln.data.formats.delimited import blocks
+from tensorkiln.data.sources.files import file_source
+from tensorkiln.data.sources.source import source_of
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.storage import find_files
 

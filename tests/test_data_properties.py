@@ -11,15 +11,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.data import order
-from tensorkiln.data.batches import batches
-from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.fingerprint import fingerprint
-from tensorkiln.data.schedule import Schedule
-from tensorkiln.data.shard import Shard, Spill
-from tensorkiln.data.tables import table_source, to_arrow
+from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
+from tensorkiln.data.shards import order
+from tensorkiln.data.shards.batches import batches
+from tensorkiln.data.shards.fingerprint import fingerprint
+from tensorkiln.data.shards.schedule import Schedule
+from tensorkiln.data.shards.shard import Shard, Spill
+from tensorkiln.data.sources.tables import table_source, to_arrow
 from tensorkiln.errors import DataError
-from tensorkiln.train.statistics import Moments, Quantiles, TokenCounts
+from tensorkiln.train.setup.adapting.statistics import Moments, Quantiles, TokenCounts
 
 LISTS = st.lists(st.lists(st.integers(-9, 9), max_size=4), min_size=1, max_size=20)
 SEEDS = st.none() | st.tuples(st.integers(0, 9))

@@ -5,8 +5,8 @@ import tensorflow.compat.v1 as tf
 from sessions_v1 import RATE, X, Y, by_hand, line, rows
 
 from tensorkiln.compat import dist_base, model_exporter
+from tensorkiln.compat._graph.events import FileWriter, scalars_in
 from tensorkiln.errors import ArgumentError, ModelError, StorageError
-from tensorkiln.graph.events import FileWriter, scalars_in
 from tensorkiln.storage import find_files
 
 

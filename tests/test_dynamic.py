@@ -5,8 +5,8 @@ from unittest import mock
 
 import pytest
 
-from tensorkiln.cluster import stage
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Timeouts
+from tensorkiln.cluster.launchers import stage
 from tensorkiln.errors import ClusterError
 
 DYNAMIC = {

@@ -11,9 +11,9 @@ from sessions_v1 import X, Y, by_hand, line, model_fn, receiver, rows
 
 import tensorkiln as tk
 from tensorkiln.compat import estimator
+from tensorkiln.compat._graph import mirror
+from tensorkiln.compat._graph.events import scalars_in
 from tensorkiln.errors import ArgumentError, DataError, ModelError, StorageError
-from tensorkiln.graph import mirror
-from tensorkiln.graph.events import scalars_in
 from tensorkiln.storage import Folder, find_files
 
 

@@ -16,9 +16,9 @@ from keras import layers
 from oracle import QUICK, refusal, rows
 
 import tensorkiln as tk
-from tensorkiln.api import launch
 from tensorkiln.api.evaluate import _paired_labels
-from tensorkiln.data.convert import ColumnSpec
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.driver import launch
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkiln as tk
-from tensorkiln.data.files import file_source, owners_of
+from tensorkiln.data.sources.files import file_source, owners_of
 from tensorkiln.errors import DataError, StorageError
 from tensorkiln.storage import find_files
 

@@ -7,7 +7,7 @@ from test_images import COLOURS, classifier, encoded, write
 
 import tensorkiln as tk
 from tensorkiln.cli import main
-from tensorkiln.data.files import file_source
+from tensorkiln.data.sources.files import file_source
 
 pytestmark = pytest.mark.slow
 

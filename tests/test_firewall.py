@@ -8,7 +8,7 @@ from pathlib import Path
 import drivers
 import pytest
 
-from tensorkiln.cluster.network import allowed_hosts
+from tensorkiln.cluster.net.addresses import allowed_hosts
 from tensorkiln.errors import ArgumentError
 
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]

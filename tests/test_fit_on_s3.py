@@ -6,7 +6,7 @@ import pytest
 from s3_server import BUCKET, KEY, READER_KEY, SECRET, s3_uri  # noqa: F401
 
 import tensorkiln as tk
-from tensorkiln.api import launch
+from tensorkiln.driver import launch
 from tensorkiln.errors import StorageError
 from tensorkiln.runs import RunFolder
 

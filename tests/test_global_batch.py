@@ -10,8 +10,8 @@ from keras import layers, ops
 from oracle import QUICK, assert_parity, refusal, rows
 
 import tensorkiln as tk
-from tensorkiln.data.schedule import Schedule
-from tensorkiln.train.parallel.part import places
+from tensorkiln.data.shards.schedule import Schedule
+from tensorkiln.train.parallel.local_batch import places
 
 pytestmark = pytest.mark.usefixtures("warm")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)

@@ -12,10 +12,10 @@ import tensorflow as tf
 from PIL import Image, ImageOps
 
 import tensorkiln as tk
-from tensorkiln.data import image_files
-from tensorkiln.data.files import file_source
+from tensorkiln.data.formats import image_files
+from tensorkiln.data.sources.files import file_source
 from tensorkiln.errors import ArgumentError, DataError
-from tensorkiln.model.pictures import decoded_rows
+from tensorkiln.model.images.decoding import decoded_rows
 
 ORANGE = (250, 130, 20)
 

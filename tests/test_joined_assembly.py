@@ -22,17 +22,18 @@ from hypothesis.extra import numpy as arrays
 from joined_nodes import tf_configs
 
 import tensorkiln as tk
-from tensorkiln.api import joined
-from tensorkiln.api.joined import JoinedTeam
-from tensorkiln.api.joined_codec import CODEC
-from tensorkiln.api.joined_terms import argument_terms, data_terms
-from tensorkiln.cluster import joined_lobby, joined_secret
-from tensorkiln.cluster.joined import own_gpu
-from tensorkiln.cluster.joined_assembly import Assembly
-from tensorkiln.cluster.joined_secret import Secret, secret_for
+from tensorkiln.cluster.launchers.joined import rendezvous as joined_lobby
+from tensorkiln.cluster.launchers.joined import secret as joined_secret
+from tensorkiln.cluster.launchers.joined.launcher import own_gpu
+from tensorkiln.cluster.launchers.joined.peers import PeerGroup
+from tensorkiln.cluster.launchers.joined.secret import Secret, secret_for
 from tensorkiln.cluster.platforms import detect
 from tensorkiln.collective.codec import DataCodec
-from tensorkiln.data.sources import source_of
+from tensorkiln.data.sources.source import source_of
+from tensorkiln.driver import team as joined
+from tensorkiln.driver.agreement import argument_terms, data_terms
+from tensorkiln.driver.joined_codec import CODEC
+from tensorkiln.driver.team import JoinedTeam
 from tensorkiln.errors import ClusterError, DataError, PeerLostError, WorkerError
 
 ATOMS = st.integers() | st.text() | st.binary() | st.booleans() | st.none()
@@ -88,14 +89,14 @@ def cluster(**counts):
     return [detect(variables) for variables in tf_configs(**counts)]
 
 
-def member(platform, work=lambda assembly: assembly.gather("names", str(assembly.platform.own)), secret=None):
-    assembly = Assembly(platform, secret or secret_for(platform, None), CODEC, lambda: False)
+def member(platform, work=lambda peers: peers.gather("names", str(peers.platform.own)), secret=None):
+    peers = PeerGroup(platform, secret or secret_for(platform, None), CODEC, lambda: False)
     try:
-        value = work(assembly)
+        value = work(peers)
     except Exception as error:
-        assembly.close(error)
+        peers.close(error)
         raise
-    assembly.close()
+    peers.close()
     return value
 
 
@@ -108,15 +109,15 @@ def test_the_nodes_meet_again_and_again_and_a_large_last_message_arrives():
     platforms = cluster(worker=2, ps=1)
     for order in (platforms, platforms[::-1]):
         assert [each.result() for each in everywhere(order)] == [["worker 0", "worker 1", "ps 0"]] * 3
-    large = everywhere(platforms, lambda assembly: assembly.from_chief("model", lambda: np.arange(3_000_000)))
+    large = everywhere(platforms, lambda peers: peers.from_chief("model", lambda: np.arange(3_000_000)))
     assert [each.result()[-1] for each in large] == [2_999_999] * 3
 
 
 def test_an_error_on_one_node_is_raised_on_all():
-    def work(assembly):
-        if assembly.platform.position == 2:
+    def work(peers):
+        if peers.platform.position == 2:
             raise DataError("No such file.")
-        return assembly.gather("never", None)
+        return peers.gather("never", None)
 
     errors = [each.exception() for each in everywhere(cluster(worker=3), work)]
     assert [(type(error), str(error)) for error in errors[:2]] == [
@@ -167,7 +168,7 @@ def test_only_a_node_with_the_secret_joins(caplog):
 def test_the_secret_of_the_ring_depends_on_the_clusters_and_is_new_each_time(monkeypatch):
     def rings(secret):
         monkeypatch.setenv("TENSORKILN_SECRET", secret)
-        ended = everywhere(cluster(worker=2), lambda assembly: assembly.new_secret("ring"))
+        ended = everywhere(cluster(worker=2), lambda peers: peers.new_secret("ring"))
         (shared,) = {each.result() for each in ended}
         return shared
 

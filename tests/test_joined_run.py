@@ -10,7 +10,7 @@ import pytest
 from joined_nodes import gemini, require_success, run_everywhere, tf_configs
 
 import tensorkiln as tk
-from tensorkiln.api import joined
+from tensorkiln.driver import team as joined
 from tensorkiln.errors import ArgumentError, ClusterError
 
 SCRIPT = """

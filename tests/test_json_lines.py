@@ -8,8 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.data.files import file_source
-from tensorkiln.data.json_lines import lines
+from tensorkiln.data.formats.json_lines import lines
+from tensorkiln.data.sources.files import file_source
 from tensorkiln.errors import DataError
 
 CLEAN = (

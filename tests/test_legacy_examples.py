@@ -19,7 +19,7 @@ from test_examples import write_noisy_patterns, write_ratings_of_taste
 from test_ranking import write_movielens
 
 import tensorkiln as tk
-from tensorkiln.graph.events import scalars_in
+from tensorkiln.compat._graph.events import scalars_in
 from tensorkiln.storage import find_files
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

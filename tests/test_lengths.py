@@ -12,9 +12,9 @@ from keras import layers, ops
 from oracle import QUICK, assert_same_logs, assert_same_weights, refusal, seeded
 
 import tensorkiln as tk
-from tensorkiln.api import launch
 from tensorkiln.api.result import trained_of
-from tensorkiln.model.manifest import MANIFEST
+from tensorkiln.driver import launch
+from tensorkiln.model.saved_model.manifest import MANIFEST
 
 pytestmark = pytest.mark.usefixtures("warm")
 FIXTURES = Path(__file__).parent / "fixtures"

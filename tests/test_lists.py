@@ -13,7 +13,7 @@ from keras import layers, ops
 from oracle import QUICK
 
 import tensorkiln as tk
-from tensorkiln.api import launch
+from tensorkiln.driver import launch
 
 # Keras says so of every masked LSTM that returns only its last state.
 pytestmark = [

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorkiln as tk
-from tensorkiln.model.loader import Signature
+from tensorkiln.model.saved_model.loader import Signature
 
 
 def saved(folder, function, **depths):

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorkiln.api import live_node
-from tensorkiln.api.live_cluster import _Desk
-from tensorkiln.api.live_node import Seat
-from tensorkiln.cluster import inbox as inbox_module
-from tensorkiln.cluster.dealing import blocks_of, chunks_of
-from tensorkiln.cluster.inbox import Inbox
-from tensorkiln.cluster.ledger import Ledger
 from tensorkiln.compat import TFCluster, TFNode
+from tensorkiln.compat._feed import inbox as inbox_module
+from tensorkiln.compat._feed import node as live_node
+from tensorkiln.compat._feed.cluster import _FeedService
+from tensorkiln.compat._feed.dealing import blocks_of, chunks_of
+from tensorkiln.compat._feed.inbox import Inbox
+from tensorkiln.compat._feed.ledger import Ledger
+from tensorkiln.compat._feed.node import NodeManager
 from tensorkiln.compat.spark_nodes import NodeFunction
 from tensorkiln.errors import ArgumentError, ClusterError
 
@@ -97,7 +97,9 @@ def test_inference_cuts_no_batch_but_a_partitions_last(count, batch_size):
 
 def test_a_data_feed_maps_columns_and_ends():
     inbox, calls = Inbox(), []
-    seat = Seat("worker", 0, {}, None, {"input": inbox, "output": Inbox()}, lambda: calls.append("stop"))
+    seat = NodeManager(
+        "worker", 0, {}, None, {"input": inbox, "output": Inbox()}, lambda: calls.append("stop")
+    )
     feed = TFNode.TFNodeContext(mgr=seat).get_data_feed(input_mapping={"b": "label", "a": "image"})
     put(inbox, [(1, 2), (3, 4), (5, 6)])
     assert (feed.next_batch(4 / 2), feed.should_stop()) == ({"image": [1, 3], "label": [2, 4]}, False)
@@ -136,8 +138,8 @@ def node_at(desk, servers=0):
 
 
 def test_the_state_reads_as_of_old_and_is_obeyed():
-    desk, inbox, calls = _Desk(1), Inbox(), []
-    seat = Seat("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
+    desk, inbox, calls = _FeedService(1), Inbox(), []
+    seat = NodeManager("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
     assert (seat.get("state"), str(seat.get("state"))) == ("running", "'running'")
     seat.set("state", "terminating")
     assert calls == ["stop"]
@@ -150,8 +152,8 @@ def test_the_state_reads_as_of_old_and_is_obeyed():
 
 
 def test_a_worker_with_parameter_servers_stays_for_the_others_but_takes_no_rows():
-    desk, inbox = _Desk(2), Inbox()
-    seat = Seat("worker", 0, {}, None, {"input": inbox}, print)
+    desk, inbox = _FeedService(2), Inbox()
+    seat = NodeManager("worker", 0, {}, None, {"input": inbox}, print)
     thread, _ = in_background(lambda: live_node._leave(node_at(desk, servers=1), seat))
     assert inbox.answer(pickle.dumps([1]), 1, 60) == "has stopped reading its feed"
     thread.join(0.1)
@@ -162,7 +164,7 @@ def test_a_worker_with_parameter_servers_stays_for_the_others_but_takes_no_rows(
 
 
 def test_the_evaluator_has_its_grace_though_the_workers_return_before_shutdown():
-    desk = _Desk(1)
+    desk = _FeedService(1)
     desk.on_stop_feeding(0, False)
     for desk.grace, is_over in ((None, False), (3600, False), (0, True)):
         assert desk.on_is_over() == is_over

@@ -21,7 +21,7 @@ from tensorkiln.ml import KerasEstimator, KerasModel
 from tensorkiln.ml.arguments import NotSaved, from_literals, name_of, to_literals
 from tensorkiln.ml.output_types import checked_build, resolved
 from tensorkiln.ml.slots import Turns
-from tensorkiln.model.export import architecture
+from tensorkiln.model.saved_model.export import architecture
 
 ROOT = Path(__file__).parents[1]
 EXPORT = ROOT / "tests" / "fixtures" / "export-v1"

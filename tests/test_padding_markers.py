@@ -11,15 +11,15 @@ from keras import layers, ops
 from oracle import QUICK, assert_parity, assert_same_weights, seeded
 
 import tensorkiln as tk
-from tensorkiln.data.convert import to_numpy
-from tensorkiln.data.markers import marker
-from tensorkiln.data.profile import Profile
+from tensorkiln.data.columns.convert import to_numpy
+from tensorkiln.data.columns.markers import marker
+from tensorkiln.data.columns.profile import Profile
 from tensorkiln.model.graphs import tensor_spec
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.train.settings import Columns
-from tensorkiln.train.wired import WiredModel
-from tensorkiln.train.wiring import make_recipe
+from tensorkiln.train.setup.inputs.wiring import make_recipe
+from tensorkiln.train.wired_model import WiredModel
 
 # "" and 0, with which the lists are padded, are items too.
 WORDS = [["a"], [], ["b", "", "b", "z"], ["", "a"]]

@@ -14,8 +14,8 @@ from keras import layers, ops
 from oracle import QUICK, assert_parity, rows
 
 import tensorkiln as tk
-from tensorkiln.data.schedule import Schedule
-from tensorkiln.data.tables import TableSource
+from tensorkiln.data.shards.schedule import Schedule
+from tensorkiln.data.sources.tables import TableSource
 
 pytestmark = pytest.mark.usefixtures("warm")
 REDUCTIONS = ["sum_over_batch_size", "sum", "mean", "mean_with_sample_weight", "none"]

@@ -8,8 +8,14 @@ import psutil
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.cluster.network import allowed_ports, driver_host, network_settings, node_host, own_address
-from tensorkiln.cluster.wire import listening_socket
+from tensorkiln.cluster.net.addresses import (
+    allowed_ports,
+    driver_host,
+    network_settings,
+    node_host,
+    own_address,
+)
+from tensorkiln.cluster.net.wire import listening_socket
 from tensorkiln.errors import ArgumentError, ClusterError
 
 CARDS = {"lo": ["127.0.0.1"], "eth0": ["10.0.0.5"], "eth1": ["10.1.2.3", "fd00::3"], "down": []}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from saved_models import FEATURES, save, save_v1, spec, v1, worth
 
 import tensorkiln as tk
-from tensorkiln.model.manifest import Manifest
+from tensorkiln.model.saved_model.manifest import Manifest
 from tensorkiln.storage import Folder, read_saved_model
 
 HOUSES = {"size": [10, 20, 30], "rooms": [2.0, None, 4.0], "tags": [["a", "bc"], [], None], "id": [7, 8, 9]}

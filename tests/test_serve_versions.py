@@ -21,11 +21,11 @@ from servers import SECONDS, serving
 
 import tensorkiln as tk
 from tensorkiln.errors import DataError
-from tensorkiln.model.loader import Signature
-from tensorkiln.serve.batching import Batcher, Call
-from tensorkiln.serve.limits import Limits, Load, Ticket
+from tensorkiln.model.saved_model.loader import Signature
+from tensorkiln.serve.batching import Batcher, PendingCall
+from tensorkiln.serve.limits import Admission, Limits, Load
 from tensorkiln.serve.refusals import Refusal
-from tensorkiln.serve.service import Service
+from tensorkiln.serve.service import ModelService
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 
@@ -80,7 +80,7 @@ def test_a_broken_version_waits_until_it_is_whole(models, tmp_path, damage):
     versions = Versions(Folder(tmp_path))
     DAMAGE[damage](shutil.copytree(models[2], tmp_path / "2"))
     assert served(versions, 3) == served(Versions(Folder(tmp_path))) == (1, 1)
-    status = asyncio.run(Service("a", versions, Limits()).status("a", None)).model_version_status
+    status = asyncio.run(ModelService("a", versions, Limits()).status("a", None)).model_version_status
     failed = [] if damage == "no graph" else [(2, True)]
     assert [(each.version, bool(each.status.error_message)) for each in status] == [(1, False), *failed]
     shutil.copytree(models[2], tmp_path / "2", dirs_exist_ok=True)
@@ -143,7 +143,9 @@ def sizes(monkeypatch):
 def at_once(signature, requests, rows=256):
     async def ask(batcher, values):
         try:
-            return (await batcher.result_of(Call(signature, {"x": np.array(values)}, ("y",))))["y"].tolist()
+            return (await batcher.result_of(PendingCall(signature, {"x": np.array(values)}, ("y",))))[
+                "y"
+            ].tolist()
         except DataError:
             return "refused"
 
@@ -193,7 +195,7 @@ def test_a_model_that_mixes_rows_is_not_batched(model, signature, requests, answ
 def test_the_queue_is_limited_in_bytes():
     load = Load(Limits(body_bytes=10))
     for _ in range(2):
-        with Ticket(load) as first, Ticket(load) as second:
+        with Admission(load) as first, Admission(load) as second:
             first.add(160)
             with pytest.raises(Refusal, match="queue is full"):
                 second.add(1)

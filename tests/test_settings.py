@@ -5,7 +5,7 @@ import linear
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.api import launch
+from tensorkiln.driver import launch
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.train.settings import Monitor
 

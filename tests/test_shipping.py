@@ -111,7 +111,7 @@ def test_an_install_runs_the_readmes_first_example(origin, wheel, repository, tm
 
     assert_only_its_copy_ran(environment)
     in_tasks = {name for _, words, name, _ in environment.imports() if "pyspark.daemon" in words}
-    assert {"tensorkiln.cluster.agent", "tensorkiln.model.scoring"} <= in_tasks
+    assert {"tensorkiln.cluster.agent", "tensorkiln.scoring.scorer"} <= in_tasks
 
 
 def test_with_no_extra_and_no_java_it_trains_and_scores(bare, tmp_path):

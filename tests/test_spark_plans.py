@@ -8,7 +8,7 @@ from pyspark.sql import Window
 from pyspark.sql import functions as f
 
 import tensorkiln as tk
-from tensorkiln.data.frames import FrameSource, frame_source, gang_frame
+from tensorkiln.data.sources.frames import FrameSource, frame_source, gang_frame
 
 # Small enough that the unused column decides how a shuffle is divided, and how a join is made.
 SIZES = {

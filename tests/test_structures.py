@@ -9,11 +9,11 @@ from keras import layers, ops
 from oracle import QUICK, assert_parity, assert_same_weights, rows, seeded
 
 import tensorkiln as tk
-from tensorkiln.data.profile import Profile
+from tensorkiln.data.columns.profile import Profile
 from tensorkiln.model.inputs import join
 from tensorkiln.model.recipe import Input
 from tensorkiln.train.settings import Columns, selection_of
-from tensorkiln.train.wiring import make_recipe
+from tensorkiln.train.setup.inputs.wiring import make_recipe
 
 pytestmark = pytest.mark.usefixtures("warm")
 DATA = rows(14)

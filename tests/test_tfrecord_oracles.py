@@ -15,9 +15,9 @@ from records import example, feature_lists, field, framed, varint
 from test_examples import real_data  # noqa: F401
 
 import tensorkiln as tk
-from tensorkiln.data.tfrecord import framing
-from tensorkiln.data.tfrecord.decode import decode
-from tensorkiln.data.tfrecord.encode import encode
+from tensorkiln.data.formats.tfrecord import framing
+from tensorkiln.data.formats.tfrecord.decode import decode
+from tensorkiln.data.formats.tfrecord.encode import encode
 
 LEAVES = {"b": pa.binary(), "f": pa.float32(), "i": pa.int64()}
 SCHEMA = pa.schema(

@@ -14,7 +14,7 @@ import pytest
 from records import example, feature, feature_lists, field, framed, header
 
 import tensorkiln as tk
-from tensorkiln.data.tfrecord import is_tfrecord, ranges, tfrecord_set
+from tensorkiln.data.formats.tfrecord import is_tfrecord, ranges, tfrecord_set
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.storage import find_files
 

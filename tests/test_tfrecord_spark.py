@@ -12,8 +12,8 @@ from records import example, feature_lists, framed
 from test_tfrecord_write import EVERY_TYPE, FROZEN, names_in
 
 import tensorkiln as tk
-from tensorkiln.data.tfrecord import on_spark
-from tensorkiln.data.tfrecord.spark_types import for_spark
+from tensorkiln.data.formats.tfrecord import on_spark
+from tensorkiln.data.formats.tfrecord.spark_types import for_spark
 from tensorkiln.errors import DataError
 
 pytestmark = pytest.mark.slow

@@ -16,8 +16,8 @@ import pytest
 from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
-from tensorkiln.data.tfrecord import encode, writer
-from tensorkiln.data.tfrecord.kinds import leaf_of
+from tensorkiln.data.formats.tfrecord import encode, writer
+from tensorkiln.data.formats.tfrecord.kinds import leaf_of
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, drafting
 

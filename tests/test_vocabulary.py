@@ -18,7 +18,8 @@ from hypothesis import strategies as st
 from keras import layers
 
 import tensorkiln as tk
-from tensorkiln.data import tables, vocabulary_counts
+from tensorkiln.data.sources import tables
+from tensorkiln.data.vocabulary import counts as vocabulary_counts
 
 TABLE = pa.table(
     {

@@ -13,7 +13,7 @@ from keras import layers, ops
 
 from tensorkiln.api.result import weights_of
 from tensorkiln.errors import ModelError
-from tensorkiln.train.setup.vocabularies import FRESH, merged, source_indices
+from tensorkiln.train.setup.warm_start.vocabularies import FRESH, merged, source_indices
 
 pytestmark = pytest.mark.usefixtures("warm")
 

@@ -19,8 +19,8 @@ from events import assert_no_step_twice, read_events
 from stateful import At, crash
 
 import tensorkiln as tk
-from tensorkiln.api.display import Display
 from tensorkiln.cli import main
+from tensorkiln.driver.display import Display
 from tensorkiln.train.messages import Status
 
 pytestmark = pytest.mark.usefixtures("warm")

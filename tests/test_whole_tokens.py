@@ -9,9 +9,9 @@ import tensorflow as tf
 from keras import layers
 
 import tensorkiln as tk
-from tensorkiln.data.vocabulary_tables import tokens_of
+from tensorkiln.data.vocabulary.tables import tokens_of
 from tensorkiln.model.layers import set_table, table_of, whole_tokens
-from tensorkiln.train.setup.counting import _tokenised
+from tensorkiln.train.setup.adapting.counting import _tokenised
 
 CODES = ["DE\0\0", "DE", "DE\0", "USA\0"]
 UNEVEN = ["x" * 20_000, *map(str, range(2_000))]  # 160 MB at a fixed width

@@ -5,12 +5,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from tensorkiln.api.predict_plan import _fed
-from tensorkiln.api.sets import gather_sets
-from tensorkiln.data.convert import ColumnSpec
-from tensorkiln.data.sources import source_of
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.data.sources.source import source_of
+from tensorkiln.driver.sets import gather_sets
 from tensorkiln.model.call_sizes import CallSizes
-from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.scoring.plan import _fed
+from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.train.settings import Columns
 
 WIDTH = 300

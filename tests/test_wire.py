@@ -7,7 +7,7 @@ import struct
 import numpy as np
 import pytest
 
-from tensorkiln.cluster.wire import Channel, Listener, dial, listening_socket, read_exactly
+from tensorkiln.cluster.net.wire import Channel, Listener, dial, listening_socket, read_exactly
 from tensorkiln.errors import PeerLostError
 
 SECRET = b"s" * 32

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
-from tensorkiln.data.files import file_source
-from tensorkiln.data.verbatim import copy_of
-from tensorkiln.data.writing import format_of, formats
+from tensorkiln.data.formats.verbatim import copy_of
+from tensorkiln.data.formats.writing import format_of, formats
+from tensorkiln.data.sources.files import file_source
 from tensorkiln.errors import DataError, StorageError
 from tensorkiln.storage import Folder, OutputFile
 

@@ -15,10 +15,10 @@ from pathlib import Path
 
 import pytest
 
-from tensorkiln.api import launch
-from tensorkiln.cluster.job import Cargo
+from tensorkiln.cluster.job import SpilledShards
 from tensorkiln.cluster.node import Node, _failure
 from tensorkiln.cluster.policy import root_cause
+from tensorkiln.driver import launch
 from tensorkiln.errors import TensorkilnError
 
 SECONDS = 240
@@ -39,8 +39,8 @@ class WarmNode:
     def meet(self, value):
         return self._request("meet", value)
 
-    def cargo(self):
-        return Cargo(self.descriptors, self._notes)
+    def shards(self):
+        return SpilledShards(self.descriptors, self._notes)
 
     def _request(self, *message):
         self._pipe.send(message)
@@ -54,7 +54,7 @@ def serve(pipe):
     os.environ.update(TF_NUM_INTRAOP_THREADS="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="-1")
     import keras
 
-    from tensorkiln.api import gang
+    from tensorkiln.driver import keras_job as gang
 
     rings, join = [], gang.joined_ring
     gang.joined_ring = lambda node: rings.append(join(node)) or rings[-1]

@@ -12,7 +12,7 @@ import tensorkiln as tk
 from generated.cases import assert_close, draw, seeds, shown_on_failure
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.rest import Rest
-from tensorkiln.serve.service import Service
+from tensorkiln.serve.service import ModelService
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 
@@ -94,7 +94,7 @@ async def check_serve(case, result, expected, rng):
     # The lists of one request have one length, and padding would count as items of a ragged list.
     if not case.program.takes_ragged_lists:
         groups += [rng.sample(range(count), size) for size in (2, 2, 3)]
-    with contextlib.closing(Service("model", Versions(Folder(result.export_dir)), Limits())) as service:
+    with contextlib.closing(ModelService("model", Versions(Folder(result.export_dir)), Limits())) as service:
         application = Rest(service)
         metadata = (await ask(application, "/metadata"))["metadata"]
         signature = metadata["signature_def"]["signature_def"]["serving_default"]

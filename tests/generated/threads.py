@@ -17,9 +17,9 @@ import pytest
 import tensorflow as tf
 from warm import SECONDS, Pool, WarmNode
 
-from tensorkiln.api import launch
 from tensorkiln.cluster.node import _failure
 from tensorkiln.collective.ring import Ring
+from tensorkiln.driver import launch
 
 # A worker that waits in the ring holds one of TensorFlow's threads, and by default there is only one for each core.
 _TENSORFLOW_THREADS = 8

@@ -1,1 +1,1 @@
-"""Wires the other packages into `fit`, `evaluate`, `predict` and `run`."""
+"""One file for each public name: its docstring, the checks of its arguments, and a call downwards."""

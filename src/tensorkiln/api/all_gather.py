@@ -2,7 +2,7 @@
 
 from typing import TypeVar
 
-from tensorkiln.train.parallel.part import CURRENT_BATCH
+from tensorkiln.train.parallel.local_batch import CURRENT_BATCH
 
 T = TypeVar("T")
 

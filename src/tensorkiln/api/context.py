@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.api.joined_codec import CODEC
-from tensorkiln.cluster.joined_node import JoinedNode
+from tensorkiln.arguments import require_count, require_flag
+from tensorkiln.cluster.launchers.joined.node import JoinedNode
+from tensorkiln.cluster.net.wire import Address
 from tensorkiln.cluster.node import Node
-from tensorkiln.cluster.wire import Address
 from tensorkiln.collective.ring import Ring
-from tensorkiln.data import batches
-from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.shard import Shard
+from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
+from tensorkiln.data.shards import batches
+from tensorkiln.data.shards.shard import Shard
+from tensorkiln.driver.joined_codec import CODEC
 from tensorkiln.errors import ArgumentError
-from tensorkiln.train.settings import require_count, require_flag
 
 
 class Context:

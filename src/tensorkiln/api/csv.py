@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from typing import Literal
 
-from tensorkiln.data.delimited import CsvOptions
-from tensorkiln.data.sources import DelimitedFiles
+from tensorkiln.arguments import require, require_count, require_flag
+from tensorkiln.data.formats.delimited import CsvOptions
+from tensorkiln.data.sources.source import DelimitedFiles
 from tensorkiln.errors import ArgumentError
 from tensorkiln.storage import Paths, is_paths
-from tensorkiln.train.settings import require, require_count, require_flag
 
 
 def csv(

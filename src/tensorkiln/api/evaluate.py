@@ -7,27 +7,28 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tensorkiln.api.display import Display
 from tensorkiln.api.fit import require_build
-from tensorkiln.api.gang import keras_job
-from tensorkiln.api.joined import Team, team_for
-from tensorkiln.api.launch import Mixed, check_gang, check_rows, in_any_order
-from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, final_in, require_ours, saved_model_of, trained_of
+from tensorkiln.arguments import require_count, require_flag
 from tensorkiln.cluster.job import Service
-from tensorkiln.data.convert import ColumnSpec
-from tensorkiln.data.files import FileSource
-from tensorkiln.data.nesting import STRING
-from tensorkiln.data.reading import reading_of
-from tensorkiln.data.sources import FunctionSource, Source, source_of
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.data.columns.nesting import STRING
+from tensorkiln.data.sources.files import FileSource
+from tensorkiln.data.sources.reading import reading_of
+from tensorkiln.data.sources.remarks import with_remarks
+from tensorkiln.data.sources.source import FunctionSource, Source, source_of
+from tensorkiln.driver.display import Display
+from tensorkiln.driver.keras_job import keras_job
+from tensorkiln.driver.launch import Mixed, check_gang, check_rows, in_any_order
+from tensorkiln.driver.team import Team, team_for
 from tensorkiln.errors import ArgumentError
-from tensorkiln.model.manifest import KERAS_STATE, MANIFEST, Manifest
 from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST, Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored, rebuilding_notes
-from tensorkiln.train.settings import Columns, Selection, names_in, require_count, require_flag, selection_of
+from tensorkiln.train.settings import Columns, Selection, names_in, selection_of
 
 
 def evaluate(
@@ -69,7 +70,7 @@ def evaluate(
         job = keras_job(
             task, {"build": task.build, "data": task.data.function}, team.workers, gpus, restarts=3
         )
-        return team.launch(job, _Lender(stored, display), sets)[0]
+        return team.launch(job, _EvaluationService(stored, display), sets)[0]
 
 
 def _planned(
@@ -153,7 +154,7 @@ def _settings_for(trained_with: KerasSettings, is_own_build: bool) -> KerasSetti
     return {**own, **keras_settings.OF_MODELS, **trained_with, **read_now}
 
 
-class _Lender(Service):
+class _EvaluationService(Service):
     def __init__(self, stored: Stored, display: Display | None) -> None:
         self._stored, self._display = stored, display
 
@@ -172,7 +173,7 @@ class _Lender(Service):
             self._display.say(text, stream)
 
     def deputy(self) -> Service:
-        return _Lender(self._stored, None)
+        return _EvaluationService(self._stored, None)
 
 
 def _paired_labels(label: Any, recipe: Recipe) -> list[tuple[str, ColumnSpec]]:

@@ -8,34 +8,26 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
-from tensorkiln.api.callback_files import local_paths, probing
-from tensorkiln.api.display import Display
-from tensorkiln.api.gang import keras_job
-from tensorkiln.api.joined import team_for
-from tensorkiln.api.keeper import Keeper
-from tensorkiln.api.launch import check_gang, in_any_order
-from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result, Trained
-from tensorkiln.api.sets import gather_sets
+from tensorkiln.arguments import require, require_flag
 from tensorkiln.cluster.job import Service
 from tensorkiln.cluster.signals import deferring_sigterm
-from tensorkiln.data.sources import FunctionSource
+from tensorkiln.data.sources.remarks import with_remarks
+from tensorkiln.data.sources.source import FunctionSource
+from tensorkiln.driver.callback_files import local_paths, probing
+from tensorkiln.driver.display import Display
+from tensorkiln.driver.keras_job import keras_job
+from tensorkiln.driver.launch import check_gang, in_any_order
+from tensorkiln.driver.run_writer import RunWriter
+from tensorkiln.driver.sets import gather_sets
+from tensorkiln.driver.team import team_for
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import RunFolder
 from tensorkiln.storage import scratch_folder
 from tensorkiln.train import keras_settings
 from tensorkiln.train.messages import Outcome, Training
-from tensorkiln.train.settings import (
-    DEFAULT_BATCH_SIZE,
-    Columns,
-    Monitor,
-    Selection,
-    Settings,
-    require,
-    require_flag,
-    selection_of,
-)
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Columns, Monitor, Selection, Settings, selection_of
 
 
 def fit(
@@ -149,35 +141,35 @@ def fit(
     ]
 
     display = Display(verbose, None if settings.totals[0] == float("inf") else int(settings.totals[0]))
-    keeper: Keeper | None = None
+    writer: RunWriter | None = None
 
     def request_stop() -> bool:
-        if keeper is None:
+        if writer is None:
             return team.ask_chief_to_stop()
-        keeper.must_stop = True
-        return keeper.is_training
+        writer.must_stop = True
+        return writer.is_training
 
     def keep_the_run() -> tuple[Outcome, Snapshot | None, str | None]:
-        nonlocal keeper
+        nonlocal writer
         folder = RunFolder(scratch_folder() if model_dir is None else model_dir)
         with folder.lease():
-            keeper = Keeper(folder, settings, display, warm_start, paths)
-            if keeper.resumes and warm_start is not None and resume is True:
+            writer = RunWriter(folder, settings, display, warm_start, paths)
+            if writer.resumes and warm_start is not None and resume is True:
                 display.say("`warm_start` is not used, because model_dir holds a checkpoint.")
-            with contextlib.closing(keeper), with_remarks(sources), probing(paths):
-                outcome: Outcome = team.launch(job, keeper, mixed)[0]
+            with contextlib.closing(writer), with_remarks(sources), probing(paths):
+                outcome: Outcome = team.launch(job, writer, mixed)[0]
             if model_dir is not None and not outcome.was_terminated:
-                keeper.keep_final_weights(outcome)
+                writer.keep_final_weights(outcome)
         if outcome.was_terminated:
             display.say(
                 f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}."
             )
-        elif keeper.resumes and outcome.progress.step == keeper.first_step:
+        elif writer.resumes and outcome.progress.step == writer.first_step:
             display.say(
-                f"No step was trained: the run in {folder.folder.shown} had finished, at step {keeper.first_step}. "
+                f"No step was trained: the run in {folder.folder.shown} had finished, at step {writer.first_step}. "
                 "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
             )
-        return outcome, keeper.snapshot, keeper.export_dir
+        return outcome, writer.snapshot, writer.export_dir
 
     arguments = vars(settings) | vars(columns) | {"gpus": gpus, "max_restarts": int(max_restarts)}
     arguments |= {"validation": prefixes, "callbacks": [type(each).__name__ for each in training.callbacks]}

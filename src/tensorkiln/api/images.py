@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tensorkiln.data.files import FileSource
-from tensorkiln.data.image_files import IMAGE, image_set
-from tensorkiln.data.profile import require_column
-from tensorkiln.data.reading import Images, Reading
-from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.arguments import require, require_count
+from tensorkiln.data.columns.profile import require_column
+from tensorkiln.data.formats.image_files import IMAGE, image_set
+from tensorkiln.data.sources.files import FileSource
+from tensorkiln.data.sources.reading import Images, Reading
+from tensorkiln.data.sources.source import FunctionSource, source_of
 from tensorkiln.errors import ArgumentError
 from tensorkiln.storage import is_paths
-from tensorkiln.train.settings import require, require_count
 
 
 def images(

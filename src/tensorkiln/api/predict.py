@@ -11,23 +11,23 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.api.predict_plan import Features, Outputs, plan_scoring
-from tensorkiln.api.remarks import with_remarks
 from tensorkiln.api.result import Location, Result
-from tensorkiln.data.convert import ColumnSpec, to_numpy
-from tensorkiln.data.files import FileSource, image_set_of
-from tensorkiln.data.frames import FrameSource, frame_source
-from tensorkiln.data.image_files import IMAGE
-from tensorkiln.data.nesting import is_list, listed, single
-from tensorkiln.data.profile import ColumnProfile
-from tensorkiln.data.rdds import rdd_frame
-from tensorkiln.data.reading import Reading, reading_of, rows_of
-from tensorkiln.data.sources import FunctionSource, is_data, source_of
-from tensorkiln.data.tables import TableSource, is_pandas, table_source
+from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
+from tensorkiln.data.columns.nesting import is_list, listed, single
+from tensorkiln.data.columns.profile import ColumnProfile
+from tensorkiln.data.formats.image_files import IMAGE
+from tensorkiln.data.sources.files import FileSource, image_set_of
+from tensorkiln.data.sources.frames import FrameSource, frame_source
+from tensorkiln.data.sources.rdds import rdd_frame
+from tensorkiln.data.sources.reading import Reading, reading_of, rows_of
+from tensorkiln.data.sources.remarks import with_remarks
+from tensorkiln.data.sources.source import FunctionSource, is_data, source_of
+from tensorkiln.data.sources.tables import TableSource, is_pandas, table_source
 from tensorkiln.errors import ArgumentError
-from tensorkiln.model.image_scoring import score_images
-from tensorkiln.model.scoring import Scorer
 from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.scoring.images import score_images
+from tensorkiln.scoring.plan import Features, Outputs, plan_scoring
+from tensorkiln.scoring.scorer import Scorer
 from tensorkiln.spark.files import ship
 from tensorkiln.spark.session import driver_python, is_frame, is_rdd, session_of, spark_type
 

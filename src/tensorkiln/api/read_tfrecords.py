@@ -5,11 +5,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.data.tables import require_unique
-from tensorkiln.data.tfrecord.dataset import Given, tfrecord_set
-from tensorkiln.data.tfrecord.kinds import column_type
-from tensorkiln.data.tfrecord.on_spark import read_frame
-from tensorkiln.data.tfrecord.spark_types import from_spark
+from tensorkiln.data.formats.tfrecord.dataset import Given, tfrecord_set
+from tensorkiln.data.formats.tfrecord.kinds import column_type
+from tensorkiln.data.formats.tfrecord.on_spark import read_frame
+from tensorkiln.data.formats.tfrecord.spark_types import from_spark
+from tensorkiln.data.sources.tables import require_unique
 from tensorkiln.errors import ArgumentError
 from tensorkiln.spark.session import session_from
 from tensorkiln.storage import Paths, find_files, is_paths

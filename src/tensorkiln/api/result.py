@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
-from tensorkiln.model.manifest import GRAPH, KERAS_STATE
 from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.saved_model.manifest import GRAPH, KERAS_STATE
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.noise import import_tensorflow_quietly
 from tensorkiln.runs import Checkpoint, RunFolder
@@ -17,8 +17,8 @@ from tensorkiln.storage import Folder, is_saved_model, read_saved_model
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import Stored, rebuilding_notes
-from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
+from tensorkiln.train.setup.resuming.resume import Progress
 
 Location = str | os.PathLike[str]
 _REBUILD = "`build` must make the same model each time that it is called."
@@ -108,7 +108,7 @@ class Result:
     def plot(self) -> Any:
         """A Matplotlib figure with a panel of curves for each metric."""
         try:
-            from tensorkiln.api.plot import curves
+            from tensorkiln.driver.plot import curves
         except ImportError:
             raise TensorkilnError("plot() needs Matplotlib. Install tensorkiln's extra `plot`.") from None
         return curves(self.history, self._prefixes)
@@ -134,8 +134,8 @@ def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
     trained = trained_of(model)
     origin = {"step": model.step} | rebuilding_notes(trained.keras_settings, trained.attributes)
     with trained.revived() as revived:
-        from tensorkiln.model.export import export_files
         from tensorkiln.model.inputs import assembler
+        from tensorkiln.model.saved_model.export import export_files
 
         assemble = assembler(trained.recipe, trained.transform)
         files = export_files(

@@ -8,21 +8,22 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tensorkiln.api.context import Context, joined_ring
-from tensorkiln.api.joined import team_for
-from tensorkiln.api.launch import check_gang, check_rows
+from tensorkiln.arguments import require, require_count
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN
-from tensorkiln.data.files import FileSource
-from tensorkiln.data.image_files import LABEL
-from tensorkiln.data.nesting import listed
-from tensorkiln.data.profile import Profile, with_fill_and_pad
-from tensorkiln.data.reading import Images, Reading, reading_of
-from tensorkiln.data.shard import Shard
-from tensorkiln.data.sources import FunctionSource, source_of
+from tensorkiln.data.columns.nesting import listed
+from tensorkiln.data.columns.profile import Profile, with_fill_and_pad
+from tensorkiln.data.formats.image_files import LABEL
+from tensorkiln.data.shards.shard import Shard
+from tensorkiln.data.sources.files import FileSource
+from tensorkiln.data.sources.reading import Images, Reading, reading_of
+from tensorkiln.data.sources.source import FunctionSource, source_of
+from tensorkiln.driver.launch import check_gang, check_rows
+from tensorkiln.driver.team import team_for
 from tensorkiln.errors import ArgumentError, DataError
-from tensorkiln.spark.code import Parcel
-from tensorkiln.train.settings import Columns, require, require_count
+from tensorkiln.spark.code import PackagedFunction
+from tensorkiln.train.settings import Columns
 
 
 def run(
@@ -63,7 +64,9 @@ def run(
     reading, classes = reading_of(data, source), Images(source, Reading()).classes
     if not reading.size and (reading.channels or reading.skips_corrupt):
         raise ArgumentError("tk.run has no model to take the images' shape from. Pass `size` to tk.images.")
-    program = Parcel.of(functools.partial(_on_node, fn, columns, seed, reading, classes), {"fn": fn})
+    program = PackagedFunction.of(
+        functools.partial(_on_node, fn, columns, seed, reading, classes), {"fn": fn}
+    )
     sources = [] if source is None else [source]
     team = team_for("run", sources, spark, workers, ps)
     # The TF_CONFIG that `fn` finds is for its own use: a tk.fit within it trains on its own.
@@ -83,12 +86,12 @@ def _on_node(
     node: Node,
 ) -> Any:
     ring, workers = joined_ring(node), node.job.workers
-    cargo, rows = node.cargo(), None
-    if cargo.descriptors and node.index < workers:
-        profile = Profile.total(notes[0][0] for notes in cargo.notes)
-        shard = Shard(cargo.descriptors[0], *cargo.notes[node.index][0])
+    shards, rows = node.shards(), None
+    if shards.descriptors and node.index < workers:
+        profile = Profile.total(notes[0][0] for notes in shards.notes)
+        shard = Shard(shards.descriptors[0], *shards.notes[node.index][0])
         if reading.image and reading.size:
-            from tensorkiln.train.refining import Refinement, refine
+            from tensorkiln.train.feeds.refining import Refinement, refine
 
             wanted = Refinement(
                 {reading.image: (*reading.size, reading.channels or 3)}, LABEL, tuple(classes)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from tensorkiln.data.sources import FunctionSource, source_of
-from tensorkiln.data.vocabulary import Vocabulary
-from tensorkiln.data.vocabulary_counts import counted_tokens
-from tensorkiln.data.vocabulary_files import stored_tokens
+from tensorkiln.arguments import require, require_count
+from tensorkiln.data.sources.source import FunctionSource, source_of
+from tensorkiln.data.vocabulary.counts import counted_tokens
+from tensorkiln.data.vocabulary.files import stored_tokens
+from tensorkiln.data.vocabulary.tokens import Vocabulary
 from tensorkiln.errors import ArgumentError
 from tensorkiln.storage import find_files, is_paths
-from tensorkiln.train.settings import require, require_count
 
 
 def vocabulary(

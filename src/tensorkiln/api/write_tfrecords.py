@@ -6,15 +6,15 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.data.nesting import listed
-from tensorkiln.data.rdds import rdd_frame
-from tensorkiln.data.tables import is_table, require_unique, table_source
-from tensorkiln.data.tfrecord.compression import CODECS, Codec
-from tensorkiln.data.tfrecord.kinds import Kind, column_type, leaf_of, stored_kind, unfit
-from tensorkiln.data.tfrecord.on_spark import write_frame
-from tensorkiln.data.tfrecord.precision import Misfit, unfit_columns, with_kinds
-from tensorkiln.data.tfrecord.spark_types import from_spark
-from tensorkiln.data.tfrecord.writer import publish, write_parts
+from tensorkiln.data.columns.nesting import listed
+from tensorkiln.data.formats.tfrecord.compression import CODECS, Compression
+from tensorkiln.data.formats.tfrecord.kinds import FeatureKind, column_type, leaf_of, stored_kind, unfit
+from tensorkiln.data.formats.tfrecord.on_spark import write_frame
+from tensorkiln.data.formats.tfrecord.precision import Misfit, unfit_columns, with_kinds
+from tensorkiln.data.formats.tfrecord.spark_types import from_spark
+from tensorkiln.data.formats.tfrecord.writer import publish, write_parts
+from tensorkiln.data.sources.rdds import rdd_frame
+from tensorkiln.data.sources.tables import is_table, require_unique, table_source
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.spark.session import is_frame, is_rdd
 from tensorkiln.storage import Draft, Folder, Part, drafting
@@ -48,7 +48,9 @@ def write_tfrecords(
         publish(draft, parts, schema, codec)
 
 
-def _write(data: Any, draft: Draft, schema: pa.Schema, codec: Codec | None) -> tuple[list[Part], pa.Schema]:
+def _write(
+    data: Any, draft: Draft, schema: pa.Schema, codec: Compression | None
+) -> tuple[list[Part], pa.Schema]:
     """Writes a second time if the first showed that floats cannot hold a column."""
     found: set[Misfit] = set()
     for _ in range(2):
@@ -66,9 +68,9 @@ def _write(data: Any, draft: Draft, schema: pa.Schema, codec: Codec | None) -> t
 def _say_how_doubles_are_stored(schema: pa.Schema) -> None:
     doubles = [field for field in schema if leaf_of(field.type) == pa.float64()]
     outcomes = {
-        Kind.FLOAT: "are rounded to about 7 digits. Cast them to float32 to say that this is meant",
-        Kind.INT64: "are stored as int64_list, to stay exact. Cast them to int64 or float32 to choose",
-        Kind.BYTES: "are stored as text, to stay exact. Cast them to a timestamp, text or float32 to choose",
+        FeatureKind.FLOAT: "are rounded to about 7 digits. Cast them to float32 to say that this is meant",
+        FeatureKind.INT64: "are stored as int64_list, to stay exact. Cast them to int64 or float32 to choose",
+        FeatureKind.BYTES: "are stored as text, to stay exact. Cast them to a timestamp, text or float32 to choose",
     }
     for kind, outcome in outcomes.items():
         if names := [field.name for field in doubles if stored_kind(field) is kind]:
@@ -77,7 +79,7 @@ def _say_how_doubles_are_stored(schema: pa.Schema) -> None:
             )
 
 
-def _codec(compression: Any) -> Codec | None:
+def _codec(compression: Any) -> Compression | None:
     if compression is None or compression == "":  # TensorFlow's word for none.
         return None
     if not isinstance(compression, str) or compression.lower() not in CODECS:

@@ -16,7 +16,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from tensorkiln.api.doctor import examine
+    from tensorkiln.driver.doctor.examine import examine
 
     problems = 0
     for finding in examine(arguments.spark, arguments.workers):

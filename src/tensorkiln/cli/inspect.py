@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.cli.output import readable_size, section, strict_json
-from tensorkiln.model.loader import read_signatures
+from tensorkiln.model.saved_model.loader import read_signatures
 from tensorkiln.runs import RunFolder
 from tensorkiln.storage import find_saved_model, is_saved_model
 

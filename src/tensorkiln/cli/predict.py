@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tensorkiln.cli.options import at_least, reworded
-from tensorkiln.cli.progress import Progress
+from tensorkiln.cli.progress import ScoringProgress
 from tensorkiln.errors import ArgumentError, StorageError
 
 
@@ -90,19 +90,19 @@ def run(arguments: argparse.Namespace) -> None:
         reworded(_FLAGS),
         _unwinding(),
         warnings.catch_warnings(),
-        contextlib.closing(Progress(is_shown)) as progress,
+        contextlib.closing(ScoringProgress(is_shown)) as progress,
     ):
         warnings.showwarning = lambda message, *_: progress.say(str(message))
         _predict(arguments, progress)
 
 
-def _predict(arguments: argparse.Namespace, progress: Progress) -> None:
+def _predict(arguments: argparse.Namespace, progress: ScoringProgress) -> None:
     from tensorkiln.api.csv import csv as delimited
-    from tensorkiln.api.predict_files import FileScoring
     from tensorkiln.api.result import export_in
-    from tensorkiln.data.files import file_source
-    from tensorkiln.data.writing import format_of
+    from tensorkiln.data.formats.writing import format_of
+    from tensorkiln.data.sources.files import file_source
     from tensorkiln.noise import import_tensorflow_quietly
+    from tensorkiln.scoring.files import FileScoring
     from tensorkiln.storage import Folder, OutputFile
 
     # What is quick to check comes first.

@@ -12,7 +12,7 @@ from tqdm import tqdm
 _SECONDS_BETWEEN_LINES = 30.0
 
 
-class Progress:
+class ScoringProgress:
     def __init__(self, is_shown: bool) -> None:
         self._is_shown = is_shown
         self._bar: tqdm | None = None

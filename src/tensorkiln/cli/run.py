@@ -35,7 +35,7 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from tensorkiln.api.script import run_script
+    from tensorkiln.driver.script.launch import run_script
 
     options = {name: value for name, value in vars(arguments).items() if name not in ("command", "run")}
     command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command

@@ -10,11 +10,11 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, Any
 
-from tensorkiln.cluster.job import TICK_SECONDS, Loader, Ticket
-from tensorkiln.cluster.placement import Placement, Seat
+from tensorkiln.cluster.job import TICK_SECONDS, Loader, SupervisorAddress
+from tensorkiln.cluster.net.wire import Channel, dial
+from tensorkiln.cluster.placement import HostResources, Placement
 from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.cluster.process import NodeProcess
-from tensorkiln.cluster.wire import Channel, dial
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
 
 
@@ -23,7 +23,7 @@ class InputLostError(Exception):
 
 
 def run_agent(
-    ticket: Ticket,
+    ticket: SupervisorAddress,
     index: int,
     loader: Loader,
     gpu: str | None,
@@ -36,13 +36,13 @@ def run_agent(
         files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(loader.files)]
         agent = _Agent(ticket, index, files, folder, on_start)
         stack.callback(agent.close)
-        agent.serve(Seat.here(gpu), loader)
+        agent.serve(HostResources.here(gpu), loader)
 
 
 class _Agent:
     def __init__(
         self,
-        ticket: Ticket,
+        ticket: SupervisorAddress,
         index: int,
         files: Sequence[IO[bytes]],
         folder: str | None,
@@ -56,8 +56,8 @@ class _Agent:
         self._node_lock = threading.Lock()
         self._supervisor_silence = self._node_silence = 0.0
 
-    def serve(self, seat: Seat, loader: Loader) -> None:
-        self._send("agent", self._index, seat)
+    def serve(self, resources: HostResources, loader: Loader) -> None:
+        self._send("agent", self._index, resources)
         for target in (self._obey, self._beat, self._watch):
             threading.Thread(target=target, daemon=True).start()
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.cluster.job import Job, Service
-from tensorkiln.cluster.wire import Channel
+from tensorkiln.cluster.net.wire import Channel
 from tensorkiln.errors import PeerLostError, TensorkilnError
 
 
@@ -41,7 +41,7 @@ class Attempt:
                     values[index] = arguments[0]
                     self._changed.notify_all()
                 answer = self._when_complete(values)
-            elif request == "cargo":
+            elif request == "shards":
                 answer = self._when_complete(self._notes)
             else:
                 post(request, self.number, *arguments)

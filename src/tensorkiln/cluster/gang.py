@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.cluster.attempt import Attempt
-from tensorkiln.cluster.job import TICK_SECONDS, Job, Service, Ticket
-from tensorkiln.cluster.network import allowed_ports
-from tensorkiln.cluster.placement import Seat, place
-from tensorkiln.cluster.wire import Channel, Listener
+from tensorkiln.cluster.job import TICK_SECONDS, Job, Service, SupervisorAddress
+from tensorkiln.cluster.net.addresses import allowed_ports
+from tensorkiln.cluster.net.wire import Channel, Listener
+from tensorkiln.cluster.placement import HostResources, place
 from tensorkiln.errors import PeerLostError
 
 
@@ -30,7 +30,7 @@ TICK = Event("tick")
 
 class Gang:
     def __init__(self, job: Job, service: Service, host: str, bind: str, secret: bytes) -> None:
-        self.seats: dict[int, Seat] = {}
+        self.hosts: dict[int, HostResources] = {}
         self.last_lines: dict[int, deque[str]] = {index: deque(maxlen=15) for index in range(job.nodes)}
         self.attempt: Attempt | None = None
         self.unheard: set[int] = set()
@@ -43,7 +43,7 @@ class Gang:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._closed = threading.Event()
         self._listener = Listener(bind, secret, self._accept, allowed_ports(job.network))
-        self.ticket = Ticket((host, self._listener.port), secret, job.timeouts)
+        self.ticket = SupervisorAddress((host, self._listener.port), secret, job.timeouts)
         threading.Thread(target=self._tick, daemon=True).start()
 
     def events(self) -> Iterator[Event]:
@@ -56,7 +56,7 @@ class Gang:
         self.stop_nodes()
         number = self.attempt.number + 1 if self.attempt else 0
         self.attempt = Attempt(number, job, self._service, self._notes, self._changed)
-        placements = place([self.seats[index] for index in range(job.nodes)], job.workers if job.gpus else 0)
+        placements = place([self.hosts[index] for index in range(job.nodes)], job.workers if job.gpus else 0)
         for index, placement in enumerate(placements):
             self._order(index, "start", number, placement, {**job.network, **job.environment})
         return self.attempt
@@ -105,11 +105,11 @@ class Gang:
             elif role == "node" and attempt and attempt.number == detail:
                 attempt.serve(index, channel, lambda kind, *rest: self._events.put(Event(kind, index, rest)))
 
-    def _hear_agent(self, index: int, seat: Seat, channel: Channel) -> None:
+    def _hear_agent(self, index: int, resources: HostResources, channel: Channel) -> None:
         with self._changed:
             if index in self._agents or self._closed.is_set():
                 return
-            self._agents[index], self.seats[index] = channel, seat
+            self._agents[index], self.hosts[index] = channel, resources
         self._events.put(Event("arrived", index))
         try:
             while True:

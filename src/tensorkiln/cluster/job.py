@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import IO, Any, Protocol
 
-from tensorkiln.cluster.network import network_settings
-from tensorkiln.cluster.wire import Address
+from tensorkiln.cluster.net.addresses import network_settings
+from tensorkiln.cluster.net.wire import Address
 from tensorkiln.errors import ArgumentError
-from tensorkiln.spark.code import Parcel
+from tensorkiln.spark.code import PackagedFunction
 
 TICK_SECONDS = 0.5
 CUT_OFF = 75
@@ -36,7 +36,7 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Job:
-    program: Parcel
+    program: PackagedFunction
     """A function of a `Node`. It runs on every node."""
     workers: int
     servers: int = 0
@@ -75,7 +75,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class SupervisorAddress:
     """What an agent needs to find its supervisor. Each launch of the agents has its own secret."""
 
     address: Address
@@ -84,7 +84,7 @@ class Ticket:
 
 
 class Loader(Protocol):
-    """Fills an agent's spill files. What it returns reaches every node, as `Cargo.notes`."""
+    """Fills an agent's spill files. What it returns reaches every node, as `SpilledShards.notes`."""
 
     @property
     def files(self) -> int: ...
@@ -93,7 +93,7 @@ class Loader(Protocol):
 
 
 @dataclass(frozen=True)
-class Cargo:
+class SpilledShards:
     descriptors: Sequence[int]
     notes: Sequence[Any]
     """What each agent's loader returned, by index."""

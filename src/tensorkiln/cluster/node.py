@@ -11,11 +11,11 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Cargo, Job
-from tensorkiln.cluster.network import endpoint, node_host
+from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, SpilledShards
+from tensorkiln.cluster.net.addresses import endpoint, node_host
+from tensorkiln.cluster.net.wire import Channel, dial, keep_alive, listening_socket
 from tensorkiln.cluster.policy import Cause, Failure, FailureError
 from tensorkiln.cluster.process import Orders
-from tensorkiln.cluster.wire import Channel, dial, keep_alive, listening_socket
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 
 _OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
@@ -56,9 +56,9 @@ class Node:
         self.meet(None)  # or a quick node could dial the reservation of a slow one
         return addresses
 
-    def cargo(self) -> Cargo:
+    def shards(self) -> SpilledShards:
         """Waits until every agent has spilled its rows."""
-        return Cargo(self._descriptors, self._request("cargo"))
+        return SpilledShards(self._descriptors, self._request("shards"))
 
     def run(self) -> None:
         try:

@@ -17,7 +17,7 @@ _KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=429496
 
 
 @dataclass(frozen=True)
-class Seat:
+class HostResources:
     """What an agent has to offer."""
 
     host: str
@@ -28,7 +28,7 @@ class Seat:
     address_space: int | None = None
 
     @classmethod
-    def here(cls, gpu: str | None) -> "Seat":
+    def here(cls, gpu: str | None) -> "HostResources":
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
         limit = resource.getrlimit(resource.RLIMIT_AS)[0]
         address_space = None if limit == resource.RLIM_INFINITY else limit
@@ -51,18 +51,24 @@ class Placement:
         }
 
 
-def place(seats: Sequence[Seat], gpu_workers: int) -> list[Placement]:
+def place(hosts: Sequence[HostResources], gpu_workers: int) -> list[Placement]:
     """Divides each host's cores among its nodes. The first `gpu_workers` nodes each need a GPU of their own."""
     placements = []
-    for index, seat in enumerate(seats):
-        mates = [n for n, other in enumerate(seats) if (other.host, other.cores) == (seat.host, seat.cores)]
-        usable = min(len(seat.cores), seat.quota or len(seat.cores))
+    for index, resources in enumerate(hosts):
+        mates = [
+            n
+            for n, other in enumerate(hosts)
+            if (other.host, other.cores) == (resources.host, resources.cores)
+        ]
+        usable = min(len(resources.cores), resources.quota or len(resources.cores))
         threads = max(1, usable // len(mates))
         # Under a quota the cores are shared with other containers, and the kernel knows which are free.
-        can_pin = 1 < len(mates) <= usable == len(seat.cores)
+        can_pin = 1 < len(mates) <= usable == len(resources.cores)
         first = mates.index(index) * threads
-        gpu = _own_gpu(seats[:gpu_workers], index) if index < gpu_workers else None
-        placements.append(Placement(threads, seat.cores[first : first + threads] if can_pin else None, gpu))
+        gpu = _own_gpu(hosts[:gpu_workers], index) if index < gpu_workers else None
+        placements.append(
+            Placement(threads, resources.cores[first : first + threads] if can_pin else None, gpu)
+        )
     return placements
 
 
@@ -85,15 +91,18 @@ def local_gpus(workers: int) -> list[str]:
     return gpus
 
 
-def _own_gpu(seats: Sequence[Seat], index: int) -> str:
-    seat = seats[index]
-    if seat.gpu is None or sum((other.host, other.gpu) == (seat.host, seat.gpu) for other in seats) > 1:
+def _own_gpu(hosts: Sequence[HostResources], index: int) -> str:
+    resources = hosts[index]
+    if (
+        resources.gpu is None
+        or sum((other.host, other.gpu) == (resources.host, resources.gpu) for other in hosts) > 1
+    ):
         raise ClusterError(
-            f"gpus=True, but worker {index} on {seat.host} was given no GPU of its own. On Spark, set "
+            f"gpus=True, but worker {index} on {resources.host} was given no GPU of its own. On Spark, set "
             "spark.task.resource.gpu.amount=1, spark.executor.resource.gpu.amount and "
             "spark.executor.resource.gpu.discoveryScript."
         )
-    return seat.gpu
+    return resources.gpu
 
 
 def _container_quota() -> int | None:

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.cluster.network import PORTS, allowed_ports, endpoint
-from tensorkiln.cluster.wire import Address
+from tensorkiln.cluster.net.addresses import PORTS, allowed_ports, endpoint
+from tensorkiln.cluster.net.wire import Address
 from tensorkiln.errors import ClusterError
 
 Environment = Mapping[str, str]

@@ -15,7 +15,7 @@ from typing import IO
 
 import psutil
 
-from tensorkiln.cluster.job import Ticket
+from tensorkiln.cluster.job import SupervisorAddress
 from tensorkiln.cluster.lines import LONGEST_LINE, lines_of
 from tensorkiln.cluster.placement import Placement
 from tensorkiln.noise import without_noise
@@ -29,7 +29,7 @@ _WATCHDOG = 'trap "" HUP INT TERM; read -r line; kill -s KILL -- "-$1" 2>/dev/nu
 class Orders:
     """What a node reads from its standard input."""
 
-    ticket: Ticket
+    ticket: SupervisorAddress
     index: int
     attempt: int
     placement: Placement
@@ -42,7 +42,7 @@ class Orders:
 class NodeProcess:
     def __init__(
         self,
-        ticket: Ticket,
+        ticket: SupervisorAddress,
         index: int,
         attempt: int,
         placement: Placement,

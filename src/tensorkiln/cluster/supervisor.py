@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from tensorkiln.cluster.gang import Event, Gang
-from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, Service, Ticket
+from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, Service, SupervisorAddress
 from tensorkiln.cluster.policy import Action, Cause, Failure, decide, describe_exit, root_cause
 from tensorkiln.errors import WorkerError
 
@@ -28,7 +28,11 @@ class Launch(Protocol):
 
 
 def supervise(
-    job: Job, service: Service, launch: Callable[[Ticket], Launch], host: str, bind: str | None = None
+    job: Job,
+    service: Service,
+    launch: Callable[[SupervisorAddress], Launch],
+    host: str,
+    bind: str | None = None,
 ) -> list[Any]:
     """The workers' return values, by rank."""
     return [pickle.loads(value) for value in Supervisor(job, service).run(launch, host, bind or host)]
@@ -39,7 +43,7 @@ class Supervisor:
         self._job, self._service = job, service
         self.restarts = restarts
 
-    def run(self, launch: Callable[[Ticket], Launch], host: str, bind: str) -> list[bytes]:
+    def run(self, launch: Callable[[SupervisorAddress], Launch], host: str, bind: str) -> list[bytes]:
         while True:
             gang = Gang(self._job, self._service, host, bind, secrets.token_bytes(32))
             agents, outcome = None, None
@@ -160,7 +164,9 @@ class _Watch:
             remedy = "Every worker must make the same all_reduce calls."
             message = f"{failure.message}, because {early} had already returned. {remedy}"
             return Failure(Cause.ERROR, message, WorkerError)
-        limits = [seat.address_space for seat in self._gang.seats.values() if seat.address_space]
+        limits = [
+            resources.address_space for resources in self._gang.hosts.values() if resources.address_space
+        ]
         if limits and (failure.cause is Cause.NODE_LOST or failure.kind is WorkerError):
             hint = (
                 f" (the workers' address space is limited to {min(limits) >> 20} MiB, and TensorFlow reserves "
@@ -173,5 +179,5 @@ class _Watch:
 def _agent_failure(job: Job, gang: Gang, event: Event) -> Failure:
     if event.kind == "agent failed":
         return event.details[0]
-    where = f"the executor of {job.name(event.index)} on {gang.seats[event.index].host}"
+    where = f"the executor of {job.name(event.index)} on {gang.hosts[event.index].host}"
     return Failure(Cause.AGENT_LOST, f"{where} {event.details[0]}")

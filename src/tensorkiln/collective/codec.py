@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.dtypes import dtype_name, dtype_named
-from tensorkiln.data.tables import pack, unpack
+from tensorkiln.data.columns.dtypes import dtype_name, dtype_named
+from tensorkiln.data.sources.tables import pack, unpack
 from tensorkiln.errors import PeerLostError, WorkerError
 
 _SIZE = struct.Struct("!Q")

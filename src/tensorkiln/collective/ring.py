@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.cluster.wire import HANDSHAKE_SECONDS, Address, Listener, dial, keep_alive, read_exactly
+from tensorkiln.cluster.net.wire import HANDSHAKE_SECONDS, Address, Listener, dial, keep_alive, read_exactly
 from tensorkiln.collective.codec import DataCodec
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 

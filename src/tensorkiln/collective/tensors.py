@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.cluster.firewall import admitting
-from tensorkiln.cluster.network import address_of
+from tensorkiln.cluster.net.addresses import address_of
+from tensorkiln.cluster.net.firewall import admitting
 from tensorkiln.collective.ring import Ring
 
 _BUCKET_VALUES = 1 << 20

@@ -8,15 +8,15 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorkiln.api.live_cluster import LiveCluster
-from tensorkiln.api.live_node import LiveProgram, Seat
+from tensorkiln.arguments import require, require_count
 from tensorkiln.cluster.job import Job, Timeouts
-from tensorkiln.cluster.network import endpoint
+from tensorkiln.cluster.net.addresses import endpoint
+from tensorkiln.compat._feed.cluster import LiveCluster
+from tensorkiln.compat._feed.node import LiveProgram, NodeManager
 from tensorkiln.compat.spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
 from tensorkiln.errors import ArgumentError, ClusterError
-from tensorkiln.spark.code import Parcel
+from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.session import is_rdd
-from tensorkiln.train.settings import require, require_count
 
 __all__ = ["InputMode", "TFCluster", "run"]
 logger = logging.getLogger("tensorkiln")
@@ -132,11 +132,11 @@ def run(
     function = functools.partial(_on_node, NodeFunction.of(spark, map_fun, tf_args), first_ids)
     board = (log_dir or f"tensorboard_{min(first_ids['worker'], num_executors - 1)}") if tensorboard else None
     fed = list(queues) if input_mode == InputMode.SPARK else []
-    parcel = Parcel.of(function, {"map_fun": map_fun, "tf_args": tf_args})
-    program = LiveProgram(parcel, master_node or None, fed, board, bool(release_port))
+    packaged = PackagedFunction.of(function, {"map_fun": map_fun, "tf_args": tf_args})
+    program = LiveProgram(packaged, master_node or None, fed, board, bool(release_port))
     timeouts = dataclasses.replace(Timeouts(), start=_patience(reservation_timeout))
     job = Job(
-        Parcel.of(program, {}),
+        PackagedFunction.of(program, {}),
         workers,
         num_ps,
         uses_gpus(spark, tf_args),
@@ -151,9 +151,11 @@ def _patience(reservation_timeout: float) -> float:
     return Timeouts().start if reservation_timeout == 600 else reservation_timeout
 
 
-def _on_node(function: NodeFunction, first_ids: dict[Any, int], seat: Seat) -> None:
-    ctx = function.context(first_ids[seat.role] + seat.rank, seat.role, seat.rank, seat.cluster_spec)
-    ctx.mgr, ctx.tmp_socket = seat, seat.reserved
+def _on_node(function: NodeFunction, first_ids: dict[Any, int], manager: NodeManager) -> None:
+    ctx = function.context(
+        first_ids[manager.role] + manager.rank, manager.role, manager.rank, manager.cluster_spec
+    )
+    ctx.mgr, ctx.tmp_socket = manager, manager.reserved
     function(ctx)
 
 

@@ -144,7 +144,7 @@ def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> tup
         logger.warning("TensorFlow no longer has the RDMA transport, so gRPC is used.")
     import tensorflow.compat.v1 as tf
 
-    from tensorkiln.graph.server import Server
+    from tensorkiln.compat._graph.server import Server
 
     release_port(ctx)
     cluster = tf.train.ClusterSpec(dict(ctx.cluster_spec))
@@ -154,7 +154,7 @@ def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> tup
 
 def export_saved_model(sess: Any, export_dir: str, tag_set: str, signatures: Mapping[str, Any]) -> None:
     """Each signature is a dict of "inputs", "outputs" and, if it is not its key, "method_name"."""
-    from tensorkiln.graph import export
+    from tensorkiln.compat._graph import export
     from tensorkiln.storage import Folder
 
     made = {}

@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.api.launch import launch
-from tensorkiln.api.live_node import prefer_legacy_keras
+from tensorkiln.arguments import require, require_count
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
+from tensorkiln.compat._feed.node import prefer_legacy_keras
 from tensorkiln.compat.spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
-from tensorkiln.spark.code import Parcel
+from tensorkiln.driver.launch import launch
+from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.session import slots_now
-from tensorkiln.train.settings import require, require_count
 
 __all__ = ["run"]
 
@@ -25,16 +25,18 @@ def run(
     spark = session_for(sc)
     at_once = num_executors if use_barrier else max(1, min(num_executors, slots_now(spark) or 1))
     require_executors(spark, at_once)
-    parcel = Parcel.of(NodeFunction.of(spark, map_fn, tf_args), {"map_fn": map_fn, "tf_args": tf_args})
+    packaged = PackagedFunction.of(
+        NodeFunction.of(spark, map_fn, tf_args), {"map_fn": map_fn, "tf_args": tf_args}
+    )
     for first in range(0, num_executors, at_once):
-        program = Parcel.of(functools.partial(_on_node, parcel, first, num_executors), {})
+        program = PackagedFunction.of(functools.partial(_on_node, packaged, first, num_executors), {})
         job = Job(program, min(at_once, num_executors - first), gpus=uses_gpus(spark, tf_args))
         launch(job, Service(), [], spark)
 
 
-def _on_node(parcel: Parcel, first: int, total: int, node: Node) -> None:
+def _on_node(packaged: PackagedFunction, first: int, total: int, node: Node) -> None:
     prefer_legacy_keras()
-    function = parcel.open()
+    function = packaged.open()
     ctx = function.context(first + node.index)
     ctx.num_workers = total
     function(ctx)

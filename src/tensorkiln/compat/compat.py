@@ -10,7 +10,7 @@ __all__ = ["disable_auto_shard", "export_saved_model", "is_gpu_available"]
 
 def export_saved_model(model: Any, export_dir: str, is_chief: bool = False) -> None:
     """Every worker calls it, because reading a distributed variable takes them all. The chief's copy is kept."""
-    from tensorkiln.graph.export import publish_in_place
+    from tensorkiln.compat._graph.export import publish_in_place
 
     with tempfile.TemporaryDirectory() as folder:
         if any(kind.__module__.startswith("keras.") for kind in type(model).__mro__):

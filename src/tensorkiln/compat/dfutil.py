@@ -8,8 +8,8 @@ import numpy as np
 
 from tensorkiln.api.read_tfrecords import read_tfrecords
 from tensorkiln.api.write_tfrecords import write_tfrecords
-from tensorkiln.data.tfrecord.messages import is_example
-from tensorkiln.data.tfrecord.precision import rounded_double
+from tensorkiln.data.formats.tfrecord.messages import is_example
+from tensorkiln.data.formats.tfrecord.precision import rounded_double
 from tensorkiln.errors import DataError
 from tensorkiln.spark.extra import no_pyspark
 from tensorkiln.spark.plans import quoted

@@ -6,15 +6,15 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph import free_loop
+from tensorkiln.compat._graph.export import publish_in_place, require_apart, saved_model_files, signature_of
+from tensorkiln.compat._graph.mirror import text_of
+from tensorkiln.compat._graph.run import Run, taking_part
+from tensorkiln.compat._graph.stored_graphs import RedactingSaver
 from tensorkiln.compat.experiment import SIGNATURE, Experiment
 from tensorkiln.compat.model_exporter import ModelExportSpec
 from tensorkiln.compat.taas_config import cfg, schedule_of
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.graph import free_loop
-from tensorkiln.graph.export import publish_in_place, require_apart, saved_model_files, signature_of
-from tensorkiln.graph.mirror import text_of
-from tensorkiln.graph.run import Run, taking_part
-from tensorkiln.graph.stored_graphs import Saver
 from tensorkiln.storage import Folder
 
 __all__ = ["DistTensorflowRunner", "Experiment", "ModelFnHandler", "cfg"]
@@ -133,7 +133,7 @@ def _export(run: Run, session: Any, spec: ModelExportSpec) -> None:
     wanted = tf.get_collection(tf.GraphKeys.TABLE_INITIALIZERS) if given is None else tf.nest.flatten(given)
     main_op = free_loop.after([tf.no_op(), *wanted])
     with run.here():
-        saver = Saver()
+        saver = RedactingSaver()
     signatures = dict.fromkeys(("serving_default", SIGNATURE), signature)
     files = saved_model_files(session, signatures, saver, main_op, spec.assets_collection)
     publish_in_place(files, Folder(text_of(spec.export_dir)))

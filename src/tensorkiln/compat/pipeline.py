@@ -39,10 +39,10 @@ from tensorkiln.compat.pipeline_params import (
     TFParams,
     TFTypeConverters,
 )
-from tensorkiln.data.nesting import listed, nearest
-from tensorkiln.data.profile import require_column
+from tensorkiln.data.columns.nesting import listed, nearest
+from tensorkiln.data.columns.profile import require_column
 from tensorkiln.errors import ArgumentError, TensorkilnError
-from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.spark.plans import quoted, select_as_collected
 
 __all__ = [
@@ -156,7 +156,7 @@ class TFModel(
                     outputs
                 ):
                     return scorer, saved
-        from tensorkiln.graph.named_tensors import export_by_names
+        from tensorkiln.compat._graph.named_tensors import export_by_names
 
         # Without a signature, the mappings name tensors of the graph.
         files = export_by_names(saved, tags, self.getModelDir(), inputs, outputs)

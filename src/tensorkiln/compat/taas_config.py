@@ -6,9 +6,9 @@ import os
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.cluster.platforms import detect
+from tensorkiln.compat._graph.duties import ChiefSchedule
+from tensorkiln.compat._graph.team import is_chief, is_sync
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.duties import Schedule
-from tensorkiln.graph.team import is_chief, is_sync
 from tensorkiln.storage import scratch_folder
 
 
@@ -42,9 +42,9 @@ class RunConfig:
         return bool(tf.config.list_physical_devices("GPU"))
 
 
-def schedule_of(config: RunConfig) -> Schedule:
+def schedule_of(config: RunConfig) -> ChiefSchedule:
     summaries = config.save_summaries_steps
-    return Schedule(
+    return ChiefSchedule(
         checkpoint_seconds=config.save_checkpoints_secs, summary_steps=summaries, log_steps=summaries
     )
 

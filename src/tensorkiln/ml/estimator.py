@@ -16,10 +16,11 @@ from pyspark.ml.param import Param
 from pyspark.ml.param.shared import HasLabelCol, HasValidationIndicatorCol, HasWeightCol
 
 from tensorkiln.api.fit import fit, require_build
+from tensorkiln.arguments import require
 from tensorkiln.credentials import without_credentials
-from tensorkiln.data.frames import FrameSource, frame_source
-from tensorkiln.data.nesting import listed, nearest
-from tensorkiln.data.profile import require_column
+from tensorkiln.data.columns.nesting import listed, nearest
+from tensorkiln.data.columns.profile import require_column
+from tensorkiln.data.sources.frames import FrameSource, frame_source
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.ml.arguments import NAME, NotSaved, from_literals, imported, name_of, to_literals
 from tensorkiln.ml.model import KerasModel
@@ -29,7 +30,7 @@ from tensorkiln.ml.persistence import Persistent, passing_folder
 from tensorkiln.ml.slots import Turns, slots_of
 from tensorkiln.storage import Folder
 from tensorkiln.train import keras_settings
-from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, require
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 
 _BUILD_ARG = "buildArgs."
 _PARAM_FOR = {

@@ -11,18 +11,19 @@ from pyspark.sql.types import ArrayType, NumericType
 
 from tensorkiln.api.predict import predict
 from tensorkiln.api.result import Location, Result, saved_model_of
+from tensorkiln.arguments import require
 from tensorkiln.credentials import without_credentials
-from tensorkiln.data.nesting import listed
+from tensorkiln.data.columns.nesting import listed
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.ml.columns import spark_columns
 from tensorkiln.ml.output_types import TENSORS, description_in, resolved
 from tensorkiln.ml.params import SharedParams, count, param, require_frame, with_accessors
 from tensorkiln.ml.persistence import Persistent, passing_folder
-from tensorkiln.model.loader import write_files
-from tensorkiln.model.manifest import GRAPH, MANIFEST
-from tensorkiln.model.scoring import Choice, Scorer
+from tensorkiln.model.saved_model.loader import write_files
+from tensorkiln.model.saved_model.manifest import GRAPH, MANIFEST
+from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.storage import Folder
-from tensorkiln.train.settings import names_in, require, selection_of
+from tensorkiln.train.settings import names_in, selection_of
 
 _ADDED = ("rawPredictionCol", "probabilityCol", "predictionCol")
 

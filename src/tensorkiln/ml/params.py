@@ -6,12 +6,12 @@ from typing import Any, Self, TypeVar
 from pyspark.ml.param import Param, Params
 from pyspark.ml.param.shared import HasFeaturesCol, HasPredictionCol, HasProbabilityCol, HasRawPredictionCol
 
+from tensorkiln.arguments import require, require_count
 from tensorkiln.credentials import without_credentials
-from tensorkiln.data.nesting import listed, nearest
+from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError
 from tensorkiln.ml.output_types import OUTPUT_TYPES
 from tensorkiln.spark.session import is_frame
-from tensorkiln.train.settings import require, require_count
 
 Stage = TypeVar("Stage", bound=type)
 

@@ -40,7 +40,7 @@ class Persistent(MLReadable, MLWritable):
 
     @classmethod
     def read(cls) -> MLReader:
-        return _Reader(cls)
+        return _StageReader(cls)
 
     def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, bytes]]:
         """The parameters that are set and any other state, both as JSON, and the files."""
@@ -92,7 +92,7 @@ class _Writer(MLWriter):
                 writer.parquet(os.path.join(path, "data"), "append" if pieces.start else "error")
 
 
-class _Reader(MLReader):
+class _StageReader(MLReader):
     def __init__(self, kind: type[Persistent]) -> None:
         super().__init__()
         self._kind = kind

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.data.convert import ColumnSpec, Shape
-from tensorkiln.data.nesting import STRING, longest_lists, take_apart, value_dtype
+from tensorkiln.data.columns.convert import ColumnSpec, Shape
+from tensorkiln.data.columns.nesting import STRING, longest_lists, take_apart, value_dtype
 
 Extents = Sequence[np.ndarray]
 """For each axis of an input that may be padded, each row's length."""

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.data.markers import MARKABLE, marker
-from tensorkiln.data.vocabulary_tables import raw_tokens_of
+from tensorkiln.data.columns.markers import MARKABLE, marker
+from tensorkiln.data.vocabulary.tables import raw_tokens_of
 from tensorkiln.model.graphs import hooked
 from tensorkiln.model.layers import all_layers
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorkiln.data.convert import ColumnSpec
+from tensorkiln.data.columns.convert import ColumnSpec
 
 
 def tensor_spec(spec: ColumnSpec, name: str | None = None) -> Any:

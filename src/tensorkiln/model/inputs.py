@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tensorkiln.data.columns.convert import Shape
+from tensorkiln.data.columns.nesting import listed
 from tensorkiln.data.columns.numbers import LARGEST_ID, exact_up_to, is_float
-from tensorkiln.data.convert import Shape
-from tensorkiln.data.nesting import listed
 from tensorkiln.errors import DataError, ModelError
 from tensorkiln.model import marked
 from tensorkiln.model.counting import skip_markers

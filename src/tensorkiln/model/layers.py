@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensorkiln.data.vocabulary_tables import lookup_in, special_tokens, token_array, tokens_of
+from tensorkiln.data.vocabulary.tables import lookup_in, special_tokens, token_array, tokens_of
 from tensorkiln.model.graphs import hooked
 
 LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)

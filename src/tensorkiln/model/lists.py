@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.convert import ColumnSpec
-from tensorkiln.data.nesting import longest_lists, take_apart
+from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.data.columns.nesting import longest_lists, take_apart
 
 Axis = tuple[str, int]
 """An input, and a level of its lists whose length is open."""

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorkiln.data.convert import ColumnSpec, Shape
-from tensorkiln.data.markers import marker
+from tensorkiln.data.columns.convert import ColumnSpec, Shape
+from tensorkiln.data.columns.markers import marker
 
 
 def at_full_length(column: Any, spec: ColumnSpec) -> Any:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tensorkiln.data.columns.convert import ColumnSpec, Shape
+from tensorkiln.data.columns.nesting import STRING
 from tensorkiln.data.columns.times import UNITS
-from tensorkiln.data.convert import ColumnSpec, Shape
-from tensorkiln.data.nesting import STRING
 
 Picture = tuple[int, int, int]
 """The height, width and channels to which an image is decoded."""

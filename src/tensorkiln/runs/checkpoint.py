@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.data.dtypes import dtype_name, dtype_named
+from tensorkiln.data.columns.dtypes import dtype_name, dtype_named
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.storage import Folder, MissingError
 

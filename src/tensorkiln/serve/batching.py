@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from tensorkiln.model.call_sizes import CallSizes, places_in, tokens_in
-from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.model.saved_model.loader import Arrays, Signature
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.refusals import Code, Refusal
 
@@ -21,7 +21,7 @@ _LITTLE_TEXT = 1 << 20
 _MOST_FILLING = 1 << 24
 
 
-class Call:
+class PendingCall:
     def __init__(self, signature: Signature, inputs: Arrays, outputs: tuple[str, ...]) -> None:
         self.signature, self.inputs, self.outputs = signature, inputs, outputs
         self.rows = _rows(signature, inputs, outputs)
@@ -61,7 +61,7 @@ class Call:
         return joined if places is None else {name: values[places] for name, values in joined.items()}
 
 
-def outcomes_of(calls: Sequence[Call], seconds: int) -> Iterator[Sequence[Outcome]]:
+def outcomes_of(calls: Sequence[PendingCall], seconds: int) -> Iterator[Sequence[Outcome]]:
     """What each of these calls of one kind would get alone, in order, and as soon as it is known."""
     if len(calls) > 1 and not calls[0].may_mix_rows() and (shares := _together(calls, seconds)):
         yield shares
@@ -75,11 +75,11 @@ class Batcher:
     def __init__(self, limits: Limits) -> None:
         self._most_rows, self._seconds = limits.batch_rows, limits.seconds
         self._patience = _TIMEOUTS_IN_QUEUE * limits.seconds
-        self._waiting: deque[tuple[Call, asyncio.Future[Outcome]]] = deque()
+        self._waiting: deque[tuple[PendingCall, asyncio.Future[Outcome]]] = deque()
         self._thread = ThreadPoolExecutor(1, "tensorkiln-model")
         self._is_busy = False
 
-    async def result_of(self, call: Call) -> Arrays:
+    async def result_of(self, call: PendingCall) -> Arrays:
         loop = asyncio.get_running_loop()
         answer = loop.create_future()
         self._waiting.append((call, answer))
@@ -96,7 +96,7 @@ class Batcher:
 
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         """Takes the oldest call, and those of its kind."""
-        calls: list[Call] = []
+        calls: list[PendingCall] = []
         answers, rows, oldest = [], 0, time.monotonic() - self._patience
         for _ in range(len(self._waiting)):
             call, answer = self._waiting.popleft()
@@ -117,7 +117,10 @@ class Batcher:
             self._thread.submit(self._run, loop, calls, answers)
 
     def _run(
-        self, loop: asyncio.AbstractEventLoop, calls: list[Call], answers: list[asyncio.Future[Outcome]]
+        self,
+        loop: asyncio.AbstractEventLoop,
+        calls: list[PendingCall],
+        answers: list[asyncio.Future[Outcome]],
     ) -> None:
         try:
             for outcomes in outcomes_of(calls, self._seconds):
@@ -154,7 +157,7 @@ def _rows(signature: Signature, inputs: Arrays, outputs: Sequence[str]) -> int:
     return counts.pop() if len(counts) == 1 else 0
 
 
-def _together(calls: Sequence[Call], seconds: int) -> list[Arrays] | None:
+def _together(calls: Sequence[PendingCall], seconds: int) -> list[Arrays] | None:
     """None if the shared call fails, which may be the fault of one request."""
     first = calls[0]
     inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in first.inputs}

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.data.columns.nesting import STRING, listed
 from tensorkiln.data.columns.numbers import Rounding
-from tensorkiln.data.nesting import STRING, listed
-from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.model.saved_model.loader import Arrays, Signature
 from tensorkiln.serve.json_tensors import filled_list, to_array
 from tensorkiln.serve.limits import MOST_EXAMPLES, Limits, require_size
 from tensorkiln.serve.refusals import Code, Refusal, brief
-from tensorkiln.serve.service import Service
+from tensorkiln.serve.service import ModelService
 
 _OUTPUTS = {"classify": ("classes", "scores"), "regress": ("outputs",)}
 _LISTS = {STRING: "bytes_list", "float32": "float_list", "int64": "int64_list"}
@@ -60,7 +60,9 @@ def serialised(examples: Iterable[Any], count: int, context: Any, limits: Limits
     return rows
 
 
-async def results_of(service: Service, method: str, signature: Signature, examples: np.ndarray) -> Arrays:
+async def results_of(
+    service: ModelService, method: str, signature: Signature, examples: np.ndarray
+) -> Arrays:
     """For classify, "classes" and "scores" of one shape. For regress, "outputs" with a value for each example."""
     results = dict(await service.call(signature, {"inputs": examples}, outputs_for(method, signature)))
     count, shape = len(examples), next(iter(results.values())).shape

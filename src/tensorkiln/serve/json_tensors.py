@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import orjson
 
+from tensorkiln.data.columns.nesting import STRING, listed
 from tensorkiln.data.columns.numbers import Rounding, exact_up_to, is_rounded_id, is_small
-from tensorkiln.data.nesting import STRING, listed
-from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.model.saved_model.loader import Arrays, Signature
 from tensorkiln.serve.limits import MOST_AXES
 from tensorkiln.serve.refusals import Refusal, brief
 from tensorkiln.serve.service import require_inputs

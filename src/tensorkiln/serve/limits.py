@@ -27,13 +27,13 @@ class Load:
         self.limits, self.requests, self.size = limits, 0, 0
 
 
-class Ticket:
+class Admission:
     """One request's share of the load."""
 
     def __init__(self, load: Load) -> None:
         self._load, self._size = load, 0
 
-    def __enter__(self) -> "Ticket":
+    def __enter__(self) -> "Admission":
         if self._load.requests >= self._load.limits.requests:
             raise Refusal(f"The queue is full, with {self._load.requests:,} requests. Try again.", Code.BUSY)
         self._load.requests += 1

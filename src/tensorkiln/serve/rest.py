@@ -10,9 +10,9 @@ import orjson
 from google.protobuf import json_format
 
 from tensorkiln.serve import examples, json_tensors
-from tensorkiln.serve.limits import Ticket, require_size
+from tensorkiln.serve.limits import Admission, require_size
 from tensorkiln.serve.refusals import Code, Refusal, brief
-from tensorkiln.serve.service import Service, explained, signature_map, signature_of
+from tensorkiln.serve.service import ModelService, explained, signature_map, signature_of
 from tensorkiln.serve.versions import Version
 
 Message = dict[str, Any]
@@ -27,7 +27,7 @@ _JSON = (b"content-type", b"application/json")
 
 
 class Rest:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ModelService) -> None:
         self._service = service
 
     async def __call__(
@@ -63,7 +63,7 @@ class Rest:
             return orjson.dumps(
                 {"model_spec": spec, "metadata": {"signature_def": _as_json(signature_map(version))}}
             )
-        with Ticket(service.load) as ticket:
+        with Admission(service.load) as ticket:
             version = await service.version(*wanted)
             return await self._computed(action[1:], version, await self._body(scope, receive, ticket))
 
@@ -83,7 +83,7 @@ class Rest:
         rows = zip(results["classes"].tolist(), results["scores"].tolist(), strict=True)
         return json_tensors.dump({"results": [list(zip(*row, strict=True)) for row in rows]}, results)
 
-    async def _body(self, scope: Message, receive: Receive, ticket: Ticket) -> bytes:
+    async def _body(self, scope: Message, receive: Receive, ticket: Admission) -> bytes:
         limits, headers = self._service.limits, dict(scope["headers"])
         require_size(int(headers.get(b"content-length", 0)), limits)
         chunks, size, has_more = [], 0, True

@@ -17,11 +17,11 @@ from tensorflow_serving.apis import (
     regression_pb2,
 )
 
-from tensorkiln.model.loader import Arrays, Signature
+from tensorkiln.model.saved_model.loader import Arrays, Signature
 from tensorkiln.serve import examples
-from tensorkiln.serve.limits import MOST_AXES, Limits, Ticket, require_size
+from tensorkiln.serve.limits import MOST_AXES, Admission, Limits, require_size
 from tensorkiln.serve.refusals import Code, Refusal, brief
-from tensorkiln.serve.service import Service, explained, require_inputs, signature_map, signature_of
+from tensorkiln.serve.service import ModelService, explained, require_inputs, signature_map, signature_of
 from tensorkiln.serve.versions import Version
 
 _FIELDS = {
@@ -31,7 +31,7 @@ _FIELDS = {
 }
 
 
-def rpc_server(service: Service) -> Any:
+def rpc_server(service: ModelService) -> Any:
     timeout = 1000 * service.limits.seconds
     lifetime = 10 * max(timeout, 30_000)
     options = {
@@ -65,13 +65,13 @@ def _answering(handler: Callable[[Any, Any], Awaitable[Any]]) -> Callable[..., A
 class _Handlers(
     prediction_service_pb2_grpc.PredictionServiceServicer, model_service_pb2_grpc.ModelServiceServicer
 ):
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: ModelService) -> None:
         self._service = service
 
     @_answering
     async def Predict(self, request: Any) -> Any:
         service, outputs = self._service, list(request.output_filter)
-        with Ticket(service.load) as ticket:
+        with Admission(service.load) as ticket:
             version = await service.version(*_wanted(request))
             signature = signature_of(version, request.model_spec.signature_name, outputs, Code.NOT_READY)
             require_inputs(list(request.inputs), signature)
@@ -122,7 +122,7 @@ class _Handlers(
 
     async def _on_examples(self, method: str, request: Any) -> tuple[dict[str, Any], Arrays]:
         service, with_context = self._service, request.input.example_list_with_context
-        with Ticket(service.load) as ticket:
+        with Admission(service.load) as ticket:
             version = await service.version(*_wanted(request))
             signature = signature_of(version, request.model_spec.signature_name)
             given = request.input.example_list.examples or with_context.examples
@@ -140,7 +140,7 @@ def _wanted(request: Any) -> tuple[str, int | None, str]:
     return spec.name, spec.version.value if spec.HasField("version") else None, spec.version_label
 
 
-def _array(proto: Any, name: str, signature: Signature, ticket: Ticket, limits: Limits) -> np.ndarray:
+def _array(proto: Any, name: str, signature: Signature, ticket: Admission, limits: Limits) -> np.ndarray:
     dtype, shape = tf.as_dtype(signature.inputs[name].dtype), [axis.size for axis in proto.tensor_shape.dim]
     if proto.dtype != dtype.as_datatype_enum:
         raise Refusal(f"Input {name!r} must be {dtype.name}, and the tensor has another type.")

@@ -34,11 +34,11 @@ def serve(path: Folder, name: str | None, host: str, port: int, grpc_port: int, 
         import_tensorflow_quietly()
         import uvloop
 
-        from tensorkiln.serve.service import Service
+        from tensorkiln.serve.service import ModelService
         from tensorkiln.serve.versions import Versions
 
         gc.freeze()  # Or each full collection would hold up requests while it walks TensorFlow's modules.
-        service = Service(name, Versions(path), limits)
+        service = ModelService(name, Versions(path), limits)
         uvloop.run(_run(service, listener, grpc_port))
 
 
@@ -63,7 +63,7 @@ async def _run(service: Any, listener: socket.socket, grpc_port: int) -> None:
     except RuntimeError:
         raise ArgumentError(f"Cannot listen on {host}:{grpc_port}. Choose another --grpc-port.") from None
 
-    class Server(uvicorn.Server):
+    class ModelServer(uvicorn.Server):
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             _log.info("Stopping once the %d requests under way are answered", service.load.requests)
             await asyncio.gather(super().shutdown(sockets), rpc.stop(seconds))
@@ -71,7 +71,7 @@ async def _run(service: Any, listener: socket.socket, grpc_port: int) -> None:
     quiet: dict[str, Any] = {"log_config": None, "access_log": False, "server_header": False}
     bare: dict[str, Any] = {"ws": "none", "lifespan": "off", "proxy_headers": False}
     protocol: Any = functools.partial(LimitedProtocol, seconds=seconds)
-    server = Server(
+    server = ModelServer(
         uvicorn.Config(
             Rest(service),
             http=protocol,

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from tensorflow_serving.apis import get_model_metadata_pb2, get_model_status_pb2
 
-from tensorkiln.data.nesting import listed
+from tensorkiln.data.columns.nesting import listed
 from tensorkiln.errors import ModelError, TensorkilnError
-from tensorkiln.model.loader import Arrays, Signature
-from tensorkiln.serve.batching import Batcher, Call
+from tensorkiln.model.saved_model.loader import Arrays, Signature
+from tensorkiln.serve.batching import Batcher, PendingCall
 from tensorkiln.serve.limits import Limits, Load
 from tensorkiln.serve.refusals import Code, Refusal, brief, code_of
 from tensorkiln.serve.versions import Version, Versions
@@ -21,7 +21,7 @@ _SECONDS_BETWEEN_LOOKS = 1
 _log = logging.getLogger(__name__)
 
 
-class Service:
+class ModelService:
     def __init__(self, name: str, versions: Versions, limits: Limits) -> None:
         self.name, self.versions, self.limits, self.load = name, versions, limits, Load(limits)
         self._batcher = Batcher(limits)
@@ -64,7 +64,9 @@ class Service:
             if len({shaped[name].shape[1:] for name in group}) > 1:
                 shapes = {name: list(shaped[name].shape) for name in group}
                 raise Refusal(f"The lists of {shapes} are stacked item by item. Make them equally long.")
-        return await self._batcher.result_of(Call(signature, shaped, tuple(outputs or signature.outputs)))
+        return await self._batcher.result_of(
+            PendingCall(signature, shaped, tuple(outputs or signature.outputs))
+        )
 
     async def status(self, name: str, number: int | None, label: str | None = None) -> Any:
         """The version that serves comes first."""

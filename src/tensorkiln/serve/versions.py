@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, StorageError, TensorkilnError
-from tensorkiln.model.loader import LoadedModel, Signature, write_files
+from tensorkiln.model.saved_model.loader import LoadedModel, Signature, write_files
 from tensorkiln.runs import RunFolder
 from tensorkiln.storage import Folder, is_saved_model, read_saved_model, stamp_of, versions
 
@@ -25,7 +25,7 @@ class Version:
     model: LoadedModel
 
 
-class Failure(NamedTuple):
+class LoadFailure(NamedTuple):
     stamp: Hashable
     reason: str
     look: int
@@ -43,7 +43,7 @@ class Versions:
         self._only = {int(found.name) if is_numbered else 1: found}
         # Replaced and never changed, so that other threads may read them.
         self.older: dict[int, Version] = {}
-        self.failures: dict[int, Failure] = {}
+        self.failures: dict[int, LoadFailure] = {}
         self._seen: dict[int, Hashable] = {}
         self._looks, self._trouble = 0, ""
         for number, folder in self._stored().items():
@@ -124,7 +124,7 @@ class Versions:
             reason = str(error) if isinstance(error, TensorkilnError) else repr(error)
             if not known or known.stamp != stamp:
                 _log.warning("Version %d is not served. %s", number, reason)
-            self.failures = self.failures | {number: Failure(stamp, reason, self._looks)}
+            self.failures = self.failures | {number: LoadFailure(stamp, reason, self._looks)}
             return None
         self.failures = {each: failure for each, failure in self.failures.items() if each != number}
         return Version(number, folder, stamp, model)

@@ -34,14 +34,14 @@ class Module:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class PackagedFunction:
     pickled: bytes
     modules: Mapping[str, Module]
     scripts: Mapping[str, list[str]]
     """The lines of the script or the notebook's cells, for tracebacks and for TensorFlow's AutoGraph."""
 
     @classmethod
-    def of(cls, value: Any, parts: Mapping[str, Any]) -> "Parcel":
+    def of(cls, value: Any, parts: Mapping[str, Any]) -> "PackagedFunction":
         """`parts` are the user's arguments within `value`, so that an error can name the one at fault."""
         try:
             pickled, pickler = _pickle(value)

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.data.nesting import listed
+from tensorkiln.data.columns.nesting import listed
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.model.weights import read
 from tensorkiln.runs import Checkpoint
-from tensorkiln.train import resume
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.messages import Start
-from tensorkiln.train.preparation import Prepared
-from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import Settings
+from tensorkiln.train.setup.preparation import Prepared
+from tensorkiln.train.setup.resuming import resume
+from tensorkiln.train.setup.resuming.resume import Progress
 from tensorkiln.train.worker import Worker
 
 
@@ -88,7 +88,7 @@ class Checkpoints:
         if self._worker.is_chief:
             state = progress.to_state() | {
                 "workers": self._worker.ring.size,
-                "lengths": prepared.trainee.recipe.lengths,
+                "lengths": prepared.replica.recipe.lengths,
                 "identity": prepared.identity,
                 "evidence": prepared.evidence,
                 "arrangement": prepared.arrangement,
@@ -105,7 +105,7 @@ class Checkpoints:
     def note_scored(self) -> None:
         """Called within a validation, where a callback may have put other weights in the model."""
         if self._worker.is_chief and self._callbacks.may_swap_weights:
-            self._scored, self._scored_at = read(self._prepared.trainee.model.weights), self.progress.step
+            self._scored, self._scored_at = read(self._prepared.replica.model.weights), self.progress.step
 
     def consider(self, logs: dict[str, Any]) -> None:
         """Keeps the weights that the logs were measured with, if they are the best so far."""

@@ -10,12 +10,12 @@ import numpy as np
 
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
-from tensorkiln.train.feed import Feed, Reader
+from tensorkiln.train.feeds.feed import EpochReader, Feed
 from tensorkiln.train.messages import Status
 from tensorkiln.train.metrics import Logs
-from tensorkiln.train.pace import Meter, Verdict, next_round, steps_until_due
-from tensorkiln.train.preparation import Prepared, retrace
+from tensorkiln.train.pace import Decision, Meter, next_round, steps_until_due
 from tensorkiln.train.settings import Settings
+from tensorkiln.train.setup.preparation import Prepared, retrace
 from tensorkiln.train.state import diverged
 from tensorkiln.train.worker import Worker
 
@@ -38,7 +38,7 @@ class Loop:
     ) -> None:
         self._worker, self._settings, self._prepared = worker, settings, prepared
         self._callbacks, self._checkpoints, self._progress = callbacks, checkpoints, checkpoints.progress
-        self._model, self._ring = prepared.trainee.model, worker.ring
+        self._model, self._ring = prepared.replica.model, worker.ring
         self._steps_each = 1 if callbacks.has_batch_hooks("train") else None
         self._round = 1
         self._meter = Meter()
@@ -95,7 +95,7 @@ class Loop:
             done = [each for each in progress.evaluations if each["step"] == progress.step]
             self._checkpoints.consider(done[0] if done and not self._prepared.changed else self._validate())
 
-    def _train_round(self, reader: Reader) -> bool:
+    def _train_round(self, reader: EpochReader) -> bool:
         """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""
         progress, settings, steps = self._progress, self._settings, self._prepared.steps
         due = steps_until_due(progress.step, settings.checkpoint_steps, settings.totals[1])
@@ -173,7 +173,7 @@ class Loop:
 
     def _evaluate(self, feed: Feed, ends_epoch: bool) -> Logs | None:
         """None if SIGTERM cut it short."""
-        trainee, each = self._prepared.trainee, self._callbacks.has_batch_hooks("test")
+        replica, each = self._prepared.replica, self._callbacks.has_batch_hooks("test")
         so_far: Logs = {}
         terminates = False
 
@@ -184,31 +184,31 @@ class Loop:
         def after_piece(done: int) -> bool:
             nonlocal terminates
             if each:
-                self._callbacks.call("on_test_batch_end", done - 1, trainee.testing.logs())
+                self._callbacks.call("on_test_batch_end", done - 1, replica.testing.logs())
             self._callbacks.note_validation_metrics()
             terminates = self._poll(self._round, feed.name).terminates
             if terminates or self._model.stop_evaluating:
-                so_far.update(trainee.testing.logs())
+                so_far.update(replica.testing.logs())
                 return False
             return True
 
         self._model.stop_evaluating = False
         self._callbacks.call("on_test_begin", {})
         most = 1 if each or self._model.stop_evaluating else self._round
-        results = trainee.evaluate(feed, before_piece, after_piece, most, ends_epoch) or so_far
+        results = replica.evaluate(feed, before_piece, after_piece, most, ends_epoch) or so_far
         if not terminates:
             self._checkpoints.note_scored()
         # Also before SIGTERM's checkpoint, so that callbacks put back the weights that they swapped out.
         self._callbacks.call("on_test_end", dict(results))
         return None if terminates else results
 
-    def _agree(self, steps: int) -> Verdict:
+    def _agree(self, steps: int) -> Decision:
         verdict = self._poll(steps)
         if verdict.terminates:
             self._terminate()
         return verdict
 
-    def _poll(self, steps: int, evaluating: str | None = None) -> Verdict:
+    def _poll(self, steps: int, evaluating: str | None = None) -> Decision:
         progress = self._progress
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             speed = self._meter.rows_per_second or self._rows_per_second
@@ -218,10 +218,10 @@ class Loop:
                 )
             )
         is_due = time.monotonic() - self._checkpoints.saved_at >= self._settings.seconds_between_checkpoints
-        verdicts = self._ring.gather(Verdict(steps, is_due, self._is_signalled or self._driver_stops))
+        verdicts = self._ring.gather(Decision(steps, is_due, self._is_signalled or self._driver_stops))
         # A run that a callback has stopped is about to end anyway, and a checkpoint before that would forget it.
         terminates = any(verdict.terminates for verdict in verdicts) and not self._model.stop_training
-        return Verdict(verdicts[0].steps, verdicts[0].saves, terminates)
+        return Decision(verdicts[0].steps, verdicts[0].saves, terminates)
 
     def _terminate(self) -> None:
         self._checkpoints.save()

@@ -4,13 +4,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.data.reading import Reading
+from tensorkiln.data.sources.reading import Reading
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
 from tensorkiln.train.keras_settings import KerasSettings, unusual
-from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import Columns, Settings
+from tensorkiln.train.setup.resuming.resume import Progress
 
 Stored = Snapshot | Mapping[str, bytes]
 """A trained model's state, or the files of an export that holds it."""

@@ -7,7 +7,7 @@ ROUND_SECONDS = 0.4
 
 
 @dataclass(frozen=True)
-class Verdict:
+class Decision:
     """The chief's decision after a round. Every worker obeys it at the same step."""
 
     steps: int

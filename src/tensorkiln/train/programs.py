@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.data.convert import ColumnSpec
+from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.errors import ModelError
-from tensorkiln.model.export import architecture, export_files, read_export
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise, whole_tokens
 from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.saved_model.export import architecture, export_files, read_export
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import revive, write
 from tensorkiln.train import keras_settings
@@ -21,20 +21,20 @@ from tensorkiln.train.callbacks.attributes import set_attributes
 from tensorkiln.train.callbacks.files import FileRelay
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
-from tensorkiln.train.identity import digest, model_identity
+from tensorkiln.train.feeds.refining import Refinement, refined
 from tensorkiln.train.loop import Loop, Terminated
 from tensorkiln.train.messages import Evaluation, Outcome, Status, Training, rebuilding_notes
 from tensorkiln.train.metrics import Logs
-from tensorkiln.train.preparation import Prepared, prepare
-from tensorkiln.train.probe import Spares
-from tensorkiln.train.refining import Refinement, refined
-from tensorkiln.train.resume import KERAS_SETTINGS
+from tensorkiln.train.replica import Replica, built_by
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings, names_in
-from tensorkiln.train.setup.lengths import apply_lengths
-from tensorkiln.train.setup.rounding import with_rounding
-from tensorkiln.train.setup.trials import Trials
-from tensorkiln.train.trainee import Trainee, built_by
-from tensorkiln.train.wiring import targets
+from tensorkiln.train.setup.inputs.lengths import apply_lengths
+from tensorkiln.train.setup.inputs.rounding import with_rounding
+from tensorkiln.train.setup.inputs.trials import Trials
+from tensorkiln.train.setup.inputs.wiring import targets
+from tensorkiln.train.setup.preparation import Prepared, prepare
+from tensorkiln.train.setup.probe import Spares
+from tensorkiln.train.setup.resuming.identity import digest, model_identity
+from tensorkiln.train.setup.resuming.resume import KERAS_SETTINGS
 from tensorkiln.train.worker import Worker
 
 _STEPS_BETWEEN_REPORTS = 100
@@ -52,7 +52,7 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     callbacks = Callbacks(training.callbacks, prepared, settings.most_epochs(prepared.feed.steps), files)
     checkpoints = Checkpoints(worker, settings, prepared, callbacks, start)
     del start  # it holds a copy of the weights
-    progress, recipe = checkpoints.progress, prepared.trainee.recipe
+    progress, recipe = checkpoints.progress, prepared.replica.recipe
     try:
         Loop(worker, settings, prepared, callbacks, checkpoints).run()
     except Terminated:
@@ -61,7 +61,7 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     if not worker.is_chief:
         return Outcome(progress, recipe)
     origin = _hand_over(worker, settings, prepared, checkpoints, callbacks.changed_attributes())
-    described = None if settings.export else architecture(prepared.trainee.model)
+    described = None if settings.export else architecture(prepared.replica.model)
     return Outcome(progress, recipe, False, prepared.keras_settings, origin, described)
 
 
@@ -76,7 +76,7 @@ def _hand_over(
     worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints, attributes: Any
 ) -> dict[str, Any]:
     """Sends the driver the final weights and the export. Returns their origin."""
-    trainee, progress = prepared.trainee, checkpoints.progress
+    replica, progress = prepared.replica, checkpoints.progress
     step = progress.step
     if settings.monitor:
         if not progress.best or progress.best["name"] != settings.monitor.name:
@@ -84,8 +84,8 @@ def _hand_over(
                 f"No weights were kept for the best {settings.monitor.name!r}: this run never measured a number "
                 'for it under export="best". Train further, or pass export="last". The checkpoint is intact.'
             )
-        write(trainee.model.weights, checkpoints.best_weights)
-        finalise(trainee.model)
+        write(replica.model.weights, checkpoints.best_weights)
+        finalise(replica.model)
         step = progress.best["step"]
         worker.say(f"The best {settings.monitor.name} was {progress.best['value']:.4g}, at step {step}.")
     snapshot = prepared.state.snapshot()
@@ -95,11 +95,11 @@ def _hand_over(
     origin |= rebuilding_notes(prepared.keras_settings, attributes)
     if worker.node.ask("trained", snapshot, origin if settings.export else None):
         files = export_files(
-            trainee.model,
-            trainee.recipe,
-            trainee.assemble,
+            replica.model,
+            replica.recipe,
+            replica.assemble,
             snapshot.tables,
-            trainee.batch_size or settings.batch_size,
+            replica.batch_size or settings.batch_size,
             origin,
             worker.node.scratch,
         )
@@ -134,18 +134,18 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     trials = Trials(model, columns.transform, Spares(model, build, rows))
     recipe = with_rounding(trials, recipe, [feed], columns.transform, assemble)
     feed.convert_by(recipe.specs, recipe.stacked)
-    trainee = Trainee(
+    replica = Replica(
         model, recipe, assemble or assembler(recipe, columns.transform), worker.exchange, worker.say
     )
-    trainee.rehearse(feed)
-    apply_lengths(trainee, feed, evaluation.recipe)
+    replica.rehearse(feed)
+    apply_lengths(replica, feed, evaluation.recipe)
 
     def report(done: int) -> bool:
         if worker.is_chief:
             worker.node.ask("status", Status(None, done, feed.steps, 0, evaluating=feed.name))
         return True
 
-    return trainee.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)
+    return replica.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)
 
 
 def _meant_as(

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from tensorkiln.arguments import require, require_count, require_flag
 from tensorkiln.errors import ArgumentError
 
 Selection = str | Sequence[Any] | Mapping[Any, Any]
@@ -19,20 +20,6 @@ _HIGHER_IS_BETTER = (
     r"(^|_)(acc|auc|f1|fbeta|io_?u|r2|ndcg)(_|\d|$)|accuracy|precision|recall|similarity|sensitivity"
     r"|specificity|correlation|true_"
 )
-
-
-def require(condition: object, name: str, value: Any, expected: str) -> None:
-    if not condition:
-        raise ArgumentError(f"`{name}` must be {expected}, but it is {repr(value)[:200]}.")
-
-
-def require_count(name: str, value: Any, least: int = 1, optional: bool = False) -> None:
-    is_count = isinstance(value, numbers.Integral) and not isinstance(value, bool) and int(value) >= least
-    require(is_count or (optional and value is None), name, value, f"a whole number of at least {least}")
-
-
-def require_flag(name: str, value: Any) -> None:
-    require(isinstance(value, bool), name, value, "True or False")
 
 
 def names_in(selection: Selection | None) -> list[str]:

@@ -14,7 +14,7 @@ from tensorkiln.model.layers import all_layers, finalise
 from tensorkiln.model.snapshot import Snapshot, numbered, unnumbered
 from tensorkiln.model.weights import read, weight_names, write
 from tensorkiln.train.metrics import kept
-from tensorkiln.train.trainee import Trainee
+from tensorkiln.train.replica import Replica
 
 _SEED_STRIDE = 1_000_003
 
@@ -47,11 +47,11 @@ class Averages:
 
 class State:
     def __init__(
-        self, trainee: Trainee, tables: Sequence[Any], averages: Averages, captured: Sequence[Any]
+        self, replica: Replica, tables: Sequence[Any], averages: Averages, captured: Sequence[Any]
     ) -> None:
         """`captured` are the variables that the traced step uses."""
-        self._trainee, self.tables, self._averages, self._captured = trainee, tables, averages, captured
-        self._model, self._ring = trainee.model, trainee.ring
+        self._replica, self.tables, self._averages, self._captured = replica, tables, averages, captured
+        self._model, self._ring = replica.model, replica.ring
         # An optimizer that a callback assigns later is no part of the traced step.
         self._held = list(optimizers_of(self._model).values())
         self._tolerated: dict[int, tuple[int, int]] = {}
@@ -59,7 +59,7 @@ class State:
 
     @property
     def optimizers(self) -> list[Any]:
-        found = [*self._held, *self._trainee.lockstep.optimizers.values()]
+        found = [*self._held, *self._replica.lockstep.optimizers.values()]
         return list({id(each): each for each in found}.values())
 
     @property
@@ -136,7 +136,7 @@ class State:
 
     def _own(self) -> list[Any]:
         """What differs from worker to worker: random state, running metrics, and whatever else the step uses."""
-        named = [*self._seeds(), *self._trainee.metrics.variables]
+        named = [*self._seeds(), *self._replica.metrics.variables]
         shared = [*self._model.weights, *self._slots(), *self.learning_rates]
         known = {id(variable.value) for variable in (*named, *shared)} | set(
             map(id, self._averages.variables)

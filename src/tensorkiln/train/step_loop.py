@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from tensorkiln.model.graphs import tensor_spec, trace
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.train.feed import Piece
+from tensorkiln.train.feeds.feed import StepRows
 from tensorkiln.train.metrics import Logs
-from tensorkiln.train.parallel.part import LocalBatch, Part
+from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 
 
 class StepLoop:
@@ -47,9 +47,11 @@ class StepLoop:
             self.variables = sorted(traced.variables, key=lambda each: place.get(id(each.handle), -1))
             self.names = list(traced.structured_outputs)
 
-    def run(self, arrays: dict[str, Any], piece: Piece, first: int, stop: int, number: int) -> Logs:
+    def run(self, arrays: dict[str, Any], piece: StepRows, first: int, stop: int, number: int) -> Logs:
         """Runs some of a piece's steps, which have the same number of rows if the model must know it."""
-        part = Part(*(tf.constant(each[first:stop]) for each in (piece.shares, piece.totals, piece.leads)))
+        part = BatchShare(
+            *(tf.constant(each[first:stop]) for each in (piece.shares, piece.totals, piece.leads))
+        )
         widths = {key: tf.constant(values[first:stop]) for key, values in piece.widths.items()}
         given = (
             arrays,
@@ -83,14 +85,14 @@ class StepLoop:
         step = self._steps[rows] if rows in self._steps else self._traced_step(rows)
 
         def loop(
-            arrays: dict[str, Any], bounds: Any, parts: Part, widths: dict[str, Any], number: Any
+            arrays: dict[str, Any], bounds: Any, parts: BatchShare, widths: dict[str, Any], number: Any
         ) -> Logs:
             source = self._prepare(arrays) if self._prepares_whole else arrays
 
             def body(index: Any, _: Logs) -> tuple[Any, Logs]:
                 batch, part = (
                     _batch(source, bounds, widths, index, rows),
-                    Part(*(each[index] for each in parts)),
+                    BatchShare(*(each[index] for each in parts)),
                 )
                 logs = step(batch, part, number + tf.cast(index, tf.int64))
                 return index + 1, {name: tf.cast(logs[name], tf.float64) for name in self.loose}
@@ -115,17 +117,17 @@ class StepLoop:
         )
 
     def _run_eagerly(
-        self, arrays: dict[str, Any], bounds: Any, parts: Part, widths: Any, number: Any
+        self, arrays: dict[str, Any], bounds: Any, parts: BatchShare, widths: Any, number: Any
     ) -> Logs:
         for index in range(len(parts.share)):
             batch = LocalBatch(_batch(arrays, bounds, widths, index, None), self._prepare)
-            logs = self._step(batch, Part(*(each[index] for each in parts)), number + index)
+            logs = self._step(batch, BatchShare(*(each[index] for each in parts)), number + index)
         self.names = list(logs)
         return logs
 
 
-def _part_specs(shape: list[None]) -> Part:
-    return Part(*(tf.TensorSpec(shape, dtype) for dtype in (tf.float32, tf.int32, tf.int32)))
+def _part_specs(shape: list[None]) -> BatchShare:
+    return BatchShare(*(tf.TensorSpec(shape, dtype) for dtype in (tf.float32, tf.int32, tf.int32)))
 
 
 def _batch(source: Any, bounds: Any, widths: dict[str, Any], index: Any, rows: int | None) -> Any:

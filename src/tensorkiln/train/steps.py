@@ -9,13 +9,13 @@ import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
 from tensorkiln.model.weights import read, write
-from tensorkiln.train.feed import Piece
+from tensorkiln.train.feeds.feed import StepRows
 from tensorkiln.train.metrics import Logs, MetricState, kept
 from tensorkiln.train.parallel.chief import following_the_chief, gathered
-from tensorkiln.train.parallel.part import LocalBatch, Part
+from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 from tensorkiln.train.step_loop import StepLoop
 
-Step = Callable[[LocalBatch, Part, Any], Logs]
+Step = Callable[[LocalBatch, BatchShare, Any], Logs]
 """Takes this worker's rows, its part of the batch and the step's number. Returns the logs."""
 
 
@@ -41,7 +41,7 @@ class Steps:
         """Of the logs. Under run_eagerly they are known only after a step."""
         return sorted(self._loop.names, key=lambda name: name != "loss")
 
-    def run(self, piece: Piece, first_number: int) -> None:
+    def run(self, piece: StepRows, first_number: int) -> None:
         if self._replicated is None:
             self._run_here(piece, first_number)
             return
@@ -80,7 +80,7 @@ class Steps:
             {id(each): each for each in (*listed, *self.variables) if id(each) not in summed}.values()
         )
 
-    def _run_here(self, piece: Piece, first_number: int) -> None:
+    def _run_here(self, piece: StepRows, first_number: int) -> None:
         arrays = {key: tf.convert_to_tensor(values) for key, values in piece.arrays.items()}
         if self._replicated or self._ring.size == 1:
             changes = np.flatnonzero(np.diff(piece.totals)) + 1 if self._loop.is_static else np.zeros(0, int)

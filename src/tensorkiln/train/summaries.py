@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorkiln.model.weights import weight_names
 
 
-class Summaries:
+class SummaryWriter:
     def __init__(self, folder: Path | None, every: int, send: Callable[[bytes], None]) -> None:
         """With no folder, nothing is written."""
         self._folder, self._every, self._send = folder, every, send

@@ -7,17 +7,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.cluster.joined_node import JoinedNode
+from tensorkiln.cluster.launchers.joined.node import JoinedNode
 from tensorkiln.cluster.node import Node
 from tensorkiln.collective.ring import Ring
 from tensorkiln.collective.tensors import Exchange, TensorFlowExchange
-from tensorkiln.data.shard import Shard
+from tensorkiln.data.shards.shard import Shard
 from tensorkiln.errors import ClusterError, ModelError
-from tensorkiln.train.dataset_feed import DatasetFeed
-from tensorkiln.train.feed import Feed, ShardFeed
+from tensorkiln.train.feeds.dataset_feed import DatasetFeed
+from tensorkiln.train.feeds.feed import Feed, ShardFeed
 from tensorkiln.train.messages import DataSet, Start
-from tensorkiln.train.resume import FROZEN
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
+from tensorkiln.train.setup.resuming.resume import FROZEN
 
 
 class Worker:
@@ -60,13 +60,13 @@ class Worker:
         return dict(everyone[0])
 
     def feeds(self, sets: Sequence[DataSet], batch_size: int | None) -> list[Feed]:
-        cargo = self.node.cargo()
-        numbers = iter(range(len(cargo.descriptors)))
+        shards = self.node.shards()
+        numbers = iter(range(len(shards.descriptors)))
 
         def spilled(name: str) -> Feed:
             number = next(numbers)
-            shard = Shard(cargo.descriptors[number], *cargo.notes[self.ring.rank][number])
-            profiles = [notes[number][0] for notes in cargo.notes]
+            shard = Shard(shards.descriptors[number], *shards.notes[self.ring.rank][number])
+            profiles = [notes[number][0] for notes in shards.notes]
             return ShardFeed(name, self.ring, shard, profiles, batch_size or DEFAULT_BATCH_SIZE)
 
         def made(name: str, function: Callable[[Any], Any]) -> Feed:

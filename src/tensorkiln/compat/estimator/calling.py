@@ -6,9 +6,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.steering import Steering
 from tensorkiln.compat.estimator.spec import EstimatorSpec
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.graph.steering import Steering
 
 _MODEL_ARGUMENTS = {"features", "labels", "mode", "params", "config"}
 

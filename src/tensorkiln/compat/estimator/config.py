@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.cluster.platforms import detect
+from tensorkiln.compat._graph.duties import ChiefSchedule
+from tensorkiln.compat._graph.mirror import text_of
+from tensorkiln.compat._graph.team import is_chief
 from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.duties import Schedule
-from tensorkiln.graph.mirror import text_of
-from tensorkiln.graph.team import is_chief
 
 _UNSET: Any = object()
 _DEFAULT_CHECKPOINT_SECONDS = 600
@@ -134,8 +134,8 @@ class RunConfig:
         return ""
 
 
-def schedule_of(config: RunConfig) -> Schedule:
-    return Schedule(
+def schedule_of(config: RunConfig) -> ChiefSchedule:
+    return ChiefSchedule(
         config.save_checkpoints_steps,
         config.save_checkpoints_secs,
         config.save_summary_steps,

@@ -10,6 +10,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph import hooked_loop
+from tensorkiln.compat._graph.events import FileWriter, summary_of
+from tensorkiln.compat._graph.export import publish_version
+from tensorkiln.compat._graph.mirror import latest_checkpoint, local_checkpoint, text_of
+from tensorkiln.compat._graph.run import saved_step, taking_part
+from tensorkiln.compat._graph.steering import Steering
+from tensorkiln.compat._graph.team import is_sync
 from tensorkiln.compat.estimator import calling, serving
 from tensorkiln.compat.estimator.config import RunConfig, schedule_of
 from tensorkiln.compat.estimator.spec import (
@@ -21,13 +28,6 @@ from tensorkiln.compat.estimator.spec import (
 )
 from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError, DataError, ModelError
-from tensorkiln.graph import hooked_loop
-from tensorkiln.graph.events import FileWriter, summary_of
-from tensorkiln.graph.export import publish_version
-from tensorkiln.graph.mirror import latest_checkpoint, local_checkpoint, text_of
-from tensorkiln.graph.run import saved_step, taking_part
-from tensorkiln.graph.steering import Steering
-from tensorkiln.graph.team import is_sync
 from tensorkiln.storage import Folder, scratch_folder
 
 WarmStartSettings = namedtuple(

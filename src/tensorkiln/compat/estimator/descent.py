@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.steering import Steering, steered
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.graph.steering import Steering, steered
 
 V1_OPTIMIZERS = {
     "Adagrad": tf.train.AdagradOptimizer,

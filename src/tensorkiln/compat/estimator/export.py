@@ -7,9 +7,9 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.export import signature_of
 from tensorkiln.compat.refusals import not_offered
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.export import signature_of
 
 __all__ = [
     "ClassificationOutput",

@@ -7,8 +7,8 @@ import posixpath
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tensorkiln.compat._graph.events import scalars_in
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.events import scalars_in
 from tensorkiln.storage import Folder, MissingError, find_files, is_saved_model, newest_version, versions
 
 Metrics = Mapping[str, Any]

@@ -7,13 +7,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.steering import Steering
 from tensorkiln.compat.estimator import descent
 from tensorkiln.compat.estimator.calling import call_with
 from tensorkiln.compat.estimator.export import ClassificationOutput, PredictOutput, RegressionOutput
 from tensorkiln.compat.estimator.spec import DEFAULT_SIGNATURE, EstimatorSpec, ModeKeys
-from tensorkiln.data.nesting import nearest
+from tensorkiln.data.columns.nesting import nearest
 from tensorkiln.errors import ArgumentError, DataError, ModelError
-from tensorkiln.graph.steering import Steering
 
 SUM, BATCH_MEAN = tf.losses.Reduction.SUM, tf.losses.Reduction.SUM_OVER_BATCH_SIZE
 _REDUCTIONS = {name: name for name in tf.losses.Reduction.all() if name != tf.losses.Reduction.NONE}

@@ -6,10 +6,10 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.mirror import mirror_of
 from tensorkiln.compat.estimator.config import RunConfig
 from tensorkiln.compat.estimator.descent import KERAS_SCOPE, is_keras
 from tensorkiln.errors import ModelError, StorageError
-from tensorkiln.graph.mirror import mirror_of
 from tensorkiln.storage import Folder
 
 

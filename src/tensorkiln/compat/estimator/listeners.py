@@ -5,8 +5,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.mirror import local_checkpoint
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.mirror import local_checkpoint
 
 _AVERAGE = "/ExponentialMovingAverage"
 

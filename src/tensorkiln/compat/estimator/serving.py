@@ -5,13 +5,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.export import saved_model_files
+from tensorkiln.compat._graph.mirror import local_checkpoint
+from tensorkiln.compat._graph.run import restore
+from tensorkiln.compat._graph.stored_graphs import RedactingSaver
 from tensorkiln.compat.estimator.spec import DEFAULT_SIGNATURE, EstimatorSpec
-from tensorkiln.data.nesting import nearest
+from tensorkiln.data.columns.nesting import nearest
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.graph.export import saved_model_files
-from tensorkiln.graph.mirror import local_checkpoint
-from tensorkiln.graph.run import restore
-from tensorkiln.graph.stored_graphs import Saver
 
 
 def chosen(predictions: Any, keys: Sequence[str] | str | None) -> Any:
@@ -41,7 +41,7 @@ def export_files(
 ) -> dict[str, bytes]:
     signatures = _signatures(spec, receiver)
     signatures |= dict.fromkeys(aliases, signatures[DEFAULT_SIGNATURE])
-    saver, main_op = spec.scaffold.saver or Saver(), spec.scaffold.local_init_op
+    saver, main_op = spec.scaffold.saver or RedactingSaver(), spec.scaffold.local_init_op
     main_op = tf.train.Scaffold.default_local_init_op() if main_op is None else main_op
     with tf.Session(config=config) as session:
         restore(session, saver, local_checkpoint(checkpoint), checkpoint)

@@ -6,13 +6,13 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.following import checkpoints_as_they_come
+from tensorkiln.compat._graph.team import has_evaluator
 from tensorkiln.compat.estimator.config import TaskType, schedule_of
 from tensorkiln.compat.estimator.core import Estimator
 from tensorkiln.compat.estimator.exporters import Exporter
 from tensorkiln.compat.estimator.spec import checked_hooks, require_steps
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.following import checkpoints_as_they_come
-from tensorkiln.graph.team import has_evaluator
 from tensorkiln.storage import Folder
 
 
@@ -48,7 +48,7 @@ class EvalSpec(namedtuple("EvalSpec", "input_fn steps name hooks exporters start
         return super().__new__(cls, input_fn, steps, name, hooks, exporters, start_delay_secs, throttle_secs)
 
 
-class _Evaluation(tf.train.CheckpointSaverListener):
+class _EvaluationListener(tf.train.CheckpointSaverListener):
     def __init__(self, estimator: Estimator, spec: EvalSpec, max_steps: int | None) -> None:
         self._estimator, self._spec, self._max_steps = estimator, spec, max_steps
         self._next_time, self._is_first, self._had_final = 0.0, True, False
@@ -95,7 +95,7 @@ def train_and_evaluate(
     config = estimator.config
     if not schedule_of(config).saves:
         raise ArgumentError("train_and_evaluate needs checkpoints. Set save_checkpoints_steps in RunConfig.")
-    evaluation = _Evaluation(estimator, eval_spec, train_spec.max_steps)
+    evaluation = _EvaluationListener(estimator, eval_spec, train_spec.max_steps)
     if config.task_type == TaskType.EVALUATOR:
         delays = eval_spec.start_delay_secs, eval_spec.throttle_secs
         for checkpoint, step, is_last in checkpoints_as_they_come(

@@ -6,8 +6,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph import mirror, stored_graphs
 from tensorkiln.compat.tf1.files import is_uri
-from tensorkiln.graph import mirror, stored_graphs
 
 
 def _reading(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -25,7 +25,7 @@ def latest_checkpoint(checkpoint_dir: Any, latest_filename: str | None = None) -
     return tf.train.latest_checkpoint(checkpoint_dir, latest_filename)
 
 
-class Saver(stored_graphs.Saver):
+class Saver(stored_graphs.RedactingSaver):
     def restore(self, sess: Any, save_path: Any) -> None:
         super().restore(sess, mirror.local_checkpoint(save_path) if is_uri(save_path) else save_path)
 

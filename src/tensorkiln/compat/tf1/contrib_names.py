@@ -7,11 +7,11 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat import estimator
+from tensorkiln.compat._graph.mirror import local_checkpoint
 from tensorkiln.compat.tf1 import contrib_learn
 from tensorkiln.compat.tf1.contrib_layers import optimize_loss, real_valued_column, regression_head
 from tensorkiln.compat.tf1.overlay import overlay
 from tensorkiln.errors import ArgumentError
-from tensorkiln.graph.mirror import local_checkpoint
 
 
 class MirroredStrategy(tf.distribute.MirroredStrategy):

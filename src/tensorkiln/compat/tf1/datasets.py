@@ -8,8 +8,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.mirror import download, text_of
 from tensorkiln.compat.tf1.files import is_uri, matching
-from tensorkiln.graph.mirror import download, text_of
 from tensorkiln.storage import Folder, scratch_folder
 
 

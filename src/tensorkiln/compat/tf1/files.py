@@ -12,8 +12,8 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._graph.mirror import is_within, text_of
 from tensorkiln.errors import StorageError
-from tensorkiln.graph.mirror import is_within, text_of
 from tensorkiln.storage import Folder, MissingError
 
 

@@ -6,14 +6,14 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat import estimator
+from tensorkiln.compat._graph.events import FileWriter
+from tensorkiln.compat._graph.server import Server
+from tensorkiln.compat._graph.steering import SyncReplicasOptimizer, noting_reduction, steered
 from tensorkiln.compat.estimator import canned
 from tensorkiln.compat.refusals import NotOfferedError
 from tensorkiln.compat.tf1 import checkpoints, datasets, files
 from tensorkiln.compat.tf1.contrib_names import contrib
 from tensorkiln.compat.tf1.overlay import overlay
-from tensorkiln.graph.events import FileWriter
-from tensorkiln.graph.server import Server
-from tensorkiln.graph.steering import SyncReplicasOptimizer, noting_reduction, steered
 
 
 def namespaces(has_legacy_keras: bool) -> dict[str, Any]:

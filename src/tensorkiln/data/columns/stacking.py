@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.nesting import is_list, is_vector, list_lengths, single
+from tensorkiln.data.columns.nesting import is_list, is_vector, list_lengths, single
 from tensorkiln.errors import DataError
 
 Groups = Iterable[Sequence[str]]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -48,7 +48,7 @@ def common(fills: list[Any]) -> Any:
 class Call:
     """An input that a rule does not ask for must be shared, so a rule that overlooks one is still safe."""
 
-    def __init__(self, node: Node, inputs: list[Value], scope: "Scope") -> None:
+    def __init__(self, node: GraphNode, inputs: list[Value], scope: "Scope") -> None:
         self.node, self.inputs, self.scope = node, inputs, scope
         self.unclaimed = set(range(len(inputs)))
         self.data = set(self.unclaimed)
@@ -80,7 +80,7 @@ class Call:
         reason = next((each.reason for each in self.inputs if each.form), str(self.node))
         return Value(Kind.MIXED, axes, reason=reason, form=form)
 
-    def source(self, number: int, *ops: str) -> Node:
+    def source(self, number: int, *ops: str) -> GraphNode:
         """The operation that makes an input, which must be one of `ops`."""
         node = self.scope.source(self.node.inputs[number], *ops)
         if node is None:

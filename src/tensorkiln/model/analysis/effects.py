@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.rules.sources import RANDOM
 from tensorkiln.model.analysis.values import Kind, Value
 
@@ -31,12 +31,12 @@ _WRITES = (
 )
 
 
-def is_known(node: Node) -> bool:
+def is_known(node: GraphNode) -> bool:
     """Whether the operation's results depend on its inputs, on variables and on random numbers alone."""
     return not node.is_stateful or node.op in READS or node.op in DRAWS or node.op in _REPORTS
 
 
-def objection(node: Node, inputs: list[Value], scope: "Scope") -> str | None:
+def objection(node: GraphNode, inputs: list[Value], scope: "Scope") -> str | None:
     if node.op == "Assert":
         return None if holds_by_row(node.inputs[0], scope) else inputs[0].mixing or str(node)
     if is_known(node):
@@ -52,7 +52,7 @@ def objection(node: Node, inputs: list[Value], scope: "Scope") -> str | None:
     return None
 
 
-def is_guarded_assertion(node: Node, scope: "Scope") -> bool:
+def is_guarded_assertion(node: GraphNode, scope: "Scope") -> bool:
     """tf.Assert builds its message within a branch."""
     if node.op != "If":
         return False

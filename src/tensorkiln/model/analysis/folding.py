@@ -8,19 +8,19 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.values import ROWS, Extent, Length, Symbol, as_axis, leaks_of, lengths_in
 
 MOST_ITEMS = 64
 
 
-def constant(node: Node) -> np.ndarray | None:
+def constant(node: GraphNode) -> np.ndarray | None:
     proto = node.attribute("value").tensor
     is_small = tf.TensorShape(proto.tensor_shape).num_elements() <= MOST_ITEMS
     return tf.make_ndarray(proto) if is_small and tf.as_dtype(proto.dtype).is_numpy_compatible else None
 
 
-def fold(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+def fold(node: GraphNode, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     """The operation's results, or None if they cannot be told."""
     is_symbolic = any(isinstance(item, Extent) for each in inputs for item in each.flat)
     try:
@@ -40,7 +40,9 @@ def fold(node: Node, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
     ]
 
 
-def slice_index(node: Node, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]) -> list[Any]:
+def slice_index(
+    node: GraphNode, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]
+) -> list[Any]:
     """A StridedSlice as what stands between Python's brackets."""
 
     def flagged(mask: str, number: int) -> bool:
@@ -59,11 +61,11 @@ def slice_index(node: Node, begin: Sequence[Any], end: Sequence[Any], strides: S
     return index
 
 
-def _cast(node: Node, array: np.ndarray) -> np.ndarray:
+def _cast(node: GraphNode, array: np.ndarray) -> np.ndarray:
     return array.astype(node.dtype("DstT").as_numpy_dtype)
 
 
-def _between_integers(node: Node, array: np.ndarray) -> np.ndarray:
+def _between_integers(node: GraphNode, array: np.ndarray) -> np.ndarray:
     if node.dtype("DstT") not in (tf.int32, tf.int64):
         raise TypeError
     return array
@@ -75,19 +77,19 @@ def _range(start: Any, stop: Any, step: Any) -> np.ndarray:
     return np.arange(start, stop, step, dtype=start.dtype)
 
 
-def _gather(node: Node, items: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> Any:
+def _gather(node: GraphNode, items: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> Any:
     if node.attribute("batch_dims").i:
         raise ValueError
     return np.take(items, indices.astype(int), int(axis))
 
 
-def _split(node: Node, items: np.ndarray, sizes: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
+def _split(node: GraphNode, items: np.ndarray, sizes: np.ndarray, axis: np.ndarray) -> list[np.ndarray]:
     if min(sizes) < 0:
         raise ValueError
     return np.split(items, np.cumsum(sizes)[:-1], int(axis))
 
 
-def _product(node: Node, items: np.ndarray, axis: np.ndarray) -> Any:
+def _product(node: GraphNode, items: np.ndarray, axis: np.ndarray) -> Any:
     return np.prod(items, tuple(map(int, axis.flat)), keepdims=node.attribute("keep_dims").b)
 
 
@@ -116,7 +118,7 @@ def _larger(first: Any, second: Any) -> Any:
 def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
     """For arithmetic on a shape vector. It must leave the number of rows as it is, or cancel it."""
 
-    def item(node: Node, first: Any, second: Any) -> Any:
+    def item(node: GraphNode, first: Any, second: Any) -> Any:
         axes = [as_axis(first), as_axis(second)]
         if not any(lengths_in(axes)):
             return function(int(first), int(second))
@@ -128,7 +130,7 @@ def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]
             raise ValueError
         return Extent(1, [Length(Symbol(leaks=leaks_of(axes, str(node))))])
 
-    def arithmetic(node: Node, *arrays: np.ndarray) -> np.ndarray:
+    def arithmetic(node: GraphNode, *arrays: np.ndarray) -> np.ndarray:
         if not any(each.ndim for each in arrays):
             raise ValueError
         return _itemwise(functools.partial(item, node))(node, *arrays)
@@ -136,7 +138,7 @@ def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]
     return arithmetic
 
 
-def _broadcast(node: Node, *shapes: np.ndarray) -> np.ndarray:
+def _broadcast(node: GraphNode, *shapes: np.ndarray) -> np.ndarray:
     rank = max(map(len, shapes))
     first, second = ([1] * (rank - len(shape)) + list(shape) for shape in shapes)
     if not all(a == b or 1 in (a, b) for a, b in zip(first, second, strict=True)):

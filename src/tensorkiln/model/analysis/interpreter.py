@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from tensorkiln.model.analysis import effects
 from tensorkiln.model.analysis.call import Call, Rule, as_extents
 from tensorkiln.model.analysis.folding import fold
-from tensorkiln.model.analysis.nodes import Body, Function, Node, node_name
+from tensorkiln.model.analysis.nodes import Body, Function, GraphNode, node_name
 from tensorkiln.model.analysis.rules import PATTERNS, RULES
 from tensorkiln.model.analysis.rules.control import CONTAINERS
 from tensorkiln.model.analysis.values import (
@@ -33,9 +33,9 @@ class Findings:
 
     effects: list[str] = field(default_factory=list)
     """Why the graph's side effects on a part of a batch may not be those on the whole."""
-    gradients: list[Node] = field(default_factory=list)
+    gradients: list[GraphNode] = field(default_factory=list)
     """Operations whose gradient the user has replaced."""
-    writes: list[Node] = field(default_factory=list)
+    writes: list[GraphNode] = field(default_factory=list)
     """Operations that change a variable."""
     leaks: dict[Symbol, str] = field(default_factory=dict)
     """The padding that may have altered what they write."""
@@ -73,7 +73,7 @@ class Scope:
                 before = [node_name(each) for each in node.inputs if each not in self.given] + node.controls
                 waiting.extend(each for each in before if each not in entered)
 
-    def source(self, tensor: str, *ops: str) -> Node | None:
+    def source(self, tensor: str, *ops: str) -> GraphNode | None:
         """The operation that makes a tensor, if it is one of `ops`."""
         if tensor in self.given or tensor.startswith("<"):
             return None
@@ -99,7 +99,7 @@ class Scope:
             raise Unproven
         return scope
 
-    def mixed(self, node: Node, inputs: Sequence[Value]) -> Value:
+    def mixed(self, node: GraphNode, inputs: Sequence[Value]) -> Value:
         leaks: dict[Symbol, str] = {}
         for each in inputs:
             axes = (*(each.axes or ()), *(each.form.reach if each.form else ()))
@@ -122,7 +122,7 @@ class Scope:
         revisions = [self.revisions.get(f"{name}:{number}") for number in range(len(results))]
         return [revise(each) if revise else each for revise, each in zip(revisions, results, strict=True)]
 
-    def _evaluate(self, node: Node) -> list[Value]:
+    def _evaluate(self, node: GraphNode) -> list[Value]:
         inputs, count = [self._known(each) for each in node.inputs], node.output_starts[""]
         if node.has("_gradient_op_type") and node.op not in CONTAINERS:
             self.findings.gradients.append(node)
@@ -152,7 +152,7 @@ class Scope:
                 return self._finished(call, results)
             return [self.mixed(node, inputs)] * max(count, 1)
 
-    def _folded(self, node: Node, inputs: list[Value]) -> list[Value] | None:
+    def _folded(self, node: GraphNode, inputs: list[Value]) -> list[Value] | None:
         contents = [each.content for each in inputs]
         if (
             node.op in _SHAPE_ARITHMETIC
@@ -197,7 +197,7 @@ class Scope:
         ]
 
 
-def _with_static_shape(node: Node, output: int, value: Value) -> Value:
+def _with_static_shape(node: GraphNode, output: int, value: Value) -> Value:
     """Takes the lengths that TensorFlow knows. If it knows the number of rows, the graph demands that number."""
     shape = node.shape(output)
     if shape is None or value.axes is None or len(shape) != len(value.axes) or node.op in CONTAINERS:

@@ -24,7 +24,7 @@ def is_stateful(op: str) -> bool:
     return definition is None or definition.is_stateful or any(each.is_ref for each in definition.input_arg)
 
 
-class Node:
+class GraphNode:
     def __init__(self, node_def: Any, inputs: list[str], shapes: list[Shape] | None = None) -> None:
         """`inputs` are named "node:number", and control inputs "^node"."""
         self.name: str = node_def.name
@@ -55,7 +55,7 @@ class Node:
                 count += self.attribute(output.number_attr).i if output.number_attr else 1
         return starts | {"": count}
 
-    def resolved(self, functions: Callable[[str], Any]) -> "Node":
+    def resolved(self, functions: Callable[[str], Any]) -> "GraphNode":
         """TensorFlow 1 calls a function by using its name as the operation's."""
         if self._definition is None:
             with contextlib.suppress(KeyError):
@@ -64,7 +64,7 @@ class Node:
                 self.op = "StatefulPartitionedCall"
         return self
 
-    def keeping_controls(self, names: Container[str]) -> "Node":
+    def keeping_controls(self, names: Container[str]) -> "GraphNode":
         """Forgets that it runs after anything else, such as a function's argument."""
         self.controls = [name for name in self.controls if name in names]
         return self
@@ -88,7 +88,7 @@ class Node:
 class Body:
     """Nodes by name, and the functions that they can call."""
 
-    def __init__(self, node: Callable[[str], Node], functions: Callable[[str], Any]) -> None:
+    def __init__(self, node: Callable[[str], GraphNode], functions: Callable[[str], Any]) -> None:
         self.function = functools.cache(functions)
         self.node = functools.cache(lambda name: node(name).resolved(self.function))
 
@@ -97,11 +97,13 @@ class Body:
         """Of a graph that may still grow."""
         library: dict[str, Any] = {}
 
-        def node(name: str) -> Node:
+        def node(name: str) -> GraphNode:
             operation = graph.get_operation_by_name(name)
             inputs = [tensor.name for tensor in operation.inputs]
             inputs += [f"^{each.name}" for each in operation.control_inputs]
-            return Node(operation.node_def, inputs, [_shape(tensor.shape) for tensor in operation.outputs])
+            return GraphNode(
+                operation.node_def, inputs, [_shape(tensor.shape) for tensor in operation.outputs]
+            )
 
         def function(name: str) -> Function:
             if name not in library:
@@ -116,7 +118,7 @@ class Body:
 class Function(Body):
     def __init__(
         self,
-        node: Callable[[str], Node],
+        node: Callable[[str], GraphNode],
         functions: Callable[[str], Any],
         names: list[str],
         arguments: list[str],
@@ -129,7 +131,7 @@ class Function(Body):
     @classmethod
     def defined(cls, definition: Any, functions: Callable[[str], Any]) -> "Function":
         nodes = by_name(definition.node_def)
-        bare = {name: Node(each, []).resolved(functions) for name, each in nodes.items()}
+        bare = {name: GraphNode(each, []).resolved(functions) for name, each in nodes.items()}
 
         def numbered(name: str) -> str:
             node, *output = name.split(":")
@@ -138,7 +140,7 @@ class Function(Body):
             return f"{node}:{bare[node].output_starts.get(output[0], 0) + int(output[1])}"
 
         return cls(
-            lambda name: Node(nodes[name], [*map(numbered, nodes[name].input)]).keeping_controls(nodes),
+            lambda name: GraphNode(nodes[name], [*map(numbered, nodes[name].input)]).keeping_controls(nodes),
             functions,
             list(nodes),
             [numbered(each.name) for each in definition.signature.input_arg],

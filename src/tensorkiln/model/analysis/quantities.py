@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.data.markers import marker
-from tensorkiln.model.analysis.nodes import Body, Function, Node, by_name, node_name, tensor_name
+from tensorkiln.data.columns.markers import marker
+from tensorkiln.model.analysis.nodes import Body, Function, GraphNode, by_name, node_name, tensor_name
 
 
 class Need(enum.IntEnum):
@@ -57,7 +57,7 @@ def quantities(
     nodes = by_name(graph_def.node)
     library = {each.signature.name: each for each in graph_def.library.function}
     body: Body = Body(
-        lambda name: Node(nodes[name], [*map(tensor_name, nodes[name].input)]),
+        lambda name: GraphNode(nodes[name], [*map(tensor_name, nodes[name].input)]),
         lambda name: Function.defined(library[name], body.function),
     )
     results = dict.fromkeys(map(tensor_name, outputs), Need.AS_GIVEN)
@@ -91,7 +91,7 @@ class _Walk:
                     waiting[source] = None
         return needs
 
-    def _of_inputs(self, body: Body, node: Node, given: list[Need]) -> list[Need]:
+    def _of_inputs(self, body: Body, node: GraphNode, given: list[Need]) -> list[Need]:
         op = node.op.removeprefix("Stateless").removeprefix("Stateful")
         if op == "PartitionedCall":
             return self._of_arguments(body, node.attribute("f").func.name, given)
@@ -124,7 +124,7 @@ class _Walk:
         return self._calls[key]
 
 
-def _need(body: Body, node: Node, given: list[Need]) -> Need:
+def _need(body: Body, node: GraphNode, given: list[Need]) -> Need:
     most = max(given, default=Need.NONE)
     if node.op == "Cast" and not node.dtype("DstT").is_floating:
         return Need.NONE if node.dtype("DstT").is_bool else Need.ALWAYS

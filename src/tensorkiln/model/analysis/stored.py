@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tensorkiln.model.analysis.nodes import Body, Function, Node, by_name, node_name, tensor_name
+from tensorkiln.model.analysis.nodes import Body, Function, GraphNode, by_name, node_name, tensor_name
 
 _ENTERS = ("Enter", "RefEnter")
 _AS_LISTS = {
@@ -32,17 +32,19 @@ class StoredGraph(Body):
     def _function(self, name: str) -> Function:
         return self._loops.get(name) or Function.defined(self._definitions[name], self.function)
 
-    def _raw(self, name: str) -> Node:
+    def _raw(self, name: str) -> GraphNode:
         inputs = [tensor_name(each) for each in self._nodes[name].input]
-        return Node(self._nodes[name], [f"{each[:-2]}:0" if self._is_flow(each) else each for each in inputs])
+        return GraphNode(
+            self._nodes[name], [f"{each[:-2]}:0" if self._is_flow(each) else each for each in inputs]
+        )
 
     def _is_flow(self, tensor: str) -> bool:
         return tensor.endswith(":1") and self._nodes[node_name(tensor)].op == "TensorArrayV3"
 
-    def _maker(self, tensor: str) -> Node:
+    def _maker(self, tensor: str) -> GraphNode:
         return self._raw(node_name(tensor))
 
-    def _node(self, name: str) -> Node:
+    def _node(self, name: str) -> GraphNode:
         node = self._raw(name)
         if node.op == "LoopCond":
             return self._loop(node)
@@ -55,7 +57,7 @@ class StoredGraph(Body):
             return _made(node, op, [node.inputs[n] for n in taken])
         return node
 
-    def _is_whole(self, node: Node) -> bool:
+    def _is_whole(self, node: GraphNode) -> bool:
         """Whether an array has a fixed size, and is stacked or unstacked from end to end."""
         if node.op == "TensorArrayV3":
             return not node.attribute("dynamic_size").b
@@ -79,7 +81,7 @@ class StoredGraph(Body):
     def _switches(self, loop: str) -> list[str]:
         return [name for name, each in self._nodes.items() if each.op == "Switch" and each.input[1] == loop]
 
-    def _loop(self, condition: Node) -> Node:
+    def _loop(self, condition: GraphNode) -> GraphNode:
         switches = self._switches(condition.name)
         merges = [self._maker(self._raw(each).inputs[0]) for each in switches]
         entries, updates = ([self._maker(each.inputs[n]) for each in merges] for n in (0, 1))
@@ -92,10 +94,10 @@ class StoredGraph(Body):
         constants = [name for name in parts[0] | parts[1] if self._nodes[name].op in _ENTERS]
         kept = [f"{name}:0" for name in constants]
 
-        def add(role: str, nodes: dict[str, Node], arguments: list[str], outputs: list[str]) -> None:
+        def add(role: str, nodes: dict[str, GraphNode], arguments: list[str], outputs: list[str]) -> None:
             names = dict.fromkeys(name for name in nodes if name not in constants)
 
-            def node(name: str) -> Node:
+            def node(name: str) -> GraphNode:
                 return nodes[name].keeping_controls(names) if name in nodes else self._raw(name)
 
             self._loops[f"{condition.name} {role}"] = Function(
@@ -110,11 +112,11 @@ class StoredGraph(Body):
         for role in ("cond", "body"):
             definition.attr[role].func.name = f"{condition.name} {role}"
         controls = [f"^{name}" for each in entries for name in each.controls]
-        return Node(definition, [each.inputs[0] for each in entries] + controls)
+        return GraphNode(definition, [each.inputs[0] for each in entries] + controls)
 
-    def _upstream(self, tensors: Sequence[str], edges: set[str]) -> dict[str, Node]:
+    def _upstream(self, tensors: Sequence[str], edges: set[str]) -> dict[str, GraphNode]:
         """What runs within a loop for these tensors, and the Enters by which it gets constants."""
-        found: dict[str, Node] = {}
+        found: dict[str, GraphNode] = {}
         waiting = [each[1:] if each.startswith("^") else node_name(each) for each in tensors]
         while waiting:
             name = waiting.pop()
@@ -124,8 +126,8 @@ class StoredGraph(Body):
         return found
 
 
-def _made(original: Node, op: str, inputs: list[str]) -> Node:
+def _made(original: GraphNode, op: str, inputs: list[str]) -> GraphNode:
     definition = tf.compat.v1.NodeDef(name=original.name, op=op)
     definition.attr["T"].type = original.attribute("T").type if original.has("T") else 0
     shapes = [original.shape()] if op in ("TensorListGetItem", "TensorListStack") else []
-    return Node(definition, inputs + [f"^{name}" for name in original.controls], shapes)
+    return GraphNode(definition, inputs + [f"^{name}" for name in original.controls], shapes)

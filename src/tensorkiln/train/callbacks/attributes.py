@@ -7,17 +7,17 @@ import numpy as np
 
 from tensorkiln.errors import ModelError
 from tensorkiln.model.layers import all_layers
-from tensorkiln.train.identity import computation_digest, traced_code
-from tensorkiln.train.trainee import Trainee
+from tensorkiln.train.replica import Replica
+from tensorkiln.train.setup.resuming.identity import computation_digest, traced_code
 
 _Values = dict[tuple[int, str], Any]
 
 
 class Attributes:
-    def __init__(self, trainee: Trainee) -> None:
+    def __init__(self, replica: Replica) -> None:
         """Notes the model as `build` made it."""
-        self._trainee = trainee
-        self._built, self._computation = _plain_attributes(trainee.model), self._forward()
+        self._replica = replica
+        self._built, self._computation = _plain_attributes(replica.model), self._forward()
 
     def changes(self) -> dict[str, Any] | None:
         """Returns, as JSON, what `set_attributes` needs. None if the model predicts as `build` made it."""
@@ -25,7 +25,7 @@ class Attributes:
         # Code that traces differently each time tells nothing about the callbacks.
         if changed == self._computation or changed != self._forward():
             return None
-        model, now = self._trainee.model, _plain_attributes(self._trainee.model)
+        model, now = self._replica.model, _plain_attributes(self._replica.model)
         new = {
             key: value for key, value in now.items() if key not in self._built or self._built[key] != value
         }
@@ -45,7 +45,7 @@ class Attributes:
         return {"values": values, "is_all": is_all}
 
     def _forward(self) -> str:
-        return computation_digest(traced_code(self._trainee, self._trainee.batch_size, trains=False))
+        return computation_digest(traced_code(self._replica, self._replica.batch_size, trains=False))
 
 
 def set_attributes(model: Any, changes: Mapping[str, Any] | None) -> None:

@@ -13,8 +13,8 @@ import tensorflow as tf
 from tensorkiln.errors import ArgumentError
 from tensorkiln.model.graphs import is_from_keras
 from tensorkiln.model.snapshot import numbered, unnumbered
-from tensorkiln.train.resume import Progress
 from tensorkiln.train.settings import Monitor
+from tensorkiln.train.setup.resuming.resume import Progress
 
 _kinds = keras.callbacks
 CHIEF_ONLY = (

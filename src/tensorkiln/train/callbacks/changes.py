@@ -3,8 +3,8 @@
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.train.identity import computation_digest, traced_code
-from tensorkiln.train.trainee import Trainee
+from tensorkiln.train.replica import Replica
+from tensorkiln.train.setup.resuming.identity import computation_digest, traced_code
 
 _TWO_STAGES = "To train in stages, call fit once for each, and give it the last one's result as warm_start."
 
@@ -32,8 +32,8 @@ class Compilation:
 class FirstStep:
     """Notices a change in what the step computes. Keras traces late, and so trains with such a change."""
 
-    def __init__(self, trainee: Trainee) -> None:
-        self._trainee = trainee
+    def __init__(self, replica: Replica) -> None:
+        self._replica = replica
         self._before = self._computation()
 
     def require_unchanged(self) -> None:
@@ -47,7 +47,7 @@ class FirstStep:
             )
 
     def _computation(self) -> tuple[str, list[Any]]:
-        traced = traced_code(self._trainee, self._trainee.batch_size)
+        traced = traced_code(self._replica, self._replica.batch_size)
         return computation_digest(traced), [variable.ref() for variable in traced.variables]
 
 

@@ -8,16 +8,16 @@ import numpy as np
 
 from tensorkiln.model.weights import read, write
 from tensorkiln.train.callbacks.swaps import are_equal
-from tensorkiln.train.trainee import Trainee
+from tensorkiln.train.replica import Replica
 
 Totals = tuple[list[Any], list[np.ndarray]]
 """The metrics' variables, and their values over all workers."""
 
 
-def metric_totals(trainee: Trainee) -> Totals:
+def metric_totals(replica: Replica) -> Totals:
     """Every worker must call this."""
-    variables, summed = trainee.metrics.variables, set(map(id, trainee.metrics.summed))
-    columns = zip(*trainee.ring.gather(read(variables)), strict=True)
+    variables, summed = replica.metrics.variables, set(map(id, replica.metrics.summed))
+    columns = zip(*replica.ring.gather(read(variables)), strict=True)
     return variables, [
         np.sum(parts, axis=0, dtype=parts[0].dtype) if id(variable) in summed else parts[0]
         for variable, parts in zip(variables, columns, strict=True)
@@ -34,17 +34,17 @@ def showing(totals: Totals) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def showing_running_metrics(trainee: Trainee) -> Iterator[None]:
+def showing_running_metrics(replica: Replica) -> Iterator[None]:
     """Every worker must call this. What a callback does to the metrics, such as reset_metrics(), stays."""
-    if trainee.ring.size == 1:
+    if replica.ring.size == 1:
         yield
         return
-    variables, values = metric_totals(trainee)
+    variables, values = metric_totals(replica)
     own = read(variables)
     write(variables, values)
     yield
     if are_equal(read(variables), values):
         write(variables, own)
-    elif trainee.ring.rank:  # the chief carries the sums on
-        summed = trainee.metrics.summed
+    elif replica.ring.rank:  # the chief carries the sums on
+        summed = replica.metrics.summed
         write(summed, map(np.zeros_like, read(summed)))

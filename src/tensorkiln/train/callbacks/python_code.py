@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.train.callbacks.plain import encode
-from tensorkiln.train.identity import digest
+from tensorkiln.train.setup.resuming.identity import digest
 
 # The library code whose results follow from its arguments. All else may read a file, a clock or the network.
 _PURE_MODULES = re.compile(

@@ -18,8 +18,8 @@ from tensorkiln.train.callbacks.files import FileRelay
 from tensorkiln.train.callbacks.metric_view import Totals, metric_totals, showing, showing_running_metrics
 from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
 from tensorkiln.train.callbacks.user_state import UserState, has_users_code
-from tensorkiln.train.preparation import Prepared
-from tensorkiln.train.resume import Progress
+from tensorkiln.train.setup.preparation import Prepared
+from tensorkiln.train.setup.resuming.resume import Progress
 
 _BATCH_HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end"),
@@ -35,7 +35,7 @@ class Callbacks:
     ) -> None:
         """`epochs` is how many the run has at most, if that is known."""
         self._prepared, self._epochs, self._files = prepared, epochs, files
-        self._model, self._ring = prepared.trainee.model, prepared.trainee.ring
+        self._model, self._ring = prepared.replica.model, prepared.replica.ring
         histories = [each for each in given if isinstance(each, keras.callbacks.History)]
         self._given = [*given, *([keras.callbacks.History()] if given and not histories else [])]
         self._running = [
@@ -48,7 +48,7 @@ class Callbacks:
         self._weights = list(self._model.weights)
         hooks = [name for name in vars(keras.callbacks.Callback) if name.startswith(("on_", "set_"))]
         is_watched = not (self._ring.rank or self._model.run_eagerly) and self.runs_users_code(*hooks)
-        self._attributes = Attributes(prepared.trainee) if is_watched else None
+        self._attributes = Attributes(prepared.replica) if is_watched else None
         builtin.settle_directions(given, prepared.validation)
         self._model.stop_training = self._model.stop_evaluating = False
         if given:
@@ -91,7 +91,7 @@ class Callbacks:
             self._compilation = Compilation(self._model)
         is_traced = not self._model.run_eagerly
         if is_traced and not progress.step and self.runs_users_code("on_epoch_begin", "on_train_batch_begin"):
-            self._first_step = FirstStep(self._prepared.trainee)
+            self._first_step = FirstStep(self._prepared.replica)
 
     def begin_epoch(self, epoch: int) -> None:
         if epoch and self.runs_users_code("on_epoch_begin"):
@@ -108,7 +108,7 @@ class Callbacks:
     def note_validation_metrics(self) -> None:
         """Called within a validation. In Keras the model's metrics stay the validation's until training goes on."""
         if self.runs_users_code(*_AFTER_VALIDATION):
-            self._validated = metric_totals(self._prepared.trainee)
+            self._validated = metric_totals(self._prepared.replica)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         self.call("on_epoch_end", epoch, logs)
@@ -184,7 +184,7 @@ class Callbacks:
             return contextlib.nullcontext()
         if self._validated and hook in _AFTER_VALIDATION:
             return showing(self._validated)
-        return showing_running_metrics(self._prepared.trainee)
+        return showing_running_metrics(self._prepared.replica)
 
 
 def _with_aliases(hooks: Sequence[str]) -> list[str]:

@@ -24,7 +24,7 @@ _Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class _Scope:
+class _Namespace:
     """Named values, such as an object's attributes or a function's globals."""
 
     items: Mapping[str, Any]
@@ -32,7 +32,7 @@ class _Scope:
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _Observation:
     value: Any
     text: str | None
     """None if the value is not plain."""
@@ -108,9 +108,9 @@ class UserState:
         ]
         return [".".join(path) for path in lost if path[0] in self._callbacks]
 
-    def _look(self) -> dict[_Path, _Seen]:
+    def _look(self) -> dict[_Path, _Observation]:
         return {
-            path: _Seen(value, encoded.text if encoded else None, bool(encoded and encoded.arrays))
+            path: _Observation(value, encoded.text if encoded else None, bool(encoded and encoded.arrays))
             for path, value, encoded in self._leaves()
         }
 
@@ -118,7 +118,7 @@ class UserState:
         for path, scope, leaves in self._walk():
             yield from (((*path, name), scope.items[name], leaves[name]) for name in leaves)
 
-    def _walk(self) -> Iterator[tuple[_Path, _Scope, dict[str, plain.Encoded | None]]]:
+    def _walk(self) -> Iterator[tuple[_Path, _Namespace, dict[str, plain.Encoded | None]]]:
         """Yields each scope that the callbacks reach, with those of its values that lead to no other."""
         if not self._callbacks:
             return
@@ -148,7 +148,7 @@ class UserState:
                 if isinstance(value, int | float | str | np.generic) and not name.startswith(("_", "stop_"))
             }
             leaves = {name: plain.encode(value) for name, value in numbers.items()}
-            yield (f"layer {number}",), _Scope(numbers, functools.partial(setattr, layer)), leaves
+            yield (f"layer {number}",), _Namespace(numbers, functools.partial(setattr, layer)), leaves
 
 
 def named(callbacks: Sequence[Any]) -> dict[str, Any]:
@@ -170,27 +170,27 @@ def has_users_code(callback: Any) -> bool:
     )
 
 
-def _scope_of(value: Any) -> _Scope | None:
+def _scope_of(value: Any) -> _Namespace | None:
     if isinstance(value, types.MethodType | types.BuiltinMethodType):  # np.random.rand leads to its generator
-        return _Scope({"self": value.__self__, "method": getattr(value, "__func__", None)})
+        return _Namespace({"self": value.__self__, "method": getattr(value, "__func__", None)})
     if isinstance(value, functools.partial):
-        return _Scope({"function": value.func, **dict(_by_position(value.args)), **value.keywords})
+        return _Namespace({"function": value.func, **dict(_by_position(value.args)), **value.keywords})
     if isinstance(value, types.FunctionType):
         return _function_scope(value) if is_users(value) else None
     if isinstance(value, type):
         if not is_users(value):
             return None
         items = class_attributes(value) | {base.__name__: base for base in value.__bases__}
-        return _Scope(items, functools.partial(setattr, value))
+        return _Namespace(items, functools.partial(setattr, value))
     if isinstance(value, dict):
         items = {
             key.text: item for each, item in value.items() if (key := plain.encode(each)) and not key.arrays
         }
-        return _Scope(items, lambda name, item: value.__setitem__(plain.decode(name, {}), item))
+        return _Namespace(items, lambda name, item: value.__setitem__(plain.decode(name, {}), item))
     if isinstance(value, list | tuple):
-        return _Scope(dict(_by_position(value)))
+        return _Namespace(dict(_by_position(value)))
     if isinstance(value, _WITH_VARIABLES):
-        return _Scope(dict(_by_position(value.variables)))
+        return _Namespace(dict(_by_position(value.variables)))
     is_callback = isinstance(value, keras.callbacks.Callback)
     is_own = isinstance(value, types.SimpleNamespace) or is_users(type(value))
     if not (is_callback or is_own) or not hasattr(value, "__dict__"):
@@ -202,10 +202,10 @@ def _scope_of(value: Any) -> _Scope | None:
         for name, item in vars(value).items()
         if name not in keras_own or (callable(item) and name != "_model")
     }
-    return _Scope(items | {"class": kind}, vars(value).__setitem__)
+    return _Namespace(items | {"class": kind}, vars(value).__setitem__)
 
 
-def _function_scope(function: types.FunctionType) -> _Scope:
+def _function_scope(function: types.FunctionType) -> _Namespace:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def assign(name: str, value: Any) -> None:
@@ -218,7 +218,7 @@ def _function_scope(function: types.FunctionType) -> _Scope:
     items = {
         name: value for name, value in references(function).items() if "." not in name or callable(value)
     }
-    return _Scope(items | {f"default {name}": value for name, value in _by_position(defaults)}, assign)
+    return _Namespace(items | {f"default {name}": value for name, value in _by_position(defaults)}, assign)
 
 
 @functools.cache
@@ -238,14 +238,14 @@ def _by_position(values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     return ((str(number), value) for number, value in enumerate(values))
 
 
-def _way(value: Any, before: _Seen | None) -> str:
+def _way(value: Any, before: _Observation | None) -> str:
     """An object that the run changed in place is restored in place, since other code may hold it too."""
     if isinstance(value, plain.HOLDERS):
         return "content"
     return "in place" if before and before.value is value else "assigned"
 
 
-def _put(scope: _Scope | None, name: str, value: Any, way: str) -> bool:
+def _put(scope: _Namespace | None, name: str, value: Any, way: str) -> bool:
     if scope is None:
         return False
     target = scope.items.get(name)

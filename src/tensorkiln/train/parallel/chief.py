@@ -8,11 +8,11 @@ import numpy as np
 
 from tensorkiln.collective.ring import Ring
 from tensorkiln.model.weights import read
-from tensorkiln.train.feed import Piece
-from tensorkiln.train.parallel.part import places
+from tensorkiln.train.feeds.feed import StepRows
+from tensorkiln.train.parallel.local_batch import places
 
 
-def gathered(piece: Piece, ring: Ring) -> Piece:
+def gathered(piece: StepRows, ring: Ring) -> StepRows:
     """The same steps with all workers' rows, as one worker would have them."""
     sizes = np.where(piece.shares > 0, np.diff(piece.bounds), 0)
     is_real = np.repeat(sizes > 0, np.diff(piece.bounds))
@@ -29,7 +29,7 @@ def gathered(piece: Piece, ring: Ring) -> Piece:
     ]
     order = np.argsort(np.concatenate([step[rank] for rank in range(ring.size) for step in by_step]))
     arrays = {key: np.concatenate([theirs[key] for _, theirs in everyone])[order] for key in own}
-    return Piece(arrays, bounds, np.ones_like(piece.shares), piece.widths, piece.totals, piece.leads)
+    return StepRows(arrays, bounds, np.ones_like(piece.shares), piece.widths, piece.totals, piece.leads)
 
 
 @contextlib.contextmanager

@@ -13,11 +13,11 @@ import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
 from tensorkiln.errors import ModelError
-from tensorkiln.train.parallel.part import NeedsExchange, Part, Unsplittable, places
+from tensorkiln.train.parallel.local_batch import BatchShare, NeedsExchange, Unsplittable, places
 
 
 class Collectives:
-    def __init__(self, exchange: Exchange | None, part: Part) -> None:
+    def __init__(self, exchange: Exchange | None, part: BatchShare) -> None:
         """There is no exchange within a function that XLA compiles."""
         self._exchange, self.part = exchange, part
         self.presence = tf.sign(part.share)

@@ -16,7 +16,7 @@ from tensorkiln.model.analysis.values import ROWS, Extent, Kind, Length, Symbol,
 from tensorkiln.model.analysis.verdict import fed
 from tensorkiln.train.metrics import MetricState
 from tensorkiln.train.parallel.collectives import Collectives
-from tensorkiln.train.parallel.part import Unsplittable
+from tensorkiln.train.parallel.local_batch import Unsplittable
 
 # Keras carries these on a tensor: the mask, and the logits behind a softmax or a sigmoid.
 _RIDERS = ("_keras_mask", "_keras_logits")

@@ -11,7 +11,7 @@ from tensorkiln.collective.tensors import Exchange
 from tensorkiln.model.analysis.values import Kind, Value, entries_in
 from tensorkiln.model.graphs import hooked
 from tensorkiln.train.parallel.global_batch import GlobalBatch
-from tensorkiln.train.parallel.part import NeedsExchange, Unsplittable
+from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable
 
 
 class GradientHooks:

@@ -12,7 +12,7 @@ from tensorkiln.model.graphs import hooked, hooked_family
 from tensorkiln.train.metrics import Logs, MetricState, flat_logs, weighing_output_losses
 from tensorkiln.train.parallel.collectives import Collectives
 from tensorkiln.train.parallel.gradients import combined
-from tensorkiln.train.parallel.part import LocalBatch, Part
+from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 from tensorkiln.train.parallel.split import split_step
 
 _VARIABLE = next(base for base in keras.Variable.__mro__ if "assign" in vars(base))
@@ -35,11 +35,11 @@ class Lockstep:
 
         return (_compiled(run) if compiled else run)(batch.prepare(batch.tensors))
 
-    def split(self, step: Callable[[Any], Any], batch: LocalBatch, part: Part, compiled: bool) -> Logs:
+    def split(self, step: Callable[[Any], Any], batch: LocalBatch, part: BatchShare, compiled: bool) -> Logs:
         """With `compiled`, XLA compiles all before the exchange of gradients, or NeedsExchange is raised."""
         postponed: list[Any] = []
 
-        def run(tensors: Any, part: Part) -> tuple[Logs, list[Any]]:
+        def run(tensors: Any, part: BatchShare) -> tuple[Logs, list[Any]]:
             postponed.clear()
             logs = split_step(
                 lambda: self._run(step, batch.prepare(tensors), postponed if compiled else None),

@@ -10,7 +10,7 @@ from tensorkiln.model.analysis.values import Kind
 from tensorkiln.model.graphs import hooked_family
 from tensorkiln.train.metrics import MetricState, is_container
 from tensorkiln.train.parallel.global_batch import GlobalBatch
-from tensorkiln.train.parallel.part import Unsplittable
+from tensorkiln.train.parallel.local_batch import Unsplittable
 
 _HAND_ON = (keras.metrics.MeanMetricWrapper.update_state, keras.metrics.RootMeanSquaredError.update_state)
 """These compute values from labels and outputs, and pass them to Mean's method."""

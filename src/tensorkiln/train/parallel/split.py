@@ -15,8 +15,8 @@ from tensorkiln.train.parallel import batch_norm
 from tensorkiln.train.parallel.collectives import Collectives
 from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.gradients import GradientHooks
+from tensorkiln.train.parallel.local_batch import CURRENT_BATCH
 from tensorkiln.train.parallel.metric_hooks import MetricHooks
-from tensorkiln.train.parallel.part import CURRENT_BATCH
 
 
 def split_step(

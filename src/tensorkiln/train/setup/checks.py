@@ -6,12 +6,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tensorkiln.data.nesting import STRING, listed
+from tensorkiln.data.columns.nesting import STRING, listed
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.graphs import is_from_keras
 from tensorkiln.model.layers import all_layers
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.train.feed import Feed, ShardFeed
+from tensorkiln.train.feeds.feed import Feed, ShardFeed
 
 
 def stateful_layers(model: Any) -> list[Any]:

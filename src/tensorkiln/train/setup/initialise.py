@@ -3,34 +3,34 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.model.export import read_export
 from tensorkiln.model.layers import LOOKUPS, all_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
+from tensorkiln.model.saved_model.export import read_export
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import restore_tables, restore_weights
-from tensorkiln.train.adapt import Adapter, finish_afresh, refuse_unadapted
-from tensorkiln.train.feed import Feed
+from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.messages import Start
-from tensorkiln.train.setup.lookup_uses import LookupUses, lookup_uses
-from tensorkiln.train.setup.warm_start import WarmStart
+from tensorkiln.train.replica import Replica
+from tensorkiln.train.setup.adapting.adapt import Adapter, finish_afresh, refuse_unadapted
+from tensorkiln.train.setup.warm_start.lookup_uses import LookupUses, lookup_uses
+from tensorkiln.train.setup.warm_start.transfer import WarmStart
 from tensorkiln.train.state import start_alike
-from tensorkiln.train.trainee import Trainee
 from tensorkiln.train.worker import Worker
 
 _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_dir with warm_start= this one."
 
 
 def initialise(
-    worker: Worker, trainee: Trainee, feed: Feed, start: Start, on_built: Callable[[], None]
+    worker: Worker, replica: Replica, feed: Feed, start: Start, on_built: Callable[[], None]
 ) -> list[Any]:
     """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables.
 
     `on_built` is called when the model has made its weights, before any are copied into it.
     """
-    model = trainee.model
+    model = replica.model
     if start.checkpoint:
         stored = Snapshot.from_arrays(start.checkpoint.arrays)
-        restore_tables(model, stored.tables, lambda: trainee.rehearse(feed), _ANOTHER_MODEL)
+        restore_tables(model, stored.tables, lambda: replica.rehearse(feed), _ANOTHER_MODEL)
         on_built()
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
@@ -40,15 +40,15 @@ def initialise(
         warm = WarmStart(
             model, old if isinstance(old, Snapshot) else read_export(old, worker.node.scratch)[0]
         )
-    adapter = Adapter(model, trainee.forward, feed, trainee.recipe)
-    if trainee.is_callable:
+    adapter = Adapter(model, replica.forward, feed, replica.recipe)
+    if replica.is_callable:
         adapter.adapt(warm.finish if warm else finish_afresh)
     refuse_unadapted(model, adapter.adapted)
-    uses = _uses(trainee, adapter.signature) if warm or not model.run_eagerly else LookupUses()
+    uses = _uses(replica, adapter.signature) if warm or not model.run_eagerly else LookupUses()
     if warm:
         warm.make_room(uses)
     uses.require_room()
-    in_order_of_use = trainee.rehearse(feed)
+    in_order_of_use = replica.rehearse(feed)
     refuse_unadapted(model, adapter.adapted)  # a model that cannot be traced may have made more layers
     start_alike(model, worker.ring.gather, worker.ring.rank)
     on_built()
@@ -61,12 +61,12 @@ def initialise(
     return [*tables, *lora_tables(model)]
 
 
-def _uses(trainee: Trainee, signature: Any) -> LookupUses:
-    if not trainee.is_callable or not any(isinstance(layer, LOOKUPS) for layer in all_layers(trainee.model)):
+def _uses(replica: Replica, signature: Any) -> LookupUses:
+    if not replica.is_callable or not any(isinstance(layer, LOOKUPS) for layer in all_layers(replica.model)):
         return LookupUses()
     try:
-        return lookup_uses(trainee.forward, signature)
+        return lookup_uses(replica.forward, signature)
     except Exception:  # whatever a model raises that only runs eagerly
-        if not trainee.model.run_eagerly:
+        if not replica.model.run_eagerly:
             raise
         return LookupUses()

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.rules.forms import Indices, Splits
 from tensorkiln.model.analysis.values import (
@@ -35,11 +35,11 @@ def uncast(scope: "Scope", tensor: str) -> str:
     return tensor
 
 
-def made_by(scope: "Scope", tensor: str, *ops: str) -> Node | None:
+def made_by(scope: "Scope", tensor: str, *ops: str) -> GraphNode | None:
     return scope.source(uncast(scope, tensor), *ops)
 
 
-def beside(scope: "Scope", node: Node | None, wanted: Any) -> str | None:
+def beside(scope: "Scope", node: GraphNode | None, wanted: Any) -> str | None:
     """Of an operation's two inputs, the other if one is this number or length."""
     for one, other in (node.inputs, node.inputs[::-1]) if node else ():
         content = scope.value(one).content
@@ -72,7 +72,7 @@ def counted(scope: "Scope", tensor: str, *, is_mask: bool = False) -> Axis | Non
 _KEEPING = ("Identity", "Reshape", "ExpandDims", "Squeeze", "BroadcastTo")
 
 
-def _counted_by(scope: "Scope", node: Node, tensor: str, is_mask: bool) -> Axis | None:
+def _counted_by(scope: "Scope", node: GraphNode, tensor: str, is_mask: bool) -> Axis | None:
     first = scope.value(node.inputs[0])
     if node.op == "Cast":
         is_kept = uncast(scope, tensor) != tensor
@@ -92,7 +92,7 @@ def _counted_by(scope: "Scope", node: Node, tensor: str, is_mask: bool) -> Axis 
     return counted(scope, node.inputs[0], is_mask=is_mask)
 
 
-def sequence_mask(scope: "Scope", less: Node) -> tuple[str, Length] | None:
+def sequence_mask(scope: "Scope", less: GraphNode) -> tuple[str, Length] | None:
     """The lengths and the width, if the operation is that of tf.sequence_mask and the width is open."""
     positions, column = made_by(scope, less.inputs[0], "Range"), made_by(scope, less.inputs[1], "ExpandDims")
     if positions is None or column is None or scope.value(less.inputs[1]).shape[-1]:
@@ -108,7 +108,7 @@ def sequence_mask(scope: "Scope", less: Node) -> tuple[str, Length] | None:
     )
 
 
-def lengths_under(scope: "Scope", less: Node) -> str | None:
+def lengths_under(scope: "Scope", less: GraphNode) -> str | None:
     """The lengths of a sequence mask that is wide enough for them."""
     found = sequence_mask(scope, less)
     if found is None:

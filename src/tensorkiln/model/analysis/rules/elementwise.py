@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.model.analysis.call import Call, Labels, Rule
 from tensorkiln.model.analysis.folding import fold
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.values import Kind, Unproven, Value
 
 _OPERATIONS = """
@@ -59,7 +59,7 @@ def _elementwise(call: Call) -> Value:
     return call.combine(operands, labels, lambda fills: _fill(call.node, fills))
 
 
-def _fill(node: Node, fills: list[Any]) -> Any:
+def _fill(node: GraphNode, fills: list[Any]) -> Any:
     """The masks that are recognised. Whatever is masked is taken to be finite."""
     op = node.op
     if all(isinstance(fill, np.ndarray) for fill in fills) and (folded := fold(node, fills)):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tensorkiln.model.analysis.call import Call, Rule
 from tensorkiln.model.analysis.folding import constant
-from tensorkiln.model.analysis.nodes import Function, Node, node_name
+from tensorkiln.model.analysis.nodes import Function, GraphNode, node_name
 from tensorkiln.model.analysis.rules import control
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.values import (
@@ -34,7 +34,7 @@ def _before(function: Function, tensor: str, *ops: str) -> str:
     return tensor
 
 
-def _maker(function: Function, tensor: str, *ops: str) -> Node | None:
+def _maker(function: Function, tensor: str, *ops: str) -> GraphNode | None:
     tensor = _before(function, tensor)
     node = None if tensor in function.arguments else function.node(node_name(tensor))
     return node if node and node.op in ops else None
@@ -74,7 +74,7 @@ class CountingLoop:
         tensor = _before(self.body, tensor)
         return self.body.arguments.index(tensor) if tensor in self.body.arguments else None
 
-    def update(self, number: int, *ops: str) -> Node | None:
+    def update(self, number: int, *ops: str) -> GraphNode | None:
         """The operation that makes a variable's next value from its last, if it is one of `ops`."""
         node = _maker(self.body, self.body.results[number], *ops)
         return node if node and self.argument(node.inputs[0]) == number else None

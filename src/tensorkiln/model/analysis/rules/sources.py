@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.model.analysis.call import Call, Rule, paired
 from tensorkiln.model.analysis.folding import MOST_ITEMS, constant, fold
-from tensorkiln.model.analysis.nodes import Node
+from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.values import (
     ROWS,
     Axis,
@@ -46,7 +46,7 @@ def _shape(call: Call) -> list[Value]:
     return results
 
 
-def variable_axes(node: Node) -> list[Axis]:
+def variable_axes(node: GraphNode) -> list[Axis]:
     """Stored graphs may lack the shapes of tensors, but a variable states its own."""
     shape = node.attribute("shape").shape
     if shape.unknown_rank or any(dim.size < 0 for dim in shape.dim):

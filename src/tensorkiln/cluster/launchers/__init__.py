@@ -1,0 +1,1 @@
+"""The ways to start agents: on this machine, on Spark, or in a cluster that a platform started."""

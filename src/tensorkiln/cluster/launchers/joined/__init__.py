@@ -1,0 +1,1 @@
+"""A cluster that a platform started, in which every node runs the same script."""

@@ -1,0 +1,1 @@
+"""Addresses, ports, authenticated connections and the messages on them."""

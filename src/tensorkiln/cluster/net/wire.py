@@ -1,0 +1,163 @@
+"""Sockets on which both ends have proved that they know the run's secret. Only these carry pickles."""
+
+import contextlib
+import hmac
+import pickle
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from tensorkiln.cluster.net.ports import listening_socket
+from tensorkiln.errors import PeerLostError
+
+Address = tuple[str, int]
+HANDSHAKE_SECONDS = 20.0
+_NONCE_BYTES = 32
+_COUNT = struct.Struct("!Q")
+_SMALL_BYTES = 1 << 16
+_LARGE_BYTES = 1 << 22
+_LONGEST_PROBE_SECONDS = 32767  # the kernel refuses more
+
+
+class WrongSecretError(ConnectionError):
+    pass
+
+
+def dial(address: Address, secret: bytes, seconds: float = HANDSHAKE_SECONDS) -> socket.socket:
+    try:
+        connection = socket.create_connection(address, timeout=seconds)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(connection.close)
+            handshake(connection, secret, b"dials", b"listens")
+            on_failure.pop_all()
+    except OSError as error:
+        raise PeerLostError(f"cannot reach {address[0]}:{address[1]} ({error})") from None
+    return connection
+
+
+class Listener:
+    """Hands each connection that proves itself to `accept`, in a thread of its own, and drops the rest."""
+
+    def __init__(
+        self, host: str, secret: bytes, accept: Callable[[socket.socket], None], ports: range | None = None
+    ) -> None:
+        self._secret, self._accept = secret, accept
+        self._socket = listening_socket(host, ports)
+        self.port: int = self._socket.getsockname()[1]
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def close(self) -> None:
+        shut(self._socket)
+
+    def _listen(self) -> None:
+        while self._socket.fileno() >= 0:
+            try:
+                connection, _ = self._socket.accept()
+            except ConnectionError:
+                continue
+            except OSError:
+                return
+            threading.Thread(target=self._admit, args=(connection,), daemon=True).start()
+
+    def _admit(self, connection: socket.socket) -> None:
+        try:
+            connection.settimeout(HANDSHAKE_SECONDS)
+            handshake(connection, self._secret, b"listens", b"dials")
+        except OSError:
+            connection.close()
+        else:
+            self._accept(connection)
+
+
+class Channel:
+    """Messages over a socket from `dial` or a `Listener`. Any thread may send; one receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+        self.local_host: str = connection.getsockname()[0]
+
+    def send(self, *message: Any) -> None:
+        # Arrays travel beside the pickle, so a checkpoint is not copied on its way.
+        arrays: list[pickle.PickleBuffer] = []
+        head = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
+        parts = [memoryview(head), *(array.raw() for array in arrays)]
+        sizes = struct.pack(f"!{len(parts) + 1}Q", len(parts), *map(len, parts))
+        try:
+            with self._sending:
+                if sum(map(len, parts)) < _SMALL_BYTES:
+                    self._socket.sendall(b"".join([sizes, *parts]))
+                else:
+                    for part in (memoryview(sizes), *parts):
+                        self._socket.sendall(part)
+        except OSError as error:
+            raise PeerLostError(f"the connection broke ({error})") from None
+
+    def receive(self) -> tuple[Any, ...]:
+        try:
+            (count,) = _COUNT.unpack(read_exactly(self._socket, _COUNT.size))
+            sizes = struct.unpack(f"!{count}Q", read_exactly(self._socket, count * _COUNT.size))
+            head, *arrays = (_read_part(self._socket, size) for size in sizes)
+        except OSError as error:
+            raise PeerLostError(f"the connection broke ({error})") from None
+        return pickle.loads(head, buffers=arrays)
+
+    def close(self) -> None:
+        shut(self._socket)
+
+
+def shut(connection: socket.socket) -> None:
+    """Closes a socket, and wakes the threads that wait on it."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
+    connection.close()
+
+
+def keep_alive(connection: socket.socket, seconds: float) -> None:
+    """Has the kernel break an idle connection whose other host has been silent for about `seconds`."""
+    interval = min(max(1, int(seconds / 4)), _LONGEST_PROBE_SECONDS)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    idle = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: ignore[attr-defined]
+    for option, value in ((idle, interval), (socket.TCP_KEEPINTVL, interval), (socket.TCP_KEEPCNT, 3)):
+        connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+
+def read_exactly(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    _fill(connection, memoryview(data))
+    return data
+
+
+def _read_part(connection: socket.socket, size: int) -> Any:
+    if size < _LARGE_BYTES:
+        return read_exactly(connection, size)
+    import numpy as np  # not at the top: a node chooses its cores first
+
+    # Unlike a bytearray it is not zeroed, and it asks for huge pages, which fault in much faster.
+    data = np.empty(size, np.uint8).data
+    _fill(connection, data)
+    return data
+
+
+def _fill(connection: socket.socket, rest: memoryview) -> None:
+    while rest:
+        received = connection.recv_into(rest, len(rest), socket.MSG_WAITALL)
+        if not received:
+            raise ConnectionError("closed by the other end")
+        rest = rest[received:]
+
+
+def handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_role: bytes) -> None:
+    """Each end signs both nonces and its role, so that no answer can be replayed or reflected."""
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    own = secrets.token_bytes(_NONCE_BYTES)
+    connection.sendall(own)
+    other = bytes(read_exactly(connection, _NONCE_BYTES))
+    connection.sendall(hmac.digest(secret, own_role + other + own, "sha256"))
+    expected = hmac.digest(secret, other_role + own + other, "sha256")
+    if not hmac.compare_digest(read_exactly(connection, len(expected)), expected):
+        raise WrongSecretError("the other end does not know this run's secret")
+    connection.settimeout(None)

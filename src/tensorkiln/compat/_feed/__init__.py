@@ -1,0 +1,1 @@
+"""The live feed of `TFCluster`: Spark jobs that send rows to nodes which are already running."""

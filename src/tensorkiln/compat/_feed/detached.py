@@ -1,0 +1,95 @@
+"""Agents that outlive the Spark tasks which start them, and so leave the slots free for other jobs.
+
+They end, with their nodes, when their channel to the supervisor closes.
+"""
+
+import dataclasses
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import IO, Any
+
+from tensorkiln.cluster.agent import run_agent
+from tensorkiln.cluster.job import Job, SupervisorAddress
+from tensorkiln.cluster.launchers.stage import Stage, task_resources
+from tensorkiln.cluster.policy import Failure
+from tensorkiln.cluster.process import with_our_source
+from tensorkiln.errors import ClusterError
+from tensorkiln.spark.session import bound
+
+_STARTED = b"started\n"
+
+
+class NoRows:
+    files = 0
+
+    def load(self, files: Sequence[IO[bytes]], is_cancelled: Callable[[], bool]) -> None:
+        return None
+
+
+class DetachedStage(Stage):
+    """The agents `on_driver` are threads of this process. The others take a slot each, until all have come."""
+
+    def __init__(
+        self, spark: Any, ticket: SupervisorAddress, job: Job, on_driver: Sequence[int] = ()
+    ) -> None:
+        self._on_driver = len(on_driver)
+        self._indices = [index for index in range(job.nodes) if index not in on_driver]
+        on_spark = dataclasses.replace(job, workers=len(self._indices), servers=0, has_evaluator=False)
+        super().__init__(spark, None, lambda indices: _detach(ticket, indices), on_spark)
+        for index in on_driver:
+            threading.Thread(target=run_agent, args=(ticket, index, NoRows(), None), daemon=True).start()
+
+    def check(self, arrived: int) -> Failure | None:
+        if self.running.wait(0):
+            self.raise_on_failure()
+            raise ClusterError("The Spark job that starts the nodes ended before all of them had come.")
+        self.watch_for_slots(max(0, arrived - self._on_driver))
+        return None
+
+    def _gang(self, frame: Any, task: Callable[[Iterable[Any]], Iterator[Any]]) -> Any:
+        indices = self._spark.sparkContext.parallelize(self._indices, len(self._indices))
+        return bound((indices.barrier() if self._barrier else indices).mapPartitions(task))
+
+
+def _detach(ticket: SupervisorAddress, indices: Iterable[int]) -> Iterator[Any]:
+    for index in indices:
+        agent = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env=with_our_source(os.environ),
+            start_new_session=True,
+        )
+        assert agent.stdin and agent.stdout
+        with agent.stdin as pipe:
+            pickle.dump((sys.path, ticket, index, *task_resources(index)), pipe)
+        threading.Thread(target=agent.wait, daemon=True).start()
+        with agent.stdout as pipe:
+            said = pipe.read()
+        if not said.endswith(_STARTED):
+            raise ClusterError(
+                f"The agent of node {index} did not start: {said.decode(errors='replace')[-2000:]}"
+            )
+    return iter(())
+
+
+def _let_the_task_go() -> None:
+    os.write(1, _STARTED)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for descriptor in (1, 2):
+        os.dup2(nowhere, descriptor)
+
+
+def main() -> None:
+    import_path, ticket, index, gpu, folder = pickle.load(sys.stdin.buffer)
+    sys.path[:] = dict.fromkeys([*import_path, *sys.path])
+    run_agent(ticket, index, NoRows(), gpu, folder, _let_the_task_go)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""The loops for programs that hand over operations and hooks: training, evaluation and prediction."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow.compat.v1 as tf
+
+from tensorkiln.compat._graph.duties import Every
+from tensorkiln.compat._graph.mirror import local_checkpoint
+from tensorkiln.compat._graph.run import Run, initialise, restore
+from tensorkiln.compat._graph.steering import Steering
+from tensorkiln.compat._graph.turn import lost_variables
+
+_GRACE_SECONDS = 5
+
+
+class _Once(tf.train.SessionCreator):
+    """MonitoredSession would wait for a lost node for ever, and then go on with whatever variables it found."""
+
+    def __init__(self, create: Callable[[], Any]) -> None:
+        self._create, self._is_used = create, False
+
+    def create_session(self) -> Any:
+        if self._is_used:
+            raise lost_variables(ConnectionError("the session broke off"))
+        self._is_used = True
+        return self._create()
+
+
+class _Pace(tf.train.SessionRunHook):
+    """The first hook, so that the others' `end` comes after the last checkpoint."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self.ran_out = run, False
+
+    def end(self, session: Any) -> None:
+        self._run.end(self.ran_out)
+
+
+def train(
+    run: Run,
+    train_op: Any,
+    loss: Any,
+    scaffold: Any,
+    hooks: Sequence[Any],
+    *,
+    steps: int | None,
+    max_steps: int | None,
+    log_steps: int | None,
+) -> Any:
+    """Returns the last loss. One fetch gives the step, the loss and any summaries, so only the program's hooks cost."""
+    with tf.control_dependencies([train_op]):
+        step_after = tf.train.get_global_step().read_value()
+    summaries: list[Any] = []
+
+    def create() -> Any:
+        whole = tf.train.Scaffold(
+            saver=scaffold.saver or run.make_saver(), copy_from_scaffold=scaffold
+        ).finalize()
+        summaries.extend(tf.nest.flatten([] if whole.summary_op is None else whole.summary_op))
+        return run.open(whole, steps, max_steps)
+
+    pace, logs, value = _Pace(run), Every(log_steps), None
+    hooks = [pace, *(hook for hook in hooks if hook not in Steering.current().their_hooks)]
+    with tf.train.MonitoredSession(_Once(create), hooks, _GRACE_SECONDS) as session:
+        run.begin()
+        should_stop = run.is_done
+        while not should_stop and not session.should_stop():
+            is_due = run.duties is not None and run.duties.summaries.is_due(run.step + 1)
+            try:
+                step, value, *seen = session.run([step_after, loss, *(summaries if is_due else ())])
+            except (tf.errors.OutOfRangeError, StopIteration):
+                pace.ran_out = True
+                break
+            if np.isnan(value):
+                raise tf.train.NanLossDuringTrainingError
+            if is_due and run.duties:
+                run.duties.summarise(seen, int(step))
+            if logs.is_due(step):
+                logs.done(step)
+                tf.logging.info("loss = %s, step = %d", value, step)
+            should_stop = run.after_step(int(step))
+    return value
+
+
+def restored(scaffold: Any, checkpoint: str | None, config: Any) -> Any:
+    """A session creator for this process alone. With no checkpoint, the variables are initialised."""
+
+    def create() -> Any:
+        scaffold.finalize()
+        session = tf.Session(config=config)
+        if checkpoint:
+            restore(session, scaffold.saver, local_checkpoint(checkpoint), checkpoint)
+        initialise(session, scaffold, bool(checkpoint))
+        return session
+
+    return _Once(create)
+
+
+def evaluate(
+    creator: Any, updates: Any, values: Mapping[str, Any], hooks: Sequence[Any], steps: int | None
+) -> tuple[dict[str, Any], int]:
+    """The metrics, and how many batches they cover."""
+    final, done = tf.train.FinalOpsHook(dict(values)), 0
+    with tf.train.MonitoredSession(creator, [*hooks, final], _GRACE_SECONDS) as session:
+        while done != steps and not session.should_stop():
+            session.run(updates)
+            done += 1
+    return final.final_ops_values, done
+
+
+def predict(session: Any, predictions: Any) -> Iterator[Any]:
+    """Hooks find the session's graph as the default, and the caller between batches does not."""
+
+    def run() -> Iterator[Any]:
+        with session:
+            while not session.should_stop():
+                yield session.run(predictions)
+
+    graph = session.graph
+    with contextlib.closing(run()) as batches:  # type: ignore[type-var]
+        while True:
+            with graph.as_default():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield batch

@@ -1,0 +1,133 @@
+"""Reading, inferring and writing on the executors."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+
+from tensorkiln import errors
+from tensorkiln.data.formats.tfrecord.compression import Compression
+from tensorkiln.data.formats.tfrecord.dataset import Given, RecordPiece, tfrecord_set
+from tensorkiln.data.formats.tfrecord.kinds import FeatureKind
+from tensorkiln.data.formats.tfrecord.precision import Misfit
+from tensorkiln.data.formats.tfrecord.ranges import divide
+from tensorkiln.data.formats.tfrecord.spark_types import for_spark, to_spark
+from tensorkiln.data.formats.tfrecord.survey import Seen, Survey, survey
+from tensorkiln.data.formats.tfrecord.writer import write_parts
+from tensorkiln.spark.jobs import reading_data
+from tensorkiln.spark.session import driver_python, session_of, slots_now
+from tensorkiln.storage import Draft, InputFile, Part
+
+Batches = Iterable[pa.RecordBatch]
+
+_TASK_BYTES = 128 << 20
+_LEAST_TASK_BYTES = 1 << 20
+_ASSUMED_SLOTS = 8
+_MARK = "tensorkiln reports "
+
+
+def read_frame(spark: Any, files: Sequence[InputFile], given: Given) -> Any:
+    from pyspark.sql.types import StructField, StructType
+
+    records = tfrecord_set(files, given, lambda foreign: _surveys(spark, foreign))
+    schema = pa.schema([(field.name, for_spark(field.type)) for field in records.schema])
+    tasks = _task_count(spark, files)
+    pieces = records.pieces(tasks)
+
+    def read(numbers: Batches) -> Iterator[pa.RecordBatch]:
+        return (batch for number in _ids(numbers) for batch in _read_as(pieces[number], schema))
+
+    fields = StructType([StructField(field.name, to_spark(field.type)) for field in schema])
+    with driver_python(spark):
+        return _numbers(spark, len(pieces), tasks).mapInArrow(read, fields)
+
+
+def write_frame(
+    frame: Any, draft: Draft, schema: pa.Schema, codec: Compression | None
+) -> tuple[list[Part], list[Misfit]]:
+    """Spark gives the result of one attempt at each task, so the files of the others are never named."""
+    # By position, since PySpark would take a dot in a name for a field of a struct.
+    numbered = frame.toDF(*(f"c{number}" for number in range(len(schema))))
+    tasks = _collect(numbered, lambda batches: write_parts(draft, batches, schema, codec))
+    parts = [Part(*part) for own, _ in tasks for part in own]
+    return parts, [(name, kind) for _, own in tasks for name, kind in own]
+
+
+def _read_as(piece: RecordPiece, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
+    for batch in piece.read(schema.names):
+        columns = []
+        for field, column in zip(schema, batch.columns, strict=True):
+            try:
+                columns.append(column.cast(field.type))
+            except pa.ArrowInvalid as error:
+                raise errors.DataError(
+                    f"Spark cannot hold column {field.name!r} of {piece.records.file.shown}: {error}. Read it "
+                    f"as integers, with schema={{{field.name!r}: 'int64'}}."
+                ) from None
+        yield pa.record_batch(columns, schema=schema)
+
+
+def _surveys(spark: Any, files: Sequence[InputFile]) -> list[Survey]:
+    tasks = _task_count(spark, files)
+    parts = divide(files, tasks)
+
+    def work(numbers: Batches) -> list[dict[str, Any]]:
+        return [
+            {
+                name: vars(seen) | {"kind": seen.kind and seen.kind.name}
+                for name, seen in survey(parts[n]).items()
+            }
+            for n in _ids(numbers)
+        ]
+
+    return [
+        {
+            name: Seen(**seen | {"kind": seen["kind"] and FeatureKind[seen["kind"]]})
+            for name, seen in found.items()
+        }
+        for task in _collect(_numbers(spark, len(parts), tasks), work)
+        for found in task
+    ]
+
+
+def _task_count(spark: Any, files: Sequence[InputFile]) -> int:
+    size = sum(file.size for file in files)
+    return max(1, size // _TASK_BYTES, min(slots_now(spark) or _ASSUMED_SLOTS, size // _LEAST_TASK_BYTES))
+
+
+def _numbers(spark: Any, count: int, tasks: int) -> Any:
+    # Each file is at least one piece, so many small ones share tasks.
+    return spark.range(0, count, 1, max(1, min(count, 4 * tasks)))
+
+
+def _ids(numbers: Batches) -> Iterator[int]:
+    return (number for batch in numbers for number in batch["id"].to_pylist())
+
+
+def _collect(frame: Any, work: Callable[[Batches], Any]) -> list[Any]:
+    """Each partition's result, in order. Our errors come back as they are, and not inside a Java trace."""
+
+    def task(batches: Batches) -> Iterator[pa.RecordBatch]:
+        from pyspark import TaskContext
+
+        try:
+            value = work(batches)
+        except errors.TensorkilnError as error:
+            # Raised, so that Spark retries the task or stops the others.
+            raise RuntimeError(f"{_MARK}{json.dumps([type(error).__name__, str(error)])}") from None
+        yield pa.record_batch([[json.dumps([TaskContext.get().partitionId(), value])]], ["result"])
+
+    with driver_python(session_of(frame)):
+        results = frame.mapInArrow(task, "result string")
+    with reading_data():
+        try:
+            rows = results.collect()
+        except Exception as error:
+            _, marked, rest = str(error).partition(f"RuntimeError: {_MARK}")
+            if not marked:
+                raise
+            name, message = json.JSONDecoder().raw_decode(rest)[0]
+        else:
+            return [value for _, value in sorted(json.loads(row.result) for row in rows)]
+    raise (errors.DataError if name == "DataError" else errors.StorageError)(message)

@@ -1,6 +1,0 @@
-"""JSON Lines: an object on each line."""
-
-from tensorkiln.data.json_lines.lines import is_json
-from tensorkiln.data.json_lines.reader import JsonSet, json_set
-
-__all__ = ["JsonSet", "is_json", "json_set"]

@@ -1,0 +1,1 @@
+"""A worker's rows on its disk, their order in an epoch, and their batches."""

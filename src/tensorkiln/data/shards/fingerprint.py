@@ -1,0 +1,85 @@
+"""Tells whether a resumed run sees the same rows, and whether it sees them in the same places."""
+
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from tensorkiln.data.columns.nesting import STRING, Level, is_vector, take_apart, value_dtype
+from tensorkiln.data.shards.shard import Shard
+
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    content: int
+    """Ignores order. The shards' add up, modulo 2**64, to the same value however the rows are dealt."""
+    arrangement: int
+
+
+def fingerprint(shard: Shard, columns: Iterable[str]) -> Fingerprint:
+    names = sorted(set(columns))
+    content = arrangement = 0
+    cursor = shard.cursor(names)
+    size = sum(shard.profile.columns[name].size for name in names) if shard.rows else 0
+    step = max(1, _CHUNK_BYTES * shard.rows // max(size, 1))
+    for first in range(0, shard.rows, step):
+        stop = min(first + step, shard.rows)
+        rows = np.zeros(stop - first, np.uint64)
+        for array in cursor.take(stop - first).values():
+            rows = _mix(rows + row_hashes(array))
+        content += int(rows.sum())
+        arrangement += int(_mix(rows + _keys(np.arange(first, stop))).sum())
+    return Fingerprint(content % 2**64, arrangement % 2**64)
+
+
+def _mix(values: np.ndarray) -> np.ndarray:
+    values = (values ^ (values >> np.uint64(31))) * _STEP
+    values = (values ^ (values >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+    return values ^ (values >> np.uint64(32))
+
+
+def _keys(positions: np.ndarray) -> np.ndarray:
+    return _mix(positions.astype(np.uint64) + _STEP) | np.uint64(1)
+
+
+def row_hashes(array: pa.Array) -> np.ndarray:
+    if is_vector(array.type):
+        _, size, indices, values = array.flatten()
+        return _mix(_mix(row_hashes(size) + row_hashes(indices)) + row_hashes(values))
+    levels, leaves = take_apart(array)
+    hashes = _bits(leaves)
+    for level in reversed(levels):
+        hashes = _mix(_weighted_sums(hashes, level) + level.lengths.astype(np.uint64))
+    return hashes
+
+
+def _weighted_sums(items: np.ndarray, level: Level) -> np.ndarray:
+    width = int(level.lengths.max(initial=0))
+    keys = _keys(np.arange(width))
+    if len(items) == width * len(level.lengths):
+        return items.reshape(len(level.lengths), width) @ keys
+    running = np.concatenate([np.zeros(1, np.uint64), np.cumsum(items * keys[level.positions()])])
+    ends = np.cumsum(level.lengths)
+    return running[ends] - running[ends - level.lengths]
+
+
+def _bits(leaves: pa.Array) -> np.ndarray:
+    if leaves.null_count:
+        bits = np.full(len(leaves), _STEP)
+        bits[leaves.is_valid().to_numpy(zero_copy_only=False)] = _bits(leaves.drop_null())
+        return bits
+    if value_dtype(leaves.type) == STRING:
+        encoded = leaves.cast(pa.large_binary()).dictionary_encode()
+        tokens = [zlib.crc32(token) + (len(token) << 32) for token in encoded.dictionary.to_pylist()]
+        return np.array(tokens, np.uint64)[encoded.indices.to_numpy()]
+    values = leaves.to_numpy(zero_copy_only=False)
+    if values.dtype.kind == "f":
+        # A product keeps no trace of two flipped top bits, so the high half is folded into the low one.
+        bits = values.astype(np.float64).view(np.uint64)
+        return bits ^ (bits >> np.uint64(32))
+    return values.astype(np.uint64)

@@ -1,0 +1,1 @@
+"""What users pass as data: tables, DataFrames, RDDs and files."""

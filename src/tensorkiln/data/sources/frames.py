@@ -1,0 +1,195 @@
+"""Data that lives in Spark, and the one shuffle that gives each worker its shard of every data set."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from tensorkiln.data.sources.files import FileSource
+from tensorkiln.data.sources.tables import TableSource, pack, require_unique, unpack
+from tensorkiln.spark.jobs import reading_data
+from tensorkiln.spark.plans import select_as_collected
+from tensorkiln.spark.session import driver_python
+
+Unpack = Callable[[bytes], Iterable[pa.RecordBatch]]
+_SCALARS = {
+    *("byte", "short", "integer", "long", "float", "double", "decimal", "boolean", "string", "binary"),
+    *("char", "varchar", "date", "timestamp", "timestamp_ntz", "daytimeinterval", "void"),
+}
+_UNLIKELY = {
+    "float": -1.7e-31,
+    "double": -1.7e-31,
+    "integer": -2147480001,
+    "long": -(2**63) + 7,
+    "string": "\0\1",
+}
+_ROW_BITS = 33  # monotonically_increasing_id() keeps the partition above these
+
+
+@dataclass(frozen=True)
+class FrameSource:
+    frame: Any
+    columns: list[str]
+    unusable: Mapping[str, str]
+    pairs: bool = False
+    """Whether it was an RDD of pairs, which are (features, label) unless the user says otherwise."""
+    indicator: str | None = None
+    """A boolean column that marks the rows to validate on. The source is then given as both of a fit's sets."""
+
+    def select(self, names: list[str]) -> "FrameSource":
+        return replace(self, columns=names)
+
+
+def frame_source(frame: Any, pairs: bool = False) -> FrameSource:
+    fields = frame.schema.fields
+    require_unique([field.name for field in fields])
+    unusable = {field.name: field.dataType.simpleString() for field in fields if not _usable(field.dataType)}
+    return FrameSource(frame, [field.name for field in fields if field.name not in unusable], unusable, pairs)
+
+
+@dataclass(frozen=True)
+class FrameLayout:
+    """Where the shuffled frame keeps each data set's columns, or else what unpacks its cells into batches."""
+
+    slots: Sequence[Mapping[str, str] | Unpack]
+
+    def split(self, batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[int, pa.RecordBatch]]:
+        for batch in batches:
+            for number, slots in enumerate(self.slots):
+                rows = batch.filter(pc.equal(batch["set"], number)) if len(self.slots) > 1 else batch
+                if callable(slots):
+                    yield from ((number, each) for cell in rows["packed"] for each in slots(cell.as_py()))
+                else:
+                    yield number, pa.record_batch([rows[slot] for slot in slots.values()], list(slots))
+
+
+def gang_frame(
+    spark: Any,
+    sets: Sequence[tuple[TableSource | FrameSource | FileSource, int | None]],
+    workers: int,
+    nodes: int,
+) -> tuple[Any, FrameLayout]:
+    """A frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
+
+    The first `workers` partitions get the rows. A set comes with the seed that mixes it, or with None to
+    keep its order.
+    """
+    from pyspark.sql import functions as f
+
+    if not sets:
+        return spark.range(0, nodes, 1, nodes), FrameLayout([])
+    keys = functools.cache(lambda: _keys_by_partition(spark, nodes)[:workers])
+    only_hashed = nodes == workers and all(
+        isinstance(s, FrameSource) and seed is not None for s, seed in sets
+    )
+    slot_names: dict[tuple[str, str], str] = {}
+    layouts: list[dict[str, str] | Unpack] = []
+    parts = []
+    tie_breakers: dict[str, None] = {}
+    for number, (source, seed) in enumerate(sets):
+        if isinstance(source, TableSource):
+            layouts.append(lambda cell: [unpack(cell)])
+            part = _packed(spark, keys(), [map(pack, source.deal(n, workers, seed)) for n in range(workers)])
+        elif isinstance(source, FileSource):
+            # Only the rank travels: the executor reads that worker's share itself.
+            layouts.append(functools.partial(_share, source, workers, seed))
+            part = _packed(spark, keys(), [[b"%d" % rank] for rank in range(workers)])
+        else:
+            slots, kinds = {}, {field.name: field.dataType for field in source.frame.schema}
+            for name in source.columns:
+                kind = kinds[name]
+                slots[name] = slot_names.setdefault((name, kind.json()), f"c{len(slot_names)}")
+                if kind.typeName() == "array" and kind.elementType.typeName() not in _UNLIKELY:
+                    tie_breakers[slots[name]] = None
+            layouts.append(slots)
+            if source.indicator and number:
+                continue  # Its rows come with the first set's, since a second reading might mark other ones.
+            aliases = slots | ({source.indicator: "set"} if source.indicator else {})
+            for_union = len(sets) > 1 and not source.indicator
+            part = select_as_collected(
+                source.frame, aliases, for_union, _in_turn if seed is None else _hashed
+            )
+            if not only_hashed:
+                part = part.withColumn(
+                    "key", f.get(_longs(keys()), f.pmod("key", f.lit(workers)).cast("int"))
+                )
+        if isinstance(source, FrameSource) and source.indicator:
+            part = part.withColumn("set", f.col("set").eqNullSafe(True).cast("int"))
+        elif len(sets) > 1:
+            part = part.withColumn("set", f.lit(number))
+        parts.append(part)
+    frame = functools.reduce(lambda left, right: left.unionByName(right, allowMissingColumns=True), parts)
+    frame = frame.drop("key").repartition(nodes, "place") if only_hashed else frame.repartition(nodes, "key")
+    # The hash cannot tell [[1], [2]] from [[1, 2]]. One sort key alone is faster, so only such lists break ties.
+    return frame.sortWithinPartitions("place", *tie_breakers).drop("key", "place"), FrameLayout(layouts)
+
+
+def _hashed(frame: Any) -> Any:
+    from pyspark.sql import functions as f
+
+    # xxhash64 skips nulls, so (null, 1) would collide with (1, null).
+    names = [name for name in frame.columns if name != "set"]
+    gaps = [f.when(f.isnull(name), position) for position, name in enumerate(names)]
+    for field in frame.schema.fields:
+        item = field.dataType.elementType if field.dataType.typeName() == "array" else None
+        if item and item.typeName() in _UNLIKELY:
+            # The cheap way to ask whether a list holds a null: searching it in vain then gives null.
+            has_gap = f.isnull(f.array_contains(field.name, f.lit(_UNLIKELY[item.typeName()]).cast(item)))
+            gaps += [f.size(field.name), f.when(has_gap, f.col(field.name).cast("string"))]
+    return frame.withColumn("place", f.xxhash64(*names, *gaps)).withColumn("key", f.col("place"))
+
+
+def _in_turn(frame: Any) -> Any:
+    """Numbers the rows, to deal them in turn. Should a second run of the lineage differ, only the order suffers."""
+    from pyspark.sql import Window
+    from pyspark.sql import functions as f
+
+    frame = counted = frame.withColumn("place", f.monotonically_increasing_id())
+    partition, within = f.shiftright("place", _ROW_BITS), f.col("place").bitwiseAND(2**_ROW_BITS - 1)
+    if "set" in frame.columns:  # Rows to validate on take no turns among those to train on.
+        validates = f.col("set").eqNullSafe(True)
+        counted = frame.where(~validates)
+        within = f.row_number().over(Window.partitionBy(partition, validates).orderBy("place")) - 1
+    with reading_data():
+        counts = dict(counted.groupBy(partition).count().collect())
+    starts = itertools.accumulate(
+        (counts.get(number, 0) for number in range(max(counts, default=0))), initial=0
+    )
+    start = f.coalesce(f.get(_longs(starts), partition.cast("int")), f.lit(0))
+    return frame.withColumn("key", start + within)
+
+
+def _share(source: FileSource, workers: int, seed: int | None, rank: bytes) -> Iterator[pa.RecordBatch]:
+    return source.deal(int(rank), workers, seed)
+
+
+def _packed(spark: Any, keys: list[int], cells: Sequence[Iterable[bytes]]) -> Any:
+    rows = [
+        (cell, place, key) for key, own in zip(keys, cells, strict=True) for place, cell in enumerate(own)
+    ]
+    with driver_python(spark):
+        return spark.createDataFrame(rows, "packed binary, place long, key long")
+
+
+def _keys_by_partition(spark: Any, partitions: int) -> list[int]:
+    """For each partition, a key that `repartition` sends there."""
+    # Spark works this out while planning, so it needs no free slot.
+    query = f"SELECT transform(sequence(0L, {64 * partitions}L), key -> pmod(hash(key), {partitions})) FROM VALUES (0)"
+    targets = spark.sql(query).collect()[0][0]
+    return [targets.index(partition) for partition in range(partitions)]
+
+
+def _longs(values: Iterable[int]) -> Any:
+    from pyspark.sql import functions as f
+
+    return f.split(f.lit(",".join(map(str, values))), ",").cast("array<long>")
+
+
+def _usable(kind: Any) -> bool:
+    if kind.typeName() == "array":
+        return _usable(kind.elementType)
+    return kind.typeName() in _SCALARS or kind.simpleString() == "vector"

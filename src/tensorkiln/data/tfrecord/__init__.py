@@ -1,6 +1,0 @@
-"""TFRecord files of Examples and SequenceExamples, to and from Arrow, with neither TensorFlow nor a jar."""
-
-from tensorkiln.data.tfrecord.compression import is_tfrecord
-from tensorkiln.data.tfrecord.dataset import tfrecord_set
-
-__all__ = ["is_tfrecord", "tfrecord_set"]

@@ -1,0 +1,1 @@
+"""Counts, reads and stores vocabularies and word vectors."""

@@ -1,0 +1,1 @@
+"""`tensorkiln doctor`: tries what a job would need."""

@@ -1,0 +1,1 @@
+"""`tensorkiln run`: any script, on every node."""

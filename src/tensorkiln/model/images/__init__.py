@@ -1,0 +1,1 @@
+"""Decodes images, with the same operations in training and in the export."""

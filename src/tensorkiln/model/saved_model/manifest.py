@@ -1,0 +1,111 @@
+"""What an export says about itself, beside the SavedModel. Reading it needs no TensorFlow."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.data.columns.convert import Shape
+from tensorkiln.errors import StorageError
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.saved_model.batching import Batching
+from tensorkiln.storage import Folder
+
+FORMAT_VERSION = 3
+"""Version 2 adds images and class names, and 3 marked padding and nested inputs. An export has the lowest it can."""
+MANIFEST = "assets.extra/tensorkiln.json"
+KERAS_STATE = "assets.extra/keras.json"
+SIGNATURE = "serving_default"
+GRAPH = "saved_model.pb"
+
+
+@dataclass(frozen=True)
+class Output:
+    dtype: str
+    shape: Shape
+
+
+@dataclass(frozen=True)
+class Manifest:
+    recipe: Recipe
+    arguments: Mapping[str, str]
+    """The signature's input for each feature column."""
+    outputs: Mapping[str, Output]
+    batch_size: int | None
+    origin: Mapping[str, Any]
+    """The run, the step and the choice of weights that it came from."""
+    batching: Batching | None = None
+    """None if it was not recorded. The loader then judges the graph."""
+    assets: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Their sizes, by path. TensorFlow keeps no checksum of them, and reads one that is cut short."""
+
+    @property
+    def stacked(self) -> list[list[str]]:
+        """The groups of the signature's inputs whose lists are stacked item by item."""
+        return [[self.arguments[name] for name in group] for group in self.recipe.stacked]
+
+    def require_whole(self, folder: Path, where: str) -> None:
+        """Raises if an asset of the export's copy in `folder` is shorter than it was written."""
+        for name, size in self.assets.items():
+            if not (folder / name).is_file() or (folder / name).stat().st_size < size:
+                raise StorageError(
+                    f"{name} in {where} is missing, or shorter than its {size} bytes. Copy the export again."
+                )
+
+    def to_bytes(self) -> bytes:
+        recipe = self.recipe
+        stored: dict[str, Any] = {
+            "version": 3 if recipe.needs_version_3 else 2 if recipe.pictures or recipe.classes else 1,
+            "arguments": self.arguments,
+            "outputs": {name: {"dtype": o.dtype, "shape": o.shape} for name, o in self.outputs.items()},
+            "recipe": recipe.to_json(),
+            "batch_size": self.batch_size,
+            "origin": self.origin,
+        }
+        if self.batching:
+            stored["batching"] = dataclasses.asdict(self.batching)
+        if self.assets:
+            stored["assets"] = self.assets
+        return json.dumps(stored, indent=1).encode()
+
+    @classmethod
+    def from_bytes(cls, content: bytes, where: str) -> "Manifest":
+        try:
+            stored = json.loads(content)
+            if stored["version"] > FORMAT_VERSION:
+                raise StorageError(
+                    f"The export {where} has format version {stored['version']}, and this tensorkiln reads up "
+                    f"to version {FORMAT_VERSION}. Upgrade tensorkiln."
+                )
+            outputs = {name: Output(o["dtype"], tuple(o["shape"])) for name, o in stored["outputs"].items()}
+            recipe = Recipe.from_json(stored["recipe"])
+            batching = Batching.from_json(stored["batching"]) if "batching" in stored else None
+            parts = stored["arguments"], outputs, stored["batch_size"], stored["origin"]
+            return cls(recipe, *parts, batching, stored.get("assets", {}))
+        except (ValueError, KeyError, TypeError) as error:
+            raise StorageError(
+                f"{MANIFEST} in {where} is damaged ({error!r}). Export the model again."
+            ) from None
+
+    @classmethod
+    def of(cls, export: Folder) -> "Manifest | None":
+        return cls.from_bytes(export.read(MANIFEST), export.shown) if export.has(MANIFEST) else None
+
+
+def identifiers(names: Iterable[str]) -> dict[str, str]:
+    """For each column, a name that a signature accepts. Names that are already acceptable stay as they are."""
+    names = list(names)
+    chosen = {name: name for name in names if re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)}
+    taken = set(chosen)
+    for name in names:
+        if name not in chosen:
+            stem = re.sub(r"\W", "_", name, flags=re.ASCII)
+            stem = stem if stem[:1].isalpha() else f"column{stem}"
+            while stem in taken:
+                stem += "_"
+            chosen[name] = stem
+            taken.add(stem)
+    return {name: chosen[name] for name in names}

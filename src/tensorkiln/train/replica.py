@@ -1,0 +1,216 @@
+"""A model in a worker, with the way from columns to its steps."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tensorkiln.collective.tensors import Exchange
+from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
+from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
+from tensorkiln.model.graphs import trace
+from tensorkiln.model.inputs import Assemble
+from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.recipe import Recipe
+from tensorkiln.model.weights import has_own_train_step, read, write
+from tensorkiln.train.feeds.feed import Feed
+from tensorkiln.train.metrics import Logs, MetricState, kept
+from tensorkiln.train.parallel.chief import gathered
+from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable
+from tensorkiln.train.parallel.lockstep import Lockstep
+from tensorkiln.train.setup import checks
+from tensorkiln.train.step_loop import StepLoop
+from tensorkiln.train.steps import Step, Steps
+from tensorkiln.train.wired_model import WiredModel
+
+
+def built_by(build: Callable[[], Any], seed: int) -> Any:
+    keras.utils.set_random_seed(seed)
+    model = build()
+    if not isinstance(model, keras.Model):
+        kind = f"{type(model).__module__}.{type(model).__name__}"
+        raise ModelError(
+            f"`build` returned {'None' if model is None else 'a ' + kind}. Return a Keras 3 model."
+        )
+    if not model.compiled:
+        raise ModelError("`build` returned a model that is not compiled. Call model.compile(...) in it.")
+    return model
+
+
+class Replica(WiredModel):
+    def __init__(
+        self, model: Any, recipe: Recipe, assemble: Assemble, exchange: Exchange, say: Callable[[str], None]
+    ) -> None:
+        super().__init__(model, recipe, assemble)
+        self.ring = exchange.ring
+        self.metrics = MetricState(model, self.ring)
+        self.lockstep = Lockstep(exchange, self.metrics)
+        self.batch_size: int | None = None
+        """The rows of a step, if the model cannot be traced without knowing their number."""
+        self._say = say
+        self._testing: Steps | None = None
+        self._feed: Feed
+        self._trains_on_chief = False
+
+    def rehearse(self, feed: Feed) -> list[Any]:
+        """Builds the model, its loss and its metrics by tracing them. Returns the adaptable layers that it calls."""
+        model, used, self._feed = self.model, {}, feed
+
+        def note(layer: Any, inputs: Any, proceed: Any) -> Any:
+            used[id(layer)] = layer
+            return proceed()
+
+        def build(arrays: dict[str, Any]) -> None:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(self.data(arrays))
+            with watching_adaptables(note):
+                predicted = model(x, training=False) if self.is_callable else None
+            if not has_own_train_step(model):
+                checks.require_labels(model, self.recipe)
+                checks.require_fitting_labels(model, self.recipe, feed, y, predicted)
+                model.compute_loss(x, y, predicted, weight)
+                model.compute_metrics(x, y, predicted, weight)
+
+        def attempt(rows: int | None) -> None:
+            specs = self.recipe.specs
+            with tf.variable_creator_scope(_created_at_once):
+                trace(
+                    build,
+                    {key: tf.TensorSpec([rows, *spec.shape], spec.dtype) for key, spec in specs.items()},
+                )
+            self.batch_size = rows
+
+        try:
+            with_open_or_fixed_batch(attempt, lambda: self._rows_of_a_step)
+        except TensorkilnError:
+            raise
+        except Exception:  # whatever a model raises that only runs eagerly
+            if not model.run_eagerly:
+                raise
+            with kept(model.variables), eager_builds():
+                build(self._first_batch())
+            model.reset_metrics()
+        if not has_own_train_step(model) and model.optimizer is not None and not model.optimizer.built:
+            model.optimizer.build(model.trainable_weights)
+        checks.require_whole_batches(model, feed)
+        return list(used.values())
+
+    def steps(
+        self, method: str, wrap: Callable[[Step], Step] = lambda step: step, class_weight: Any = None
+    ) -> Steps:
+        """Traces the model's `train_step` or `test_step`, split among the workers if that is shown to be right."""
+        step = getattr(self.model, method)
+
+        def traced(run: Step, rows: int | None = None) -> StepLoop:
+            prepare = functools.partial(self.data, class_weight=class_weight)
+            with tf.variable_creator_scope(_created_at_once):
+                return StepLoop(wrap(run), prepare, self.recipe, self.model.run_eagerly, rows)
+
+        def whole(rows: int | None) -> StepLoop:
+            compiled = self.model.jit_compile and not self.model.run_eagerly
+            self.batch_size = rows = rows or self.batch_size
+            return traced(lambda batch, part, number: self.lockstep.whole(step, batch, compiled), rows)
+
+        # What training changes besides variables, such as a mutable table, is only in the chief.
+        if self.ring.size > 1 and not self._trains_on_chief:
+            loop, reason = self._split(method, traced)
+            reason = next(filter(None, self.ring.gather(reason)), None)
+            if loop and not reason:
+                return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, None)
+        loop = with_open_or_fixed_batch(whole, lambda: self._rows_of_a_step)
+        if self.ring.size == 1:
+            return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, None)
+        if not self._trains_on_chief:
+            self._say(
+                f"Worker 0 runs each {method} on the whole batch, and the others only read rows. Splitting it is "
+                f"not shown to give the same result, because of {reason}. Where rows mix on purpose, "
+                "tk.all_gather before that place may let the workers share the rest."
+            )
+            self._trains_on_chief = method == "train_step"
+        return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, self._replicated)
+
+    def _split(self, method: str, traced: Callable[[Step], StepLoop]) -> tuple[StepLoop | None, str | None]:
+        """The split step, or the reason why there is none."""
+        if self.model.run_eagerly or self.batch_size:
+            return None, "run_eagerly=True" if self.model.run_eagerly else "its fixed batch size"
+        step = getattr(self.model, method)
+        is_stock = getattr(step, "__func__", None) is getattr(keras.Model, method)
+        # A step that is a tf.function is traced in place, so that the hooks reach into it.
+        step = getattr(step, "python_function", step)
+
+        def split(compiled: bool) -> StepLoop:
+            return traced(lambda batch, part, number: self.lockstep.split(step, batch, part, compiled))
+
+        try:
+            with eager_builds():
+                if self.model.jit_compile and is_stock:
+                    with contextlib.suppress(NeedsExchange):
+                        return split(compiled=True), None
+                loop = split(compiled=False)
+        except Unsplittable as error:
+            return None, str(error)
+        except Exception as error:  # if the fault is the model's own, tracing the whole step raises it again
+            return None, f"an error in tracing it ({type(error).__name__}: {str(error).strip()[:200]})"
+        if self.model.jit_compile:
+            self._say(f"This {method} exchanges values midway, so it runs without jit_compile.")
+        return loop, None
+
+    def _replicated(self) -> list[Any]:
+        slots = [variable for each in self.lockstep.optimizers.values() for variable in each.variables]
+        return [*self.model.variables, *slots, *self.metrics.variables]
+
+    @functools.cached_property
+    def _rows_of_a_step(self) -> int:
+        return checks.known_batch_size(self._feed) or self._feed.read().take(1).rows
+
+    def _first_batch(self) -> dict[str, Any]:
+        return {
+            key: tf.constant(values)
+            for key, values in gathered(self._feed.read().take(1), self.ring).arrays.items()
+        }
+
+    @property
+    def testing(self) -> Steps:
+        self._testing = self._testing or self.steps("test_step")
+        return self._testing
+
+    def evaluate(
+        self,
+        feed: Feed,
+        before_piece: Callable[[int], None],
+        after_piece: Callable[[int], bool],
+        most_steps: int,
+        ends_epoch: bool = False,
+    ) -> Logs | None:
+        """The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
+
+        It leaves the running metrics and the random state as they were, so evaluating never alters training.
+        Only where it `ends_epoch` does a stateful layer go on from there, as under Keras's `fit`.
+        """
+        if feed.is_endless:
+            raise ArgumentError(f"{feed.name.capitalize()} repeats for ever. Drop .repeat().")
+        steps, shared = self.testing, {id(weight.value) for weight in self.model.weights}
+        own = [variable for variable in steps.variables if id(variable) not in shared]
+        with kept([*self.metrics.variables, *own]):
+            self.model.reset_metrics()
+            reader, done = feed.read(), 0
+            while not reader.is_done:
+                before_piece(done)
+                piece = reader.take(most_steps)
+                steps.run(piece, done)
+                done += len(piece.shares)
+                if not after_piece(done):
+                    return None
+            layers = checks.stateful_layers(self.model) if ends_epoch else []
+            states = keras.tree.flatten([layer.states for layer in layers])
+            logs, reached = steps.logs(), read(states)
+        write(states, reached)
+        return logs
+
+
+def _created_at_once(create: Any, **options: Any) -> Any:
+    """A trace leaves its variables' first values for later, and one that is given up never gives them any."""
+    with contextlib.nullcontext() if tf.is_symbolic_tensor(options.get("initial_value")) else tf.init_scope():
+        return create(**options)

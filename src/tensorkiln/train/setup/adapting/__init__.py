@@ -1,0 +1,1 @@
+"""Adapts preprocessing layers over all training rows."""

@@ -1,0 +1,252 @@
+"""Everything before the first step: builds the model, and adapts, warm-starts or restores it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import keras
+
+from tensorkiln.data.columns.nesting import listed, nearest
+from tensorkiln.errors import ArgumentError, ModelError
+from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.inputs import assembler
+from tensorkiln.model.saved_model.export import export_files, export_note
+from tensorkiln.model.weights import has_own_train_step
+from tensorkiln.train import keras_settings
+from tensorkiln.train.feeds.dataset_feed import DatasetFeed
+from tensorkiln.train.feeds.feed import Feed
+from tensorkiln.train.feeds.refining import Refinement, plan, refined, require_every_class
+from tensorkiln.train.keras_settings import POLICY, KerasSettings
+from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.replica import Replica, built_by
+from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings
+from tensorkiln.train.setup.checks import require_whole_batches
+from tensorkiln.train.setup.initialise import initialise
+from tensorkiln.train.setup.inputs.lengths import fix_lengths
+from tensorkiln.train.setup.inputs.rounding import with_rounding
+from tensorkiln.train.setup.inputs.trials import Trials
+from tensorkiln.train.setup.inputs.wiring import make_recipe
+from tensorkiln.train.setup.probe import Spares
+from tensorkiln.train.setup.resuming import resume
+from tensorkiln.train.setup.resuming.identity import (
+    computation_digest,
+    digest,
+    model_identity,
+    traced_own_code,
+)
+from tensorkiln.train.setup.resuming.sameness import Sameness
+from tensorkiln.train.state import Averages, State
+from tensorkiln.train.steps import Step, Steps
+from tensorkiln.train.summaries import SummaryWriter
+from tensorkiln.train.worker import Worker
+
+
+@dataclass
+class Prepared:
+    replica: Replica
+    feed: Feed
+    validation: dict[str, Feed]
+    """By the prefix of their metrics."""
+    steps: Steps
+    state: State
+    averages: Averages
+    summaries: SummaryWriter
+    identity: dict[str, Any]
+    arrangement: list[int]
+    changed: dict[str, str]
+    """How this call differs from the run that it continues."""
+    keras_settings: KerasSettings
+    """Those under which `build` makes this model again."""
+    evidence: dict[str, Any] | None = None
+    """What a later call needs, besides `identity`, to show that it is the same run."""
+
+
+def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
+    settings, ring, checkpoint = training.settings, worker.ring, start.checkpoint
+    adopted = _adopt_keras_settings(worker, training, start)
+    before = keras_settings.plain_settings()
+    model = built_by(training.build, settings.seed)
+    after = keras_settings.plain_settings()
+    policy = adopted[POLICY] if adopted and keras_settings.fixes_policy(adopted) else after["floatx"]
+    in_force = before | {"epsilon": after["epsilon"], POLICY: policy}
+    identity, has_own_code = model_identity(model)
+    sameness = Sameness(worker, training, start, model)
+    if adopted is not None:
+        identity[resume.KERAS_SETTINGS] = keras_settings.unusual(adopted) or None
+    feeds = worker.feeds(training.sets, settings.batch_size)
+    refinement = plan(model, feeds[0], training.sets[0].reading, training.columns)
+    as_shown = bool(refinement.pictures) and _decodes_as_shown(worker, settings, start)
+    refinement = replace(refinement, as_shown=as_shown)
+    feed, *validation = (
+        refined(worker, each, data.reading, refinement)
+        for each, data in zip(feeds, training.sets, strict=True)
+    )
+    if as_shown:
+        identity[resume.IMAGES] = "as shown"
+        if training.sets[0].reading.skips_corrupt:
+            require_every_class(feed, refinement)
+    replica = _wired(worker, training, model, [feed, *validation], refinement)
+    recipe = replica.recipe
+    data, arrangement = feed.identity()
+    identity |= {
+        resume.DATA: data,
+        resume.VALIDATION: {
+            d.prefix: f.identity()[0] for d, f in zip(training.sets[1:], validation, strict=True)
+        },
+        resume.COLUMNS: digest(recipe.without_markers().to_json() | {"unused": None}),
+        "class_weight": sorted([int(k), float(v)] for k, v in (settings.class_weight or {}).items()) or None,
+        **{name: getattr(settings, name) for name in ("batch_size", "seed", "shuffle", "ema_decay")},
+    }
+    identity = worker.agreed(identity)
+
+    def changes() -> dict[str, str]:
+        changed = resume.differences(checkpoint.state["identity"], identity) if checkpoint else {}
+        if checkpoint and not start.is_restart:
+            resume.require_resumable(changed, settings.resume, checkpoint.step)
+        return changed
+
+    changes()
+    tables = initialise(worker, replica, feed, sameness.note_warm_start(start), sameness.note_built)
+    for each in validation:
+        require_whole_batches(model, each)
+    lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}
+    # A run that has ended with no length keeps its export, which has none.
+    if lengths or not (
+        checkpoint and resume.Progress.from_state(checkpoint.state).is_finished(settings.totals)
+    ):
+        fix_lengths(replica, feed, validation, lengths, worker.say)
+    # From here on, what draws from a global source of randomness differs between the workers.
+    keras.utils.set_random_seed(settings.seed + ring.rank)
+    folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
+    summaries = SummaryWriter(
+        folder, settings.summary_steps, lambda events: worker.node.ask("summaries", events)
+    )
+    steps, state, averages = _traced(replica, settings, tables, summaries)
+    state.separate_seeds()
+    by_prefix = {each.prefix: one for each, one in zip(training.sets[1:], validation, strict=True)}
+    prepared = Prepared(
+        replica, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}, in_force
+    )
+
+    identity[resume.CODE] = None
+    own_code: Any = False if has_own_code or recipe.has_transform else None
+    if own_code is False and not model.run_eagerly:
+        own_code = traced_own_code(replica, training.columns.transform)
+        identity |= worker.agreed({resume.CODE: computation_digest(own_code)})
+    prepared.changed = changes()
+    prepared.evidence, more = sameness.settle(replica, [feed, *validation], arrangement, own_code)
+    prepared.changed |= more
+    _rehearse_the_end(worker, training, prepared, has_own_code)
+    return prepared
+
+
+def retrace(worker: Worker, settings: Settings, prepared: Prepared) -> None:
+    """Traces the steps again, with the model as it is now."""
+    old = prepared.replica
+    replica = prepared.replica = Replica(
+        old.model, old.recipe, old.assemble, worker.exchange, lambda text: None
+    )
+    replica.rehearse(prepared.feed)
+    prepared.steps, prepared.state, prepared.averages = _traced(
+        replica, settings, prepared.state.tables, prepared.summaries
+    )
+
+
+def _traced(
+    replica: Replica, settings: Settings, tables: Sequence[Any], summaries: SummaryWriter
+) -> tuple[Steps, State, Averages]:
+    model = replica.model
+    averages = Averages(model, settings.ema_decay)
+
+    def wrap(step: Step) -> Step:
+        def wrapped(data: Any, part: Any, number: Any) -> Any:
+            with summaries.recording(number + 1):
+                logs = step(data, part, number)
+            averages.update()
+            return logs
+
+        return wrapped
+
+    steps = replica.steps("train_step", wrap, settings.class_weight)
+    if not model.run_eagerly and not (replica.lockstep.optimizers or has_own_train_step(model)):
+        raise ModelError("The model has no trainable weights, so there is nothing to train.")
+    return steps, State(replica, tables, averages, steps.variables), averages
+
+
+def _adopt_keras_settings(worker: Worker, training: Training, start: Start) -> KerasSettings | None:
+    """Gives this worker the driver's settings. Returns None if the run goes on without them."""
+    given = training.keras_settings
+    # A checkpoint that names no settings was trained with the workers' own, and so is the rest of its run.
+    lacks_them = start.checkpoint and resume.KERAS_SETTINGS not in start.checkpoint.state["identity"]
+    changed = keras_settings.unusual(given, keras_settings.DEFAULTS)
+    if lacks_them and changed and training.settings.resume is not True:
+        worker.say(
+            f"The run in model_dir began without the driver's {listed(changed)}, and goes on as it began. "
+            "Pass resume=True to change that."
+        )
+        return None
+    keras_settings.adopt(given)
+    return given
+
+
+def _decodes_as_shown(worker: Worker, settings: Settings, start: Start) -> bool:
+    """A checkpoint that does not say so was trained on images as they are stored, and so is the rest of its run."""
+    if (
+        start.checkpoint
+        and resume.IMAGES not in start.checkpoint.state["identity"]
+        and settings.resume is not True
+    ):
+        worker.say(
+            "The run in model_dir began on images that were neither turned by EXIF nor put on white, and goes on "
+            "as it began. Pass resume=True to change that."
+        )
+        return False
+    return True
+
+
+def _wired(
+    worker: Worker, training: Training, model: Any, feeds: list[Feed], refinement: Refinement
+) -> Replica:
+    feed, settings = feeds[0], training.settings
+    columns = feed.columns_from(training.columns) if isinstance(feed, DatasetFeed) else training.columns
+    for number, each in enumerate(feeds):
+        if isinstance(each, DatasetFeed) and each.is_endless and (number or settings.max_steps is None):
+            raise ArgumentError(
+                f"{each.name.capitalize()} repeats for ever. Drop .repeat(): `epochs` repeats it."
+            )
+    for name in (*columns.fill, *columns.pad) if isinstance(feed, DatasetFeed) else ():
+        feed.profile.column(name)
+    image, padded = training.sets[0].reading.image, [each.profile for each in feeds if each.pads_lists]
+    rows = settings.batch_size or (feed.fixed_batch if isinstance(feed, DatasetFeed) else None)
+    recipe = make_recipe(model, feed.profile, columns, training.build, worker.say, image, rows, padded)
+    pictures = {name: shape for name, shape in refinement.pictures.items() if name in recipe.features}
+    recipe = replace(recipe, pictures=pictures, classes=refinement.classes, as_shown=refinement.as_shown)
+    trials = Trials(model, columns.transform, Spares(model, training.build, rows or DEFAULT_BATCH_SIZE))
+    recipe = with_rounding(trials, recipe, feeds, columns.transform)
+    if settings.class_weight and not recipe.labels:
+        raise ArgumentError("`class_weight` needs a `label`.")
+    for each in feeds:
+        each.convert_by(recipe.specs, recipe.stacked)
+    return Replica(model, recipe, assembler(recipe, columns.transform), worker.exchange, worker.say)
+
+
+def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, has_own_code: bool) -> None:
+    """Raises now what would otherwise be raised after the first epoch, or after the last."""
+    settings, replica = training.settings, prepared.replica
+    names = list(prepared.steps.names)
+    if prepared.validation:
+        # Keras traces validation after its first on_test_begin, so a trace from before such a hook is not kept.
+        is_steered = any(not is_from_keras(callback.on_test_begin) for callback in training.callbacks)
+        testing = replica.steps("test_step") if is_steered else replica.testing
+        names = [*(prefix + name for prefix in prepared.validation for name in testing.names), *names]
+    if settings.monitor and prepared.steps.names and settings.monitor.name not in names:
+        raise ArgumentError(f"`monitor` names no metric of this run. {nearest(settings.monitor.name, names)}")
+    if settings.export and not replica.is_callable:
+        raise ModelError(
+            f"{type(replica.model).__name__} has no `call`, so it cannot be exported. Pass export=False."
+        )
+    if settings.export and (note := export_note(replica.model)):
+        worker.say(note)
+    if settings.export and worker.is_chief and (has_own_code or replica.recipe.has_transform):
+        size = replica.batch_size or settings.batch_size
+        export_files(replica.model, replica.recipe, replica.assemble, [], size, {}, worker.node.scratch)

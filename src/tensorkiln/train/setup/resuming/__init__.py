@@ -1,0 +1,1 @@
+"""Decides whether a call continues the run in its folder."""

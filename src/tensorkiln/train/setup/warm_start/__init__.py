@@ -1,0 +1,1 @@
+"""Starts a model from another run's weights and vocabularies."""

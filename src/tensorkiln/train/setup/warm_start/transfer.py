@@ -1,0 +1,275 @@
+"""Starts a model from another run's weights, vocabularies and statistics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from tensorkiln.data.columns.nesting import listed
+from tensorkiln.data.vocabulary.tables import special_tokens
+from tensorkiln.errors import ModelError
+from tensorkiln.model.layers import LOOKUPS, encoded, finalise, set_table, table_layers, table_of
+from tensorkiln.model.lora import adapter_names, with_adapters_placed
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.weights import weight_names
+from tensorkiln.train.setup.adapting.adapt import decoded, finish_afresh, ranked_tokens, reserved_tokens
+from tensorkiln.train.setup.adapting.statistics import TokenCounts
+from tensorkiln.train.setup.warm_start.lookup_uses import LookupUses, RowRange, TableUse
+from tensorkiln.train.setup.warm_start.vocabularies import (
+    FRESH,
+    keeps_indices,
+    merged,
+    source_indices,
+    source_rows,
+)
+
+Table = Mapping[str, Any]
+
+
+class WarmStart:
+    """Is called in this order: `finish` for each adapted layer, `make_room`, `copy_weights`, `remembered`."""
+
+    def __init__(self, model: Any, old: Snapshot) -> None:
+        self._model, self._old = model, old
+        self._unclaimed = [table for table in old.tables if "lora" not in table]
+        self._tables: dict[int, Table | None] = {}
+        self._counts: dict[int, TokenCounts] = {}
+        """For the lookups that continue an old vocabulary."""
+
+    def finish(self, layer: Any, total: Any) -> None:
+        """Gives an adapted layer what the old weights were trained on, so the layers after it see that too."""
+        before = self._before(layer)
+        if isinstance(layer, LOOKUPS) and before:
+            self._counts[id(layer)] = total
+            # No token gives up its index until it is known which weights that index selects from.
+            self._set_vocabulary(layer, layer.get_config()["max_tokens"], evicts=False)
+        elif before and len(before["boundaries"]) == layer.num_bins - 1:
+            set_table(layer, before)
+        else:
+            finish_afresh(layer, total)
+        if isinstance(layer, keras.layers.Normalization):
+            stored, names = dict(zip(self._old.names, self._old.weights, strict=True)), self._names()
+            values = [stored.get(names[id(weight)]) for weight in layer.weights]
+            if all(map(_fits, values, layer.weights)):
+                layer.set_weights(values)
+                layer.finalize_state()
+
+    def make_room(self, uses: LookupUses) -> None:
+        """Cuts each vocabulary to what its weights hold, and lets new tokens take the places of old ones."""
+        shapes = {name: each.shape for name, each in zip(self._old.names, self._old.weights, strict=True)}
+        names = self._names()
+        for layer in [layer for layer in table_layers(self._model) if id(layer) in self._counts]:
+            readers, config = uses.readers_of(layer), layer.get_config()
+            tables = [each for each in readers if isinstance(each.layer, keras.layers.Embedding)]
+            limits = [size for lookup, _, size in uses.limits if lookup is layer]
+            limits += [each.layer.input_dim for each in tables]
+            limit = min(filter(None, [config["max_tokens"], *limits]), default=None)
+            if not uses.owns_its_rows(layer):
+                self._set_vocabulary(layer, limit, evicts=False)
+            elif len(tables) == len(readers) and not any(
+                shapes.get(names[id(each.weights[0])], ())[1:] == each.weights[0].shape[1:] for each in tables
+            ):
+                # No trained row comes with the old tokens, and a random one is worse than the unknown's.
+                finish_afresh(layer, self._counts.pop(id(layer)))
+            else:
+                self._set_vocabulary(layer, limit, evicts=True)
+
+    def copy_weights(self, uses: LookupUses) -> str:
+        """Copies the weights that match by name and shape, with each row at its token. Returns a report."""
+        model, names = self._model, weight_names(self._model)
+        stored, fates = with_adapters_placed(self._old, model)
+        now = {id(layer): table_of(layer) for layer in table_layers(model)}
+        notes = [self._change(layer, now[id(layer)], uses) for layer in table_layers(model)]
+        adapters = adapter_names(names)
+        copied, fresh = set(), []
+        for name, weight in zip(names, model.weights, strict=True):
+            values = stored.get(name)
+            readers = [each for each in uses.readers if any(weight is own for own in each.weights)]
+            if values is not None and any(block.lookup for each in readers for block in each.blocks):
+                values = self._by_token(weight, values, readers, now)
+            if _fits(values, weight):
+                weight.assign(values)
+                copied.add(name)
+                del stored[name]
+            else:
+                fresh.append(name)
+        if not copied:
+            raise ModelError(
+                f"No weight of `warm_start` matches this model by name and shape: it has "
+                f"{listed(self._old.names, 8)}, and the model {listed(names, 8)}. Give the layers the same names."
+            )
+        by_name = dict(zip(names, model.weights, strict=True))
+        for base, (down, up) in adapters.items():
+            # A new adapter must add nothing to the weight that was copied.
+            if base in copied and up not in copied and by_name[down].numpy().any():
+                by_name[up].assign(np.zeros(by_name[up].shape))
+        finalise(model)
+        notes += self._lora_notes({base: fate for base, fate in fates.items() if base in copied})
+        notes += [f"These start afresh: {listed(fresh)}."] if fresh else []
+        notes += [f"These of the old run's found no place: {listed(stored)}."] if stored else []
+        return " ".join(
+            filter(None, [f"Warm start: {len(copied)} of {len(names)} weights were copied.", *notes])
+        )
+
+    def remembered(self, layer: Any) -> dict[str, Any]:
+        """What the next warm start needs in the layer's table: how many runs in a row have lacked each token."""
+        if id(layer) not in self._counts:
+            return {}
+        total, absences = self._counts[id(layer)], self._absences(layer)
+        tokens = encoded(layer, table_of(layer)["tokens"][len(special_tokens(layer)) :])
+        return {"absences": [0 if total.count(token) else absences[token] + 1 for token in tokens]}
+
+    def _names(self) -> dict[int, str]:
+        return dict(zip(map(id, self._model.weights), weight_names(self._model), strict=True))
+
+    def _before(self, wanted: Any) -> Table | None:
+        """The old table of the layer's name or, failing that, the next of its kind whose name is gone."""
+        layers = table_layers(self._model)
+        names = {layer.name for layer in layers}
+        for layer in layers:
+            if id(layer) not in self._tables:
+                alike = [table for table in self._unclaimed if _suits(table, layer)]
+                named = [table for table in alike if table["layer"] == layer.name]
+                found = next(iter(named or [table for table in alike if table["layer"] not in names]), None)
+                self._tables[id(layer)] = found
+                self._unclaimed = [table for table in self._unclaimed if table is not found]
+        return self._tables.get(id(wanted))
+
+    def _absences(self, layer: Any) -> dict[Any, int]:
+        """By old token, in their order, and as they are counted."""
+        before = self._tables[id(layer)] or {}
+        tokens, reserved = encoded(layer, before["tokens"][before["special"] :]), reserved_tokens(layer)
+        pairs = zip(tokens, before.get("absences", [0] * len(tokens)), strict=True)
+        return {token: runs for token, runs in pairs if token not in reserved}
+
+    def _set_vocabulary(self, layer: Any, limit: int | None, evicts: bool) -> None:
+        total, absences, special = self._counts[id(layer)], self._absences(layer), special_tokens(layer)
+        counts = {token: total.count(token) for token in ranked_tokens(layer, total)}
+        room = None if limit is None else max(limit - len(special), 1)
+        tokens = merged(list(absences), absences, counts, room, evicts)
+        table: dict[str, Any] = {"tokens": [*special, *decoded(layer, tokens)], "special": len(special)}
+        if layer.get_config()["output_mode"] == "tf_idf":
+            before, idf = self._tables[id(layer)] or {}, total.idf(tokens)
+            table["idf"] = [float(np.mean(idf))] * len(special) + idf
+            if "idf" in before:  # the weights were trained on these factors
+                pairs = zip(source_indices(before, table), table["idf"], strict=True)
+                table["idf"] = [new if source == FRESH else before["idf"][source] for source, new in pairs]
+        set_table(layer, table)
+
+    def _change(self, layer: Any, now: Table, uses: LookupUses) -> str:
+        """Describes how the layer's table differs from the old one, and refuses what weights cannot follow."""
+        before = self._before(layer)
+        if before is None:
+            return ""
+        if "boundaries" in now:
+            is_same = before["boundaries"] == now["boundaries"]
+            return "" if is_same else f"Layer {layer.name!r} has other bins than the weights were trained on."
+        config = layer.get_config()
+        is_open = config["output_mode"] != "int" and not config["pad_to_max_tokens"]
+        is_resized = is_open and len(now["tokens"]) != before.get("width", len(before["tokens"]))
+        if id(layer) not in uses.followed and (is_resized or not keeps_indices(before, now)):
+            raise _refusal(layer, "not all that its output feeds can be traced to a row for each token")
+        then, tokens = (set(table["tokens"][table["special"] :]) for table in (before, now))
+        note = (
+            f"{len(then & tokens):,} ids kept, {len(tokens - then):,} added, {len(then - tokens):,} dropped"
+        )
+        if id(layer) in self._counts:
+            unplaced = set(ranked_tokens(layer, self._counts[id(layer)])) - set(
+                encoded(layer, [*then, *tokens])
+            )
+            note += f", and no room for {len(unplaced):,} new ones" if unplaced else ""
+        return f"Layer {layer.name!r}: {note}."
+
+    def _by_token(
+        self, weight: Any, values: np.ndarray, readers: list[TableUse], now: Mapping[int, Table]
+    ) -> np.ndarray | None:
+        """The old values with each row at its token's new index. None if the rows cannot be told apart."""
+        layer, result = readers[0].layer, np.array(weight.numpy())
+        axis = 0 if isinstance(layer, keras.layers.Embedding) else max(result.ndim - 2, 0)
+        if values.ndim != result.ndim or not _fits(values.take([0], axis), result.take([0], axis)):
+            return None
+        lookups = [block.lookup for each in readers for block in each.blocks if block.lookup]
+        for lookup in lookups:
+            if self._before(lookup) is None and values.shape == result.shape:
+                raise _refusal(lookup, f"`warm_start` has {layer.name!r}, but no vocabulary for it")
+        found = [self._sources(each.blocks, values.shape[axis], now) for each in readers]
+        sources = found[0]
+        if any(each is None for each in found) or sources is None:
+            return None
+        if any(not np.array_equal(each, sources) for each in found if each is not None):
+            for lookup in lookups:
+                if not keeps_indices(self._tables[id(lookup)] or {}, now[id(lookup)]):
+                    raise _refusal(lookup, f"it shares {layer.name!r} with other values")
+            sources = np.where(np.arange(len(sources)) < values.shape[axis], np.arange(len(sources)), FRESH)
+        rows = np.moveaxis(result, axis, 0)
+        is_scale = isinstance(layer, keras.layers.Normalization)
+        if is_scale or weight.name.startswith("lora_"):
+            rows[:] = 0  # a new token gets neither the others' tuning, nor the new data's statistics
+        rows[sources != FRESH] = np.moveaxis(values, axis, 0)[sources[sources != FRESH]]
+        if is_scale and weight.name == "variance":
+            rows[(rows == 0) & self._are_new(readers[0].blocks, now)] = 1
+        return result
+
+    def _sources(self, blocks: list[RowRange], old_rows: int, now: Mapping[int, Table]) -> np.ndarray | None:
+        """For each row of a weight, its row in the old one, or FRESH. None if the old one is laid out otherwise."""
+        parts, offset = [], 0
+        for lookup, size, encoder in blocks:
+            before = self._before(lookup) if lookup else {}
+            if before is None:
+                return None
+            old_size, own = old_rows if lookup and len(blocks) == 1 else size, np.arange(size)
+            if lookup:
+                if encoder is lookup:
+                    is_padded = lookup.get_config()["pad_to_max_tokens"]
+                    old_size = before.get("width", old_size if is_padded else len(before["tokens"]))
+                elif encoder:
+                    old_size = before.get("encodings", {}).get(encoder.name, old_size)
+                own = source_rows(before, now[id(lookup)], old_size, size)
+            parts.append(np.where(own == FRESH, FRESH, own + offset))
+            offset += old_size
+        return np.concatenate(parts) if offset == old_rows else None
+
+    def _are_new(self, blocks: list[RowRange], now: Mapping[int, Table]) -> np.ndarray:
+        """For each row of a weight, whether it stands for a token that the old run did not know."""
+        parts = [np.zeros(block.size, bool) for block in blocks]
+        for part, (lookup, size, _) in zip(parts, blocks, strict=True):
+            if lookup:
+                is_new = source_indices(self._tables[id(lookup)] or {}, now[id(lookup)])[:size] == FRESH
+                part[: len(is_new)] = is_new
+        return np.concatenate(parts)
+
+    def _lora_notes(self, fates: Mapping[str, str]) -> list[str]:
+        recorded = {table.get("lora") for table in self._old.tables}
+        folded = [base for base, fate in fates.items() if fate == "merged"]
+        guessed = [base for base in folded if base not in recorded]
+        notes = [f"The LoRA adapters of {listed(folded)} were merged into them."] if folded else []
+        if guessed:
+            notes.append(
+                f"The old run does not record lora_alpha for {listed(guessed)}, so its rank was taken."
+            )
+        return notes
+
+
+def _fits(values: np.ndarray | None, weight: Any) -> bool:
+    """A quantised weight has the name and shape of the one that it replaces, and other units."""
+    is_whole = "int" in str(weight.dtype)
+    return (
+        values is not None
+        and values.shape == tuple(weight.shape)
+        and ("int" in str(values.dtype)) == is_whole
+    )
+
+
+def _suits(table: Table, layer: Any) -> bool:
+    if isinstance(layer, keras.layers.Discretization) or "boundaries" in table:
+        return isinstance(layer, keras.layers.Discretization) and "boundaries" in table
+    return isinstance(table["tokens"][-1], int) == isinstance(layer, keras.layers.IntegerLookup)
+
+
+def _refusal(layer: Any, reason: str) -> ModelError:
+    return ModelError(
+        f"The vocabulary of layer {layer.name!r} differs from that of `warm_start`, and the weights cannot "
+        f"follow the tokens because {reason}. Give the layer the old vocabulary, or leave it to `fit` with the "
+        "old special tokens and a fixed width (pad_to_max_tokens), or drop `warm_start`."
+    )

@@ -23,7 +23,7 @@ MODULES = {
 PACK = """
     import pickle, sys
     import pack, plain
-    from tensorkiln.spark.code import Parcel
+    from tensorkiln.spark.code import PackagedFunction
 
     class Mine:
         def values(self):
@@ -42,10 +42,10 @@ PACK = """
         except KeyError:
             print(traceback.format_exc())
 
-    parcel = Parcel.of(work, {})
-    print(*sorted(parcel.modules))
-    with open(sys.path[0] + "/../parcel", "wb") as file:
-        pickle.dump(parcel, file)
+    packaged = PackagedFunction.of(work, {})
+    print(*sorted(packaged.modules))
+    with open(sys.path[0] + "/../packaged", "wb") as file:
+        pickle.dump(packaged, file)
 """
 
 
@@ -57,7 +57,7 @@ def shipped(tmp_path_factory):
         drivers.write(root / "project" / name, source)
     names, _ = drivers.finished(drivers.write(root / "project" / "job.py", PACK))
     shutil.rmtree(root / "project")
-    unpack = "import pickle; pickle.load(open('parcel', 'rb')).open()()"
+    unpack = "import pickle; pickle.load(open('packaged', 'rb')).open()()"
     return names.split(), subprocess.check_output([sys.executable, "-c", unpack], cwd=root, text=True)
 
 

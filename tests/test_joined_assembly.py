@@ -22,7 +22,7 @@ from hypothesis.extra import numpy as arrays
 from joined_nodes import tf_configs
 
 import tensorkiln as tk
-from tensorkiln.cluster.launchers.joined import rendezvous as joined_lobby
+from tensorkiln.cluster.launchers.joined import rendezvous
 from tensorkiln.cluster.launchers.joined import secret as joined_secret
 from tensorkiln.cluster.launchers.joined.launcher import own_gpu
 from tensorkiln.cluster.launchers.joined.peers import PeerGroup
@@ -181,7 +181,7 @@ def test_the_secret_of_the_ring_depends_on_the_clusters_and_is_new_each_time(mon
 def apart(monkeypatch):
     """Two nodes that take each other for other hosts."""
     monkeypatch.setattr(joined_secret, "is_loopback", lambda host: False)
-    monkeypatch.setattr(joined_lobby, "_SHARING_SECONDS", 0)
+    monkeypatch.setattr(rendezvous, "_SHARING_SECONDS", 0)
     return cluster(worker=2)
 
 
@@ -224,7 +224,7 @@ def test_a_silent_peer_is_lost(monkeypatch):
     thawed = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         leading = pool.submit(member, chief)
-        link = joined_lobby.convene(worker, Secret(b""), None, 60, 60)[0]
+        link = rendezvous.convene(worker, Secret(b""), None, 60, 60)[0]
         monkeypatch.setattr(link, "_next", lambda: thawed.wait() and None)
         try:
             assert f"Worker 1 at {worker.own.endpoint} was lost (silent for 2 s)" in str(
@@ -236,7 +236,7 @@ def test_a_silent_peer_is_lost(monkeypatch):
 
 
 def test_a_node_listens_only_on_its_address_unless_that_is_a_name():
-    found = [joined_lobby._interface(host)[1] for host in ("127.0.0.2", "localhost", "LocalHost")]
+    found = [rendezvous._interface(host)[1] for host in ("127.0.0.2", "localhost", "LocalHost")]
     assert found == ["127.0.0.2", "127.0.0.1", "0.0.0.0"]
 
 

@@ -97,16 +97,16 @@ def test_inference_cuts_no_batch_but_a_partitions_last(count, batch_size):
 
 def test_a_data_feed_maps_columns_and_ends():
     inbox, calls = Inbox(), []
-    seat = NodeManager(
+    manager = NodeManager(
         "worker", 0, {}, None, {"input": inbox, "output": Inbox()}, lambda: calls.append("stop")
     )
-    feed = TFNode.TFNodeContext(mgr=seat).get_data_feed(input_mapping={"b": "label", "a": "image"})
+    feed = TFNode.TFNodeContext(mgr=manager).get_data_feed(input_mapping={"b": "label", "a": "image"})
     put(inbox, [(1, 2), (3, 4), (5, 6)])
     assert (feed.next_batch(4 / 2), feed.should_stop()) == ({"image": [1, 3], "label": [2, 4]}, False)
     feed.terminate()
     assert (feed.next_batch(2), feed.should_stop(), calls) == ({"image": [], "label": []}, True, ["stop"])
     with pytest.raises(ArgumentError, match="no queue 'other'"):
-        TFNode.DataFeed(seat, qname_in="other")
+        TFNode.DataFeed(manager, qname_in="other")
 
 
 @pytest.mark.parametrize(
@@ -139,26 +139,26 @@ def node_at(desk, servers=0):
 
 def test_the_state_reads_as_of_old_and_is_obeyed():
     desk, inbox, calls = _FeedService(1), Inbox(), []
-    seat = NodeManager("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
-    assert (seat.get("state"), str(seat.get("state"))) == ("running", "'running'")
-    seat.set("state", "terminating")
+    manager = NodeManager("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
+    assert (manager.get("state"), str(manager.get("state"))) == ("running", "'running'")
+    manager.set("state", "terminating")
     assert calls == ["stop"]
     desk.is_feed_over = True
-    thread, _ = in_background(lambda: live_node._keep_in_touch(node_at(desk), seat))
-    assert (inbox.take(1), seat.get("state")) == (([], True), "terminating")
+    thread, _ = in_background(lambda: live_node._keep_in_touch(node_at(desk), manager))
+    assert (inbox.take(1), manager.get("state")) == (([], True), "terminating")
     desk.grace = 0
     thread.join()
-    assert seat.get("state") == "stopped"
+    assert manager.get("state") == "stopped"
 
 
 def test_a_worker_with_parameter_servers_stays_for_the_others_but_takes_no_rows():
     desk, inbox = _FeedService(2), Inbox()
-    seat = NodeManager("worker", 0, {}, None, {"input": inbox}, print)
-    thread, _ = in_background(lambda: live_node._leave(node_at(desk, servers=1), seat))
+    manager = NodeManager("worker", 0, {}, None, {"input": inbox}, print)
+    thread, _ = in_background(lambda: live_node._leave(node_at(desk, servers=1), manager))
     assert inbox.answer(pickle.dumps([1]), 1, 60) == "has stopped reading its feed"
     thread.join(0.1)
     assert thread.is_alive()
-    live_node._leave(node_at(desk), seat)  # with no servers, it does not wait
+    live_node._leave(node_at(desk), manager)  # with no servers, it does not wait
     desk.on_stop_feeding(1, False)
     thread.join()
 

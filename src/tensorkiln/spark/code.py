@@ -52,7 +52,7 @@ class PackagedFunction:
         return cls(pickled, _user_modules(pickler.names), pickler.scripts)
 
     def open(self) -> Any:
-        """Only for parcels that came from this run's driver, over an authenticated channel."""
+        """Only for those that came from this run's driver, over an authenticated channel."""
         sys.meta_path.insert(0, _Importer(self.modules))
         for name, lines in self.scripts.items():
             linecache.cache[name] = (sum(map(len, lines)), None, lines, name)

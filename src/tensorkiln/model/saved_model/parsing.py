@@ -25,7 +25,9 @@ def parsed_features(
     library = {function.signature.name: function for function in definition.library.function}
     given = {tensor.op.name: _Provenance(frozenset([name])) for name, tensor in inputs.items()}
     found: dict[str, dict[str, ParsedFeature]] = {}
-    for sources, feature in _Subgraph(definition.node, given, [t.name for t in outputs], library).features():
+    for sources, feature in _ParsingScope(
+        definition.node, given, [t.name for t in outputs], library
+    ).features():
         texts = [name for name in sources if inputs[name].dtype.name == "string"]
         if len(texts) == 1:
             known = found.setdefault(texts[0], {}).setdefault(feature.name, feature)
@@ -40,7 +42,7 @@ class _Provenance:
     constant: Any = None
 
 
-class _Subgraph:
+class _ParsingScope:
     """The part of a graph, or of a function's body, that its results depend on."""
 
     def __init__(
@@ -64,7 +66,7 @@ class _Subgraph:
                 given = {argument.name: _Provenance(frozenset()) for argument in function.signature.input_arg}
                 given |= {argument.name: self._value(edge) for argument, edge in pairs}
                 results = [*function.ret.values(), *(f"^{name}" for name in function.control_ret.values())]
-                yield from _Subgraph(function.node_def, given, results, self._library).features()
+                yield from _ParsingScope(function.node_def, given, results, self._library).features()
 
     def _parsed_by(self, node: Any) -> Iterator[ParsedFeature]:
         import tensorflow as tf

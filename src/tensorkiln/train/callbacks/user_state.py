@@ -24,7 +24,7 @@ _Path = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class _Namespace:
+class _Variables:
     """Named values, such as an object's attributes or a function's globals."""
 
     items: Mapping[str, Any]
@@ -118,7 +118,7 @@ class UserState:
         for path, scope, leaves in self._walk():
             yield from (((*path, name), scope.items[name], leaves[name]) for name in leaves)
 
-    def _walk(self) -> Iterator[tuple[_Path, _Namespace, dict[str, plain.Encoded | None]]]:
+    def _walk(self) -> Iterator[tuple[_Path, _Variables, dict[str, plain.Encoded | None]]]:
         """Yields each scope that the callbacks reach, with those of its values that lead to no other."""
         if not self._callbacks:
             return
@@ -148,7 +148,7 @@ class UserState:
                 if isinstance(value, int | float | str | np.generic) and not name.startswith(("_", "stop_"))
             }
             leaves = {name: plain.encode(value) for name, value in numbers.items()}
-            yield (f"layer {number}",), _Namespace(numbers, functools.partial(setattr, layer)), leaves
+            yield (f"layer {number}",), _Variables(numbers, functools.partial(setattr, layer)), leaves
 
 
 def named(callbacks: Sequence[Any]) -> dict[str, Any]:
@@ -170,27 +170,27 @@ def has_users_code(callback: Any) -> bool:
     )
 
 
-def _scope_of(value: Any) -> _Namespace | None:
+def _scope_of(value: Any) -> _Variables | None:
     if isinstance(value, types.MethodType | types.BuiltinMethodType):  # np.random.rand leads to its generator
-        return _Namespace({"self": value.__self__, "method": getattr(value, "__func__", None)})
+        return _Variables({"self": value.__self__, "method": getattr(value, "__func__", None)})
     if isinstance(value, functools.partial):
-        return _Namespace({"function": value.func, **dict(_by_position(value.args)), **value.keywords})
+        return _Variables({"function": value.func, **dict(_by_position(value.args)), **value.keywords})
     if isinstance(value, types.FunctionType):
         return _function_scope(value) if is_users(value) else None
     if isinstance(value, type):
         if not is_users(value):
             return None
         items = class_attributes(value) | {base.__name__: base for base in value.__bases__}
-        return _Namespace(items, functools.partial(setattr, value))
+        return _Variables(items, functools.partial(setattr, value))
     if isinstance(value, dict):
         items = {
             key.text: item for each, item in value.items() if (key := plain.encode(each)) and not key.arrays
         }
-        return _Namespace(items, lambda name, item: value.__setitem__(plain.decode(name, {}), item))
+        return _Variables(items, lambda name, item: value.__setitem__(plain.decode(name, {}), item))
     if isinstance(value, list | tuple):
-        return _Namespace(dict(_by_position(value)))
+        return _Variables(dict(_by_position(value)))
     if isinstance(value, _WITH_VARIABLES):
-        return _Namespace(dict(_by_position(value.variables)))
+        return _Variables(dict(_by_position(value.variables)))
     is_callback = isinstance(value, keras.callbacks.Callback)
     is_own = isinstance(value, types.SimpleNamespace) or is_users(type(value))
     if not (is_callback or is_own) or not hasattr(value, "__dict__"):
@@ -202,10 +202,10 @@ def _scope_of(value: Any) -> _Namespace | None:
         for name, item in vars(value).items()
         if name not in keras_own or (callable(item) and name != "_model")
     }
-    return _Namespace(items | {"class": kind}, vars(value).__setitem__)
+    return _Variables(items | {"class": kind}, vars(value).__setitem__)
 
 
-def _function_scope(function: types.FunctionType) -> _Namespace:
+def _function_scope(function: types.FunctionType) -> _Variables:
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
 
     def assign(name: str, value: Any) -> None:
@@ -218,7 +218,7 @@ def _function_scope(function: types.FunctionType) -> _Namespace:
     items = {
         name: value for name, value in references(function).items() if "." not in name or callable(value)
     }
-    return _Namespace(items | {f"default {name}": value for name, value in _by_position(defaults)}, assign)
+    return _Variables(items | {f"default {name}": value for name, value in _by_position(defaults)}, assign)
 
 
 @functools.cache
@@ -245,7 +245,7 @@ def _way(value: Any, before: _Observation | None) -> str:
     return "in place" if before and before.value is value else "assigned"
 
 
-def _put(scope: _Namespace | None, name: str, value: Any, way: str) -> bool:
+def _put(scope: _Variables | None, name: str, value: Any, way: str) -> bool:
     if scope is None:
         return False
     target = scope.items.get(name)

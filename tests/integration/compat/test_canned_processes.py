@@ -1,0 +1,34 @@
+import shutil
+import subprocess
+import sys
+
+import drivers
+import pytest
+from canned_models import train_all
+from paths import SUPPORT
+
+
+def run(*command):
+    done = subprocess.run(command, env=drivers.environment(), capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_contrib(tmp_path):
+    assert "all checked" in run(sys.executable, SUPPORT / "canned_contrib.py", tmp_path)
+
+
+@pytest.mark.slow
+def test_synchronous_workers_continue_one_process_exactly(tmp_path):
+    train_all(tmp_path / "alone", 2)
+    shutil.copytree(tmp_path / "alone", tmp_path / "together")
+    launcher = [*drivers.loopback_only(), sys.executable, "-m", "tensorkiln", "run"]
+    run(*launcher, "-n", "2", "--ps", "1", "--sync", SUPPORT / "canned_models.py", tmp_path / "together", "5")
+    # Every worker has the same rows, so their mean gradient is one worker's.
+    alone, together = train_all(tmp_path / "alone", 5), train_all(tmp_path / "together", 1)
+    for name, model in alone.items():
+        assert together[name].get_variable_names() == model.get_variable_names()
+        for variable in model.get_variable_names():
+            if "moving" not in variable:  # each worker moves those
+                expected = pytest.approx(model.get_variable_value(variable), rel=1e-5, abs=1e-6)
+                assert together[name].get_variable_value(variable) == expected, variable

@@ -1,0 +1,108 @@
+"""Runs each example as a user would, and checks the figure that it prints."""
+
+import gzip
+import os
+import re
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from paths import EXAMPLES
+from PIL import Image
+
+
+@pytest.fixture
+def run_example(tmp_path):
+    def run(name, figure, data_dir=None, *flags):
+        cwd = tmp_path / "cwd"
+        cwd.mkdir()
+        arguments = ["--data-dir", data_dir] if data_dir else []
+        command = [sys.executable, EXAMPLES / f"{name}.py", *arguments, *flags]
+        done = subprocess.run(command, cwd=cwd, capture_output=True, text=True, timeout=280)
+        assert done.returncode == 0, done.stdout + done.stderr
+        assert list(cwd.iterdir()) == []
+        printed = re.search(rf"^{figure}: (\S+)$", done.stdout, re.MULTILINE)
+        assert printed, done.stdout
+        return float(printed[1])
+
+    return run
+
+
+@pytest.fixture
+def real_data():
+    if not os.environ.get("TENSORKILN_DATA"):
+        pytest.skip("set TENSORKILN_DATA to a folder that holds mnist/, movielens/ and california-housing/")
+    return Path(os.environ["TENSORKILN_DATA"]).resolve()
+
+
+def write_idx(path, array):
+    header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
+    path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
+
+
+def write_noisy_patterns(folder):
+    random = np.random.default_rng(0)
+    patterns = random.random((10, 28, 28)) < 0.2
+    for part, count in {"train": 2000, "t10k": 300}.items():
+        digits = random.integers(10, size=count)
+        flipped = random.random((count, 28, 28)) < 0.1
+        write_idx(folder / f"{part}-images-idx3-ubyte.gz", 255 * (patterns[digits] ^ flipped))
+        write_idx(folder / f"{part}-labels-idx1-ubyte.gz", digits)
+
+
+def write_ratings_of_taste(folder):
+    """Ratings that only the factors can explain: each user likes half of the films."""
+    random = np.random.default_rng(0)
+    ratings = 3 + np.outer(random.choice([-1, 1], 100), random.choice([-1.0, 1.0], 150))
+    lines = [f"{user + 1},{1000 * film + 7},{rating},0" for (user, film), rating in np.ndenumerate(ratings)]
+    text = "\n".join(["userId,movieId,rating,timestamp", *lines, ""])
+    (folder / "ratings.csv").write_text(text, newline="\r\n")
+
+
+def test_digits(run_example):
+    assert run_example("digits", "Held-out accuracy") >= 0.95
+
+
+@pytest.mark.slow
+def test_curve(run_example):
+    assert run_example("curve", "Held-out mean squared error") < 0.005
+
+
+@pytest.mark.slow
+def test_mnist_on_synthetic_files(run_example, tmp_path):
+    write_noisy_patterns(tmp_path)
+    assert run_example("mnist", "Test accuracy", tmp_path) >= 0.97
+
+
+@pytest.mark.slow
+def test_movielens_on_synthetic_files(run_example, tmp_path):
+    write_ratings_of_taste(tmp_path)
+    assert run_example("movielens", "Held-out RMSE", tmp_path) < 0.3  # the mean alone gives 1
+
+
+@pytest.mark.slow
+def test_mnist(run_example, real_data):
+    assert run_example("mnist", "Test accuracy", real_data / "mnist") >= 0.97
+
+
+@pytest.mark.slow
+def test_movielens(run_example, real_data):
+    assert run_example("movielens", "Held-out RMSE", real_data / "movielens") <= 0.86
+
+
+@pytest.mark.slow
+def test_housing(run_example, real_data):
+    assert run_example("housing", "Held-out RMSE", real_data / "california-housing") < 62_000
+
+
+@pytest.mark.slow
+def test_cats_vs_dogs_on_synthetic_files(run_example, tmp_path):
+    (tmp_path / "train").mkdir()
+    for kind, colour in {"cat": "red", "dog": "blue"}.items():
+        for number in (1, 2, 3, 4, 801):
+            Image.new("RGB", (40, 30), colour).save(tmp_path / "train" / f"{kind}.{number}.jpg")
+    flags = "--num_epochs", "6", "--batch_size", "4"
+    assert run_example("cats_vs_dogs", "Held-out accuracy", tmp_path, *flags) == 1

@@ -1,9 +1,7 @@
 """Removes the credentials from the URIs in a text, before it is shown or stored."""
 
 import re
-from typing import Any, TypeVar
 
-Kind = TypeVar("Kind", bound=type)
 PUBLIC_OPTIONS = frozenset(
     {
         *("endpoint_override", "region", "scheme", "connect_timeout", "request_timeout", "tls_ca_file_path"),
@@ -59,10 +57,3 @@ def _without_user(scheme: str, rest: str) -> str:
     if scheme.startswith("s3") and (found := _KEY.match(rest)):  # a key alone, or a URI that was cut short
         return rest[found.end() :]
     return rest
-
-
-def safe_repr(kind: Kind) -> Kind:
-    """A class decorator, for a class whose `repr` may show a URI."""
-    plain: Any = kind.__repr__
-    kind.__repr__ = lambda self: without_credentials(plain(self))  # type: ignore[method-assign, assignment, misc]
-    return kind

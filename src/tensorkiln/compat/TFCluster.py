@@ -13,7 +13,7 @@ from tensorkiln.cluster.job import Job, Timeouts
 from tensorkiln.cluster.net.addresses import endpoint
 from tensorkiln.compat._feed.cluster import LiveCluster
 from tensorkiln.compat._feed.node import LiveProgram, NodeManager
-from tensorkiln.compat.spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
+from tensorkiln.compat._spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.session import is_rdd

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.credentials import safe_repr
+from tensorkiln.compat._reprs import safe_repr
 from tensorkiln.errors import ArgumentError
 
 __all__ = [

@@ -8,7 +8,7 @@ from tensorkiln.arguments import require, require_count
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.compat._feed.node import prefer_legacy_keras
-from tensorkiln.compat.spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
+from tensorkiln.compat._spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
 from tensorkiln.driver.launch import launch
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.session import slots_now

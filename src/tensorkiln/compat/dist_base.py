@@ -6,14 +6,14 @@ from typing import Any
 
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._experiment import SIGNATURE, Experiment
 from tensorkiln.compat._graph import free_loop
 from tensorkiln.compat._graph.export import publish_in_place, require_apart, saved_model_files, signature_of
 from tensorkiln.compat._graph.mirror import text_of
 from tensorkiln.compat._graph.run import Run, taking_part
 from tensorkiln.compat._graph.stored_graphs import RedactingSaver
-from tensorkiln.compat.experiment import SIGNATURE, Experiment
+from tensorkiln.compat._taas_config import cfg, schedule_of
 from tensorkiln.compat.model_exporter import ModelExportSpec
-from tensorkiln.compat.taas_config import cfg, schedule_of
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.storage import Folder
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.credentials import safe_repr
+from tensorkiln.compat._reprs import safe_repr
 from tensorkiln.errors import ArgumentError
 
 __all__ = ["ModelExportSpec"]

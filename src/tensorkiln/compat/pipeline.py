@@ -1,6 +1,7 @@
 """TensorFlowOnSpark's Spark ML stages: `TFEstimator` on `TFCluster`, and `TFModel` on tensorkiln's scoring."""
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from tensorkiln.spark.extra import no_pyspark
 
 try:
     from pyspark.ml import Estimator, Model
+    from pyspark.ml.param import Param, Params, TypeConverters
     from pyspark.sql import functions
 except ModuleNotFoundError as error:
     raise no_pyspark(__name__) from error
@@ -16,66 +18,93 @@ except ModuleNotFoundError as error:
 from tensorkiln.api.predict import score_frame
 from tensorkiln.api.result import saved_model_of
 from tensorkiln.compat import TFCluster, TFParallel
-from tensorkiln.compat.pipeline_params import (
-    HasBatchSize,
-    HasClusterSize,
-    HasEpochs,
-    HasExportDir,
-    HasGraceSecs,
-    HasInputMapping,
-    HasInputMode,
-    HasMasterNode,
-    HasModelDir,
-    HasNumPS,
-    HasOutputMapping,
-    HasProtocol,
-    HasReaders,
-    HasSignatureDefKey,
-    HasSteps,
-    HasTagSet,
-    HasTensorboard,
-    HasTFRecordDir,
-    Namespace,
-    TFParams,
-    TFTypeConverters,
-)
+from tensorkiln.compat._spark_nodes import Namespace
 from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.data.columns.profile import require_column
 from tensorkiln.errors import ArgumentError, TensorkilnError
+from tensorkiln.ml.params import accessors
 from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.spark.plans import quoted, select_as_collected
 
-__all__ = [
-    "HasBatchSize",
-    "HasClusterSize",
-    "HasEpochs",
-    "HasExportDir",
-    "HasGraceSecs",
-    "HasInputMapping",
-    "HasInputMode",
-    "HasMasterNode",
-    "HasModelDir",
-    "HasNumPS",
-    "HasOutputMapping",
-    "HasProtocol",
-    "HasReaders",
-    "HasSignatureDefKey",
-    "HasSteps",
-    "HasTFRecordDir",
-    "HasTagSet",
-    "HasTensorboard",
-    "Namespace",
-    "TFEstimator",
-    "TFModel",
-    "TFParams",
-    "TFTypeConverters",
-]
 _SHARED_DEFAULTS: dict[str, Any] = {
     "input_mapping": {},
     "batch_size": 100,
     "model_dir": None,
     "export_dir": None,
 }
+
+
+class TFTypeConverters:
+    @staticmethod
+    def toDict(value: Any) -> dict[Any, Any]:
+        if not isinstance(value, Mapping):
+            raise TypeError(f"Expected a dict, but got {value!r}")
+        return dict(value)
+
+
+def _input_mode(value: Any) -> int:
+    if TypeConverters.toInt(value) != 1:
+        raise TypeError(
+            "A pipeline feeds its DataFrame, so it needs InputMode.SPARK. For files, use TFCluster.run"
+        )
+    return 1
+
+
+def _has(title: str, name: str, convert: Callable[[Any], Any], meaning: str, *bases: type) -> Any:
+    """A mixin with the parameter `name`, and `set` and `get` methods for `title`."""
+    members = {
+        name: Param(Params._dummy(), name, meaning, convert),
+        **accessors(title, name),
+        "__doc__": meaning,
+        "__module__": __name__,
+    }
+    return type(Params)(f"Has{title}", bases or (Params,), members)
+
+
+_int, _text, _flag, _dict = (
+    TypeConverters.toInt,
+    TypeConverters.toString,
+    TypeConverters.toBoolean,
+    TFTypeConverters.toDict,
+)
+HasBatchSize: Any = _has("BatchSize", "batch_size", _int, "rows in a batch")
+HasClusterSize: Any = _has("ClusterSize", "cluster_size", _int, "the number of nodes")
+HasDriverPSNodes: Any = _has(
+    "DriverPSNodes", "driver_ps_nodes", _flag, "whether the servers run on the driver"
+)
+HasEpochs: Any = _has("Epochs", "epochs", _int, "how often the rows are fed")
+HasExportDir: Any = _has("ExportDir", "export_dir", _text, "the SavedModel's folder")
+HasGraceSecs: Any = _has(
+    "GraceSecs", "grace_secs", _int, "passed to shutdown, which waits for the workers anyway"
+)
+HasInputMapping: Any = _has("InputMapping", "input_mapping", _dict, "from column to input tensor")
+HasInputMode: Any = _has("InputMode", "input_mode", _input_mode, "always InputMode.SPARK")
+HasMasterNode: Any = _has("MasterNode", "master_node", lambda name: name and _text(name), "the chief's role")
+HasModelDir: Any = _has("ModelDir", "model_dir", _text, "the checkpoints' folder")
+HasNumPS: Any = _has("NumPS", "num_ps", _int, "the number of parameter servers", HasDriverPSNodes)
+HasOutputMapping: Any = _has("OutputMapping", "output_mapping", _dict, "from output tensor to column")
+HasProtocol: Any = _has("Protocol", "protocol", _text, "for the node's function to read")
+HasReaders: Any = _has("Readers", "readers", _int, "for the node's function to read")
+HasSignatureDefKey: Any = _has("SignatureDefKey", "signature_def_key", _text, "the signature to call")
+HasSteps: Any = _has("Steps", "steps", _int, "for the node's function to read")
+HasTagSet: Any = _has("TagSet", "tag_set", _text, "the SavedModel's tags, with commas between")
+HasTensorboard: Any = _has("Tensorboard", "tensorboard", _flag, "whether to start TensorBoard")
+HasTFRecordDir: Any = _has("TFRecordDir", "tfrecord_dir", _text, "for the node's function to read")
+
+__all__ = ["Namespace", "TFEstimator", "TFModel", "TFParams", "TFTypeConverters"]
+__all__ += [name for name in dir() if name.startswith("Has")]
+
+
+class TFParams(Params):
+    args: Any = None
+
+    def merge_args_params(self) -> Any:
+        """A copy of the arguments, in which each parameter has its value."""
+        merged = copy.copy(self.args)
+        vars(merged).update(
+            {each.name: self.getOrDefault(each) for each in self.params if self.isDefined(each)}
+        )
+        return merged
 
 
 class TFModel(

@@ -128,13 +128,6 @@ def driver_python(spark: Any) -> Iterator[None]:
             context.pythonExec = previous
 
 
-def bound(rdd: Any) -> Any:
-    """Has an RDD choose its Python now, by `driver_python`, and not when it is first acted on."""
-    with driver_python(session_of(rdd)):
-        rdd.id()
-    return rdd
-
-
 def spark_type(kind: "pa.DataType") -> Any:
     import pyarrow as pa
     from pyspark.sql import types

@@ -8,9 +8,10 @@ import pytest
 import tensorflow as tf
 from analysis_graphs import PADS, SPECS, Program
 
+from tensorkiln.model.analysis.axes import ROWS, Entries, Length, entries_in, leaks_of, lengths_in
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.nodes import Body
-from tensorkiln.model.analysis.values import ROWS, Entries, Kind, Length, lengths_in
+from tensorkiln.model.analysis.values import Kind
 from tensorkiln.model.analysis.verdict import fed
 from tensorkiln.model.graphs import trace
 
@@ -106,10 +107,19 @@ def is_padded(factor):
     return isinstance(factor, Length) and factor.symbol.origin
 
 
+def is_by_row(value) -> bool:
+    """Whether the parts' tensors, joined along the first axis, give the batch's. Rows may differ in their share."""
+    if value.kind is not Kind.ROWS or value.mixing or value.shape[0][:1] != (ROWS,):
+        return False
+    found = entries_in(value.axes)
+    local = {symbol for symbol in leaks_of(value.axes, "") if symbol.is_local}
+    return local <= {each for each in found if not each.is_distinct}
+
+
 def check_rows(value, run, whole):
     """Each part of the batch gives its rows' share of the batch's result."""
     parts = [run(part) for part in PARTS]
-    if value.is_by_row:
+    if is_by_row(value):
         return same(np.concatenate(parts), whole)
     if value.is_local:
         return None

@@ -20,9 +20,9 @@ from tensorkiln.cluster.supervisor import Launch, Supervisor
 from tensorkiln.compat._feed import dealing
 from tensorkiln.compat._feed.detached import DetachedStage
 from tensorkiln.compat._feed.ledger import Ledger
+from tensorkiln.compat._spark_nodes import bound
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
 from tensorkiln.spark.jobs import BackgroundJob, summary_of
-from tensorkiln.spark.session import bound
 
 logger = logging.getLogger("tensorkiln")
 _POLL_SECONDS = 0.02

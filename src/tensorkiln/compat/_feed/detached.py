@@ -17,8 +17,8 @@ from tensorkiln.cluster.job import Job, SupervisorAddress
 from tensorkiln.cluster.launchers.stage import Stage, task_resources
 from tensorkiln.cluster.policy import Failure
 from tensorkiln.cluster.process import with_our_source
+from tensorkiln.compat._spark_nodes import bound
 from tensorkiln.errors import ClusterError
-from tensorkiln.spark.session import bound
 
 _STARTED = b"started\n"
 

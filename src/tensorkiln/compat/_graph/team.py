@@ -24,18 +24,9 @@ _STRANGERS = (
     " A server answers only the addresses in its cluster. If a node calls from another, as an evaluator that is "
     f"not listed does, set {ALLOWED_HOSTS} to its address or network on every node."
 )
-_STATEFUL = [
-    *(
-        "Variable",
-        "VariableV2",
-        "AutoReloadVariable",
-        "VarHandleOp",
-        "MutableHashTable",
-        "MutableHashTableV2",
-    ),
-    *("MutableHashTableOfTensors", "MutableHashTableOfTensorsV2", "MutableDenseHashTable"),
-    "MutableDenseHashTableV2",
-]
+_VARIABLES = ["Variable", "VariableV2", "AutoReloadVariable", "VarHandleOp"]
+_TABLES = ["MutableHashTable", "MutableHashTableOfTensors", "MutableDenseHashTable"]
+_STATEFUL = [*_VARIABLES, *_TABLES, *(f"{table}V2" for table in _TABLES)]
 
 
 def is_sync() -> bool:

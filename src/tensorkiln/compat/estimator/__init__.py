@@ -4,6 +4,7 @@ from typing import Any
 
 import tensorflow.compat.v1 as _tf
 
+from tensorkiln.compat._refusals import not_offered
 from tensorkiln.compat.estimator import export, inputs
 from tensorkiln.compat.estimator.canned import DNNClassifier, DNNRegressor, LinearClassifier, LinearRegressor
 from tensorkiln.compat.estimator.config import RunConfig, TaskType
@@ -13,7 +14,6 @@ from tensorkiln.compat.estimator.listeners import EvalListener, LoadEMAHook
 from tensorkiln.compat.estimator.parsing import classifier_parse_example_spec, regressor_parse_example_spec
 from tensorkiln.compat.estimator.spec import EstimatorSpec, ModeKeys
 from tensorkiln.compat.estimator.training import EvalSpec, TrainSpec, train_and_evaluate
-from tensorkiln.compat.refusals import not_offered
 
 __all__ = [
     "BestExporter",
@@ -41,21 +41,14 @@ __all__ = [
     "regressor_parse_example_spec",
     "train_and_evaluate",
 ]
-_FROM_TRAIN = (
-    *("CheckpointSaverHook", "CheckpointSaverListener", "FeedFnHook", "FinalOpsHook", "GlobalStepWaiterHook"),
-    *(
-        "LoggingTensorHook",
-        "NanLossDuringTrainingError",
-        "NanTensorHook",
-        "ProfilerHook",
-        "SecondOrStepTimer",
-    ),
-    *("SessionRunArgs", "SessionRunContext", "SessionRunHook", "SessionRunValues", "StepCounterHook"),
-    *("StopAtStepHook", "SummarySaverHook", "VocabInfo"),
-)
+_FROM_TRAIN = """
+    CheckpointSaverHook CheckpointSaverListener FeedFnHook FinalOpsHook GlobalStepWaiterHook LoggingTensorHook
+    NanLossDuringTrainingError NanTensorHook ProfilerHook SecondOrStepTimer SessionRunArgs SessionRunContext
+    SessionRunHook SessionRunValues StepCounterHook StopAtStepHook SummarySaverHook VocabInfo
+"""
 
 
 def __getattr__(name: str) -> Any:
-    if name in _FROM_TRAIN:
+    if name in _FROM_TRAIN.split():
         return getattr(_tf.train, name)
     raise not_offered(f"tf.estimator.{name}")

@@ -10,7 +10,7 @@ from tensorkiln.cluster.platforms import detect
 from tensorkiln.compat._graph.duties import ChiefSchedule
 from tensorkiln.compat._graph.mirror import text_of
 from tensorkiln.compat._graph.team import is_chief
-from tensorkiln.credentials import safe_repr
+from tensorkiln.compat._reprs import safe_repr
 from tensorkiln.errors import ArgumentError
 
 _UNSET: Any = object()

@@ -17,6 +17,7 @@ from tensorkiln.compat._graph.mirror import latest_checkpoint, local_checkpoint,
 from tensorkiln.compat._graph.run import saved_step, taking_part
 from tensorkiln.compat._graph.steering import Steering
 from tensorkiln.compat._graph.team import is_sync
+from tensorkiln.compat._reprs import safe_repr
 from tensorkiln.compat.estimator import calling, serving
 from tensorkiln.compat.estimator.config import RunConfig, schedule_of
 from tensorkiln.compat.estimator.spec import (
@@ -26,7 +27,6 @@ from tensorkiln.compat.estimator.spec import (
     metric_operations,
     require_steps,
 )
-from tensorkiln.credentials import safe_repr
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.storage import Folder, scratch_folder
 

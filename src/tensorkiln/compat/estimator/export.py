@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat._graph.export import signature_of
-from tensorkiln.compat.refusals import not_offered
+from tensorkiln.compat._refusals import not_offered
 from tensorkiln.errors import ArgumentError
 
 __all__ = [

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow.compat.v1 as tf
 
+from tensorkiln.compat._refusals import not_offered
 from tensorkiln.compat.estimator.spec import require_steps
-from tensorkiln.compat.refusals import not_offered
 from tensorkiln.errors import ArgumentError
 
 __all__ = ["numpy_input_fn", "pandas_input_fn"]

@@ -9,8 +9,8 @@ from tensorkiln.compat import estimator
 from tensorkiln.compat._graph.events import FileWriter
 from tensorkiln.compat._graph.server import Server
 from tensorkiln.compat._graph.steering import SyncReplicasOptimizer, noting_reduction, steered
+from tensorkiln.compat._refusals import NotOfferedError
 from tensorkiln.compat.estimator import canned
-from tensorkiln.compat.refusals import NotOfferedError
 from tensorkiln.compat.tf1 import checkpoints, datasets, files
 from tensorkiln.compat.tf1.contrib_names import contrib
 from tensorkiln.compat.tf1.overlay import overlay

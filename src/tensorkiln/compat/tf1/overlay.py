@@ -5,7 +5,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from tensorkiln.compat.refusals import not_offered
+from tensorkiln.compat._refusals import not_offered
 
 _ROOT = "tensorkiln.compat.tf1"
 

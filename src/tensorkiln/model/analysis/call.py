@@ -6,26 +6,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.model.analysis.nodes import GraphNode
-from tensorkiln.model.analysis.values import (
+from tensorkiln.model.analysis.axes import (
     ROWS,
     Axis,
     Entries,
-    Extent,
-    Form,
-    Kind,
     Length,
     Symbol,
-    Unproven,
-    Value,
-    as_axis,
     axis_of,
     entries_in,
     leaks_of,
     lengths_in,
     refilled,
-    with_axes,
 )
+from tensorkiln.model.analysis.extents import Extent, as_axis
+from tensorkiln.model.analysis.nodes import GraphNode
+from tensorkiln.model.analysis.values import Form, Kind, Unproven, Value, with_axes
 
 if TYPE_CHECKING:
     from tensorkiln.model.analysis.interpreter import Scope

@@ -14,17 +14,8 @@ READS = {
     *("HashTableV2", "MutableHashTableV2", "LookupTableFindV2", "LookupTableSizeV2", "VarIsInitializedOp"),
 }
 DRAWS = {*RANDOM, "RandomShuffle", "Multinomial", "RandomGamma", "RandomPoissonV2", "RngReadAndSkip"}
-_REPORTS = {
-    *(
-        "PrintV2",
-        "Print",
-        "WriteSummary",
-        "WriteScalarSummary",
-        "WriteHistogramSummary",
-        "FlushSummaryWriter",
-    ),
-    *("CheckNumerics", "NoOp"),
-}
+_SUMMARIES = {"WriteSummary", "WriteScalarSummary", "WriteHistogramSummary", "FlushSummaryWriter"}
+_REPORTS = {*_SUMMARIES, "PrintV2", "Print", "CheckNumerics", "NoOp"}
 _WRITES = (
     *("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceStridedSliceAssign"),
     *("ResourceApply", "ResourceSparseApply", "ResourceScatter"),

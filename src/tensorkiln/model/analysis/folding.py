@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import ROWS, Length, Symbol, leaks_of, lengths_in
+from tensorkiln.model.analysis.extents import Extent, as_axis
 from tensorkiln.model.analysis.nodes import GraphNode
-from tensorkiln.model.analysis.values import ROWS, Extent, Length, Symbol, as_axis, leaks_of, lengths_in
 
 MOST_ITEMS = 64
 

@@ -5,22 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tensorkiln.model.analysis import effects
+from tensorkiln.model.analysis.axes import ROWS, Symbol, axis_of, leaks_of, lengths_in
 from tensorkiln.model.analysis.call import Call, Rule, as_extents
 from tensorkiln.model.analysis.folding import fold
 from tensorkiln.model.analysis.nodes import Body, Function, GraphNode, node_name
 from tensorkiln.model.analysis.rules import PATTERNS, RULES
 from tensorkiln.model.analysis.rules.control import CONTAINERS
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Kind,
-    Symbol,
-    Unproven,
-    Value,
-    axis_of,
-    from_content,
-    leaks_of,
-    lengths_in,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value, from_content
 
 _SHAPE_ARITHMETIC = {"Pack", "ConcatV2", "Mul"}
 _UNPROVEN = (Unproven, ArithmeticError, LookupError, StopIteration, TypeError, ValueError)

@@ -11,9 +11,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import Length, Symbol, leaks_of, lengths_in
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.rules.elementwise import is_zero
-from tensorkiln.model.analysis.values import Kind, Length, Symbol, Value, leaks_of, lengths_in
+from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
 
 _RECURRENT = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)

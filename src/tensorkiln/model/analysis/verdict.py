@@ -7,21 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Length, Symbol, axis_of, leaks_of, lengths_in
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.masks import MaskHooks
 from tensorkiln.model.analysis.nodes import Body, is_stateful, node_name, tensor_name
 from tensorkiln.model.analysis.stored import StoredGraph
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Kind,
-    Length,
-    Symbol,
-    Value,
-    axis_of,
-    leaks_of,
-    lengths_in,
-)
+from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.graphs import trace
 
 Level = tuple[str, int]

@@ -9,10 +9,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import ROWS, Length, Symbol, refilled
+from tensorkiln.model.analysis.extents import Extent
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.nodes import Body
 from tensorkiln.model.analysis.rules.control import CONTAINERS
-from tensorkiln.model.analysis.values import ROWS, Extent, Kind, Length, Symbol, Value, refilled
+from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.analysis.verdict import fed
 from tensorkiln.train.metrics import MetricState
 from tensorkiln.train.parallel.collectives import Collectives

@@ -8,7 +8,8 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
-from tensorkiln.model.analysis.values import Kind, Value, entries_in
+from tensorkiln.model.analysis.axes import entries_in
+from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.graphs import hooked
 from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable

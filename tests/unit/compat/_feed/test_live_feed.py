@@ -18,7 +18,7 @@ from tensorkiln.compat._feed.dealing import blocks_of, chunks_of
 from tensorkiln.compat._feed.inbox import Inbox
 from tensorkiln.compat._feed.ledger import Ledger
 from tensorkiln.compat._feed.node import NodeManager
-from tensorkiln.compat.spark_nodes import NodeFunction
+from tensorkiln.compat._spark_nodes import NodeFunction
 from tensorkiln.errors import ArgumentError, ClusterError
 
 

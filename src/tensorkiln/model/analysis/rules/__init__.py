@@ -15,15 +15,9 @@ from tensorkiln.model.analysis.rules import (
     sparse,
 )
 
-RULES: dict[str, Rule] = {
-    **control.RULES,
-    **elementwise.RULES,
-    **layout.RULES,
-    **networks.RULES,
-    **reductions.RULES,
-    **sources.RULES,
-    **parsing.RULES,
-}
+RULES: dict[str, Rule] = {}
+for _family in (control, elementwise, layout, networks, reductions, sources, parsing):
+    RULES |= _family.RULES
 
 PATTERNS: dict[str, list[Rule]] = {}
 """Rules for special uses of an operation. They are tried first, and even if an input is mixed."""

@@ -4,22 +4,11 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Length, Symbol, leaks_of, lengths_in, refilled
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import as_axis
 from tensorkiln.model.analysis.nodes import node_name
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Kind,
-    Length,
-    Symbol,
-    Unproven,
-    Value,
-    as_axis,
-    leaks_of,
-    lengths_in,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value, with_axes
 
 _MOST_ROUNDS = 8
 _SWITCHES, _MERGES = ("Switch", "RefSwitch"), ("Merge", "RefMerge")

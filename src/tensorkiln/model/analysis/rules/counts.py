@@ -4,19 +4,12 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import Axis, Entries, Length, leaks_of, lengths_in
+from tensorkiln.model.analysis.extents import Extent, as_axis
 from tensorkiln.model.analysis.nodes import GraphNode
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.rules.forms import Indices, Splits
-from tensorkiln.model.analysis.values import (
-    Axis,
-    Entries,
-    Extent,
-    Kind,
-    Length,
-    as_axis,
-    leaks_of,
-    lengths_in,
-)
+from tensorkiln.model.analysis.values import Kind
 
 if TYPE_CHECKING:
     from tensorkiln.model.analysis.interpreter import Scope

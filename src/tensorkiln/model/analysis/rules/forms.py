@@ -3,18 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, refilled
 from tensorkiln.model.analysis.call import Call
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Form,
-    Kind,
-    Unproven,
-    Value,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.extents import Extent
+from tensorkiln.model.analysis.values import Form, Kind, Unproven, Value, with_axes
 
 Part = Literal["all", "count", "starts", "ends", "after", "before", "between"]
 """All splits or only their number. Or for each list its start, its end, a place that is not before its start,

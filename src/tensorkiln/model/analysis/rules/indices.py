@@ -4,24 +4,15 @@ from dataclasses import replace
 
 import tensorflow as tf
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Entries, axis_of, entries_in, refilled
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import Extent
 from tensorkiln.model.analysis.folding import slice_index
 from tensorkiln.model.analysis.rules import elementwise, layout, sources
 from tensorkiln.model.analysis.rules.counts import WHOLE, counted
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.rules.forms import Indices, indices, within_rows
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Entries,
-    Extent,
-    Unproven,
-    Value,
-    axis_of,
-    entries_in,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Unproven, Value, with_axes
 
 _ORDINARY = {**elementwise.RULES, **layout.RULES, **sources.RULES}
 

@@ -4,25 +4,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Length, axis_of, lengths_in, refilled
 from tensorkiln.model.analysis.call import Call, Labels, Rule, common
+from tensorkiln.model.analysis.extents import Extent, as_axis, quotient
 from tensorkiln.model.analysis.folding import slice_index
 from tensorkiln.model.analysis.rules.elementwise import broadcast, common_power, is_number
 from tensorkiln.model.analysis.rules.sources import variable_axes
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Kind,
-    Length,
-    Unproven,
-    Value,
-    as_axis,
-    axis_of,
-    lengths_in,
-    quotient,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value, with_axes
 
 
 def _rearranging(arrange: Callable[[Call, tuple[Axis, ...]], list[Axis]]) -> Rule:

@@ -3,25 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Length, leaks_of, lengths_in, refilled
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import Extent
 from tensorkiln.model.analysis.folding import constant
 from tensorkiln.model.analysis.nodes import Function, GraphNode, node_name
 from tensorkiln.model.analysis.rules import control
 from tensorkiln.model.analysis.rules.elementwise import is_zero
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Form,
-    Kind,
-    Length,
-    Unproven,
-    Value,
-    leaks_of,
-    lengths_in,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Form, Kind, Unproven, Value, with_axes
 
 
 def _before(function: Function, tensor: str, *ops: str) -> str:

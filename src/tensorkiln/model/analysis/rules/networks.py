@@ -2,19 +2,11 @@
 
 import math
 
+from tensorkiln.model.analysis.axes import Axis, axis_of, lengths_in, refilled
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import Extent, as_axis
 from tensorkiln.model.analysis.rules.elementwise import is_zero
-from tensorkiln.model.analysis.values import (
-    Axis,
-    Extent,
-    Unproven,
-    Value,
-    as_axis,
-    axis_of,
-    lengths_in,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Unproven, Value, with_axes
 
 _ON_EACH = """
     AdjustContrastv2 AdjustHue AdjustSaturation DepthToSpace Dilation2D ExtractImagePatches ExtractVolumePatches

@@ -1,9 +1,10 @@
 """Operations that read features from each row's record."""
 
+from tensorkiln.model.analysis.axes import ROWS, Length, axis_of, refilled
 from tensorkiln.model.analysis.call import Call, Rule
 from tensorkiln.model.analysis.rules.forms import splits
 from tensorkiln.model.analysis.rules.ragged import sparse_tensor
-from tensorkiln.model.analysis.values import ROWS, Length, Unproven, Value, axis_of, refilled, with_axes
+from tensorkiln.model.analysis.values import Unproven, Value, with_axes
 
 
 def _examples(call: Call) -> list[Value]:

@@ -5,7 +5,18 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.model.analysis.axes import (
+    ROWS,
+    Axis,
+    Length,
+    Symbol,
+    axis_of,
+    entries_in,
+    lengths_in,
+    refilled,
+)
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import Extent, as_axis
 from tensorkiln.model.analysis.folding import slice_index
 from tensorkiln.model.analysis.rules import counts
 from tensorkiln.model.analysis.rules.elementwise import broadcast
@@ -18,23 +29,7 @@ from tensorkiln.model.analysis.rules.forms import (
     splits,
     values_along,
 )
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Kind,
-    Length,
-    Symbol,
-    Unproven,
-    Value,
-    as_axis,
-    axis_of,
-    entries_in,
-    from_content,
-    lengths_in,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value, from_content, with_axes
 
 _LIMITS: dict[str, tuple[Part, Part]] = {"Minimum": ("after", "ends"), "Maximum": ("before", "starts")}
 

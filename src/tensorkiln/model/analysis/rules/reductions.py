@@ -6,20 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.model.analysis.axes import ROWS, Length, entries_in, leaks_of, lengths_in, refilled
 from tensorkiln.model.analysis.call import Call, Labels, Rule, common
 from tensorkiln.model.analysis.rules.elementwise import is_far_below, is_number, is_zero
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Kind,
-    Length,
-    Unproven,
-    Value,
-    entries_in,
-    leaks_of,
-    lengths_in,
-    refilled,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value
 
+_ON_MATRICES = """
+    Cholesky Eig FFT2D IFFT2D IRFFT2D LogMatrixDeterminant MatrixBandPart MatrixDeterminant MatrixDiagPartV3
+    MatrixInverse Qr RFFT2D SelfAdjointEigV2 Svd
+"""
 _NEUTRAL: dict[str, Callable[[Any], bool]] = {
     "Sum": is_zero,
     "Any": is_zero,
@@ -175,14 +170,7 @@ RULES: dict[str, Rule] = {
         ["SoftmaxCrossEntropyWithLogits", "SparseSoftmaxCrossEntropyWithLogits", "InTopKV2"], _by_class
     ),
     **dict.fromkeys(["FFT", "IFFT", "RFFT", "IRFFT", "NthElement", "MatrixDiagV3"], _last_axes(1)),
-    **dict.fromkeys(
-        [
-            *("MatrixBandPart", "MatrixDiagPartV3", "MatrixInverse", "MatrixDeterminant", "Cholesky"),
-            *("LogMatrixDeterminant", "FFT2D", "IFFT2D", "RFFT2D", "IRFFT2D"),
-            *("Eig", "Qr", "SelfAdjointEigV2", "Svd"),
-        ],
-        _last_axes(2),
-    ),
+    **dict.fromkeys(_ON_MATRICES.split(), _last_axes(2)),
     **dict.fromkeys(["MatrixSolve", "MatrixTriangularSolve"], _solve),
     **dict.fromkeys(["LowerBound", "UpperBound"], _search),
     "Einsum": _einsum,

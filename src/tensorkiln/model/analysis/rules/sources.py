@@ -5,21 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, refilled
 from tensorkiln.model.analysis.call import Call, Rule, paired
+from tensorkiln.model.analysis.extents import Extent, as_axis
 from tensorkiln.model.analysis.folding import MOST_ITEMS, constant, fold
 from tensorkiln.model.analysis.nodes import GraphNode
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Kind,
-    Unproven,
-    Value,
-    as_axis,
-    from_content,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Kind, Unproven, Value, from_content, with_axes
 
 RANDOM = {"RandomUniform", "RandomUniformInt", "RandomStandardNormal", "TruncatedNormal"}
 _SEEDED = [

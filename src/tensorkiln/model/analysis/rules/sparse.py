@@ -3,24 +3,13 @@
 import math
 from typing import Any
 
+from tensorkiln.model.analysis.axes import ROWS, Axis, Length, axis_of, entries_in, refilled
 from tensorkiln.model.analysis.call import Call, Rule
+from tensorkiln.model.analysis.extents import Extent, as_axis, quotient
 from tensorkiln.model.analysis.rules.elementwise import is_number
 from tensorkiln.model.analysis.rules.forms import Indices, coordinates, indices, row_splits, values_along
 from tensorkiln.model.analysis.rules.ragged import sparse_tensor
-from tensorkiln.model.analysis.values import (
-    ROWS,
-    Axis,
-    Extent,
-    Length,
-    Unproven,
-    Value,
-    as_axis,
-    axis_of,
-    entries_in,
-    quotient,
-    refilled,
-    with_axes,
-)
+from tensorkiln.model.analysis.values import Unproven, Value, with_axes
 
 _BEYOND_ANY_BIN = 2**62
 

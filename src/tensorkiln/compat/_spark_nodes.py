@@ -1,15 +1,17 @@
-"""What `TFCluster` and `TFParallel` share: the checks on the driver, and the call in a node."""
+"""Checks a Spark session for TensorFlowOnSpark's nodes, and calls a node's function with its arguments."""
 
+import argparse
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.compat._reprs import safe_repr
 from tensorkiln.compat.TFNode import TFNodeContext
 from tensorkiln.errors import ArgumentError, ClusterError
-from tensorkiln.spark.session import is_connect, most_slots, session_from, setting
+from tensorkiln.spark.session import driver_python, is_connect, most_slots, session_from, session_of, setting
 
 
 def session_for(sc: Any) -> Any:
@@ -57,3 +59,39 @@ class NodeFunction:
         if isinstance(self.arguments, list):  # for programs that parse flags in the node
             sys.argv = self.arguments
         self.function(self.arguments, ctx)
+
+
+def bound(rdd: Any) -> Any:
+    """Has an RDD choose its Python now, by `driver_python`, and not when it is first acted on."""
+    with driver_python(session_of(rdd)):
+        rdd.id()
+    return rdd
+
+
+@safe_repr
+class Namespace:
+    """Arguments as attributes, from a dict or an argparse.Namespace; or a list, which is kept as `argv`."""
+
+    argv: list[str] | None = None
+
+    def __init__(self, d: Any) -> None:
+        if isinstance(d, list):
+            self.argv = d
+        elif isinstance(d, Mapping | argparse.Namespace | Namespace):
+            vars(self).update(d if isinstance(d, Mapping) else vars(d))
+        else:
+            raise ArgumentError(
+                f"`tf_args` is {d!r}. Pass an argparse.Namespace, a dict or a list of strings."
+            )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.argv or vars(self))
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            self.argv == other if isinstance(other, list) else vars(self) == getattr(other, "__dict__", None)
+        )
+
+    def __repr__(self) -> str:
+        pairs = ", ".join(f"{name}={value!r}" for name, value in sorted(vars(self).items()))
+        return repr(self.argv) if self.argv else f"Namespace({pairs})"

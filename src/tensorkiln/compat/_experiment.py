@@ -10,12 +10,12 @@ import tensorflow.compat.v1 as tf
 
 from tensorkiln.compat._graph.export import publish_in_place, require_apart
 from tensorkiln.compat._graph.mirror import text_of
+from tensorkiln.compat._taas_config import cfg
 from tensorkiln.compat.estimator import export
 from tensorkiln.compat.estimator.calling import call_with
 from tensorkiln.compat.estimator.core import Estimator, add_metrics
 from tensorkiln.compat.estimator.spec import require_steps
 from tensorkiln.compat.model_exporter import ModelExportSpec
-from tensorkiln.compat.taas_config import cfg
 from tensorkiln.errors import ArgumentError
 from tensorkiln.storage import Folder
 

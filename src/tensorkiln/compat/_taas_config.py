@@ -19,7 +19,7 @@ def _count(variable: str, default: int) -> int:
     return int(text)
 
 
-class RunConfig:
+class TaasConfig:
     """Read from the environment once. A program may change the last four before it runs."""
 
     def __init__(self) -> None:
@@ -42,11 +42,11 @@ class RunConfig:
         return bool(tf.config.list_physical_devices("GPU"))
 
 
-def schedule_of(config: RunConfig) -> ChiefSchedule:
+def schedule_of(config: TaasConfig) -> ChiefSchedule:
     summaries = config.save_summaries_steps
     return ChiefSchedule(
         checkpoint_seconds=config.save_checkpoints_secs, summary_steps=summaries, log_steps=summaries
     )
 
 
-cfg = RunConfig()
+cfg = TaasConfig()

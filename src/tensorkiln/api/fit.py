@@ -72,7 +72,7 @@ def fit(
     every node's script makes this call and is one worker. Otherwise they run on this machine. `batch_size`
     is global and defaults to 32, and `shuffle` to True, unless `data` is a function whose dataset settles
     them. `epochs` and `max_steps` are totals, so calling again with the same `model_dir` resumes.
-    docs/api.md describes every argument.
+    docs/reference/api.md describes every argument.
     """
     require_build(build)
     require_flag("verbose", verbose)

@@ -14,14 +14,14 @@ import drivers
 import psutil
 import pytest
 import snippets
-from paths import ROOT
+from paths import DOCS, ROOT
 from snippet_checks import check_text
 
 import tensorkiln as tk
 
 PAGES = [
     *(ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING")),
-    *sorted((ROOT / "docs").glob("*.md")),
+    *sorted(DOCS.rglob("*.md")),
 ]
 SNIPPETS = [snippet for page in PAGES for snippet in snippets.snippets_of(page)]
 
@@ -168,6 +168,6 @@ def test_links_lead_to_headings(page):
 
 @pytest.mark.parametrize("name", [name for name in tk.__all__ if name.islower()])
 def test_the_reference_names_every_argument(name):
-    section = (ROOT / "docs" / "api.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
+    section = (DOCS / "reference" / "api.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
     arguments = inspect.signature(getattr(tk, name)).parameters
     assert [each for each in arguments if not re.search(rf"[`( ]{each}[`,=]", section)] == []

@@ -8,5 +8,5 @@ class NotOfferedError(TensorkilnError, AttributeError):
 
 
 def not_offered(name: str, remedy: str = "") -> NotOfferedError:
-    remedy = remedy or "docs/guides/migrating.md lists what is, and what to use instead."
+    remedy = remedy or "docs/reference/compat.md lists what is, and what to use instead."
     return NotOfferedError(f"{name} was removed from TensorFlow, and tensorkiln does not offer it. {remedy}")

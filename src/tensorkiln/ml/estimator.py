@@ -81,7 +81,7 @@ def _path(name: str, value: Any) -> str:
 class KerasEstimator(
     Estimator, SharedParams, HasLabelCol, HasWeightCol, HasValidationIndicatorCol, Persistent
 ):
-    """Trains the compiled Keras model that `build(**buildArgs)` returns. docs/pipelines.md has every parameter."""
+    """Trains the compiled Keras model that `build(**buildArgs)` returns. See docs/reference/spark-ml.md."""
 
     __module__ = "tensorkiln.ml"  # A saved stage names its class.
 

@@ -41,7 +41,7 @@ def _name(name: str, value: Any) -> str:
 
 @with_accessors
 class KerasModel(Model, SharedParams, Persistent):
-    """Scores with any SavedModel, which it reads now and keeps. docs/pipelines.md has every parameter."""
+    """Scores with any SavedModel, which it reads now and keeps. See docs/reference/spark-ml.md."""
 
     __module__ = "tensorkiln.ml"  # A saved stage names its class.
 

@@ -54,7 +54,7 @@ except ImportError as error:
 
 @pytest.mark.parametrize("make", [KerasEstimator, functools.partial(KerasModel, model=EXPORT)])
 def test_every_parameter_has_accessors_and_is_in_the_manual(make):
-    stage, manual = make(), (DOCS / "guides" / "pipelines.md").read_text()
+    stage, manual = make(), (DOCS / "reference" / "spark-ml.md").read_text()
     for name in (each.name for each in stage.params):
         title = name[0].upper() + name[1:]
         assert callable(getattr(stage, f"get{title}"))

@@ -88,7 +88,7 @@ def config(cluster, role, index=0):
 def servers():
     program = f"""
 import sys
-from tensorkiln.cluster import firewall
+from tensorkiln.cluster.net import firewall
 from tensorkiln.compat import TFNode, tf1 as tf
 
 firewall._LOOKUP_SECONDS = 0.1
@@ -122,7 +122,7 @@ def only_ipv4():
     subprocess.run([*on("one"), "sh", "-c", "echo 1 > /proc/sys/net/ipv6/conf/all/disable_ipv6"], check=True)
     program = f"""
 import sys
-from tensorkiln.graph.server import Server
+from tensorkiln.compat._graph.server import Server
 server = Server({{"ps": ["{four("one")}:{PORT}", "{four("two")}:{PORT}"]}}, task_index=0)
 print(flush=True)
 sys.stdin.read()

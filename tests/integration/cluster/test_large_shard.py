@@ -8,9 +8,9 @@ import pytest
 READER = """
 import resource, tempfile
 import numpy as np, pyarrow as pa
-from tensorkiln.data.batches import batches
-from tensorkiln.data.shard import Shard, Spill
-from tensorkiln.data.tables import to_arrow
+from tensorkiln.data.shards.batches import batches
+from tensorkiln.data.shards.shard import Shard, Spill
+from tensorkiln.data.sources.tables import to_arrow
 
 LIMIT, WIDTH, CHUNK, CHUNKS = 500 << 20, 1024, 1000, 250
 resource.setrlimit(resource.RLIMIT_DATA, (LIMIT, LIMIT))

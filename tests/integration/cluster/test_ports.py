@@ -53,7 +53,7 @@ def test_a_local_run_stays_on_loopback_within_the_range_and_admits_no_stranger(p
     """Each listener of ours is tried with a wrong secret as it opens, and the run must not notice."""
     watch = f"""
 import os
-from tensorkiln.cluster import wire
+from tensorkiln.cluster.net import wire
 from tensorkiln.errors import PeerLostError
 
 def opened(self, *arguments, real=wire.Listener.__init__):

@@ -206,7 +206,7 @@ def test_a_notebook_shows_progress_prints_and_the_failing_line(tmp_path, monkeyp
 
 
 def test_a_script_that_has_imported_ipykernel_is_no_notebook(tmp_path):
-    script = "import ipykernel; from tensorkiln.api.display import Display; Display(True).say('a note')"
+    script = "import ipykernel; from tensorkiln.driver.display import Display; Display(True).say('a note')"
     assert drivers.finished(drivers.write(tmp_path / "job.py", script)) == ("", "a note\n")
 
 

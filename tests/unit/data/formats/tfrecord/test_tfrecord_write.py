@@ -205,7 +205,7 @@ def test_the_slower_of_two_writers_is_refused(tmp_path):
 KILLED = """
 import itertools, os, shutil, signal, sys
 import tensorkiln as tk
-from tensorkiln.data.tfrecord import writer
+from tensorkiln.data.formats.tfrecord import writer
 from tensorkiln.storage.disk import Disk
 
 writer.PART_BYTES = writer._MOST_ROWS = 1

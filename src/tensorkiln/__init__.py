@@ -38,7 +38,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that a worker can choose its cores before NumPy starts any thread.
+    # On first use, so that a process loads only what it needs.
     if name == "ml":  # Not in __all__, because `import *` must work without PySpark.
         return importlib.import_module("tensorkiln.ml")
     if name not in __all__:

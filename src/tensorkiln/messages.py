@@ -1,6 +1,6 @@
 """Declares the classes whose instances may cross the network. `cluster.net.codec` encodes them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar, dataclass_transform
 
 T = TypeVar("T")
@@ -16,7 +16,7 @@ def sendable(kind: type[T]) -> type[T]:
     return kind
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 def message(kind: type[T]) -> type[T]:
     """Makes a frozen dataclass that may travel."""
     return sendable(dataclass(frozen=True)(kind))

@@ -1,20 +1,18 @@
 """What a function that runs on a node is given."""
 
-import os
+import pprint
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.arguments import require_count, require_flag
-from tensorkiln.cluster.launchers.joined.node import JoinedNode
-from tensorkiln.cluster.net.wire import Address
 from tensorkiln.cluster.node import Node
 from tensorkiln.collective.ring import Ring
 from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
 from tensorkiln.data.shards import batches
 from tensorkiln.data.shards.shard import Shard
-from tensorkiln.driver.joined_codec import CODEC
 from tensorkiln.errors import ArgumentError
 
 
@@ -93,7 +91,9 @@ class Context:
             arrays.append(_summable(leaf))
             return arrays[-1].shape
 
-        outline = _map(value, collect)
+        outline = pprint.pformat(
+            _map(value, collect), width=sys.maxsize
+        )  # as text, since a key may be any object
         everyone = self._ring.gather((outline, [array.dtype for array in arrays]))
         for rank, (theirs, _) in enumerate(everyone):
             if theirs != everyone[0][0]:
@@ -130,32 +130,6 @@ class Context:
     def _require_worker(self, method: str) -> None:
         if self.role != "worker":
             raise ArgumentError(f"ctx.{method} is for workers, and this node is a ps. Check ctx.role first.")
-
-
-def joined_ring(node: Node) -> Ring:
-    """Every node must call this. Parameter servers stay out of the ring."""
-    job = node.job
-    os.environ["TENSORKILN_RANK"] = str(node.index) if node.index < job.workers else ""
-    if node.index >= job.workers:
-        node.meet(None)
-        return Ring()
-    if isinstance(node, JoinedNode):
-        return _granted_ring(node)
-    ring = Ring(node.index, job.workers)
-    ring.connect(node.host, node.secret, job.timeouts.heartbeat, node.meet)
-    return ring
-
-
-def _granted_ring(node: JoinedNode) -> Ring:
-    """On the platform's ports, which are free again afterwards."""
-
-    def meet(_: Address) -> list[Address]:
-        node.meet(None)
-        return node.addresses
-
-    ring = Ring(node.index, node.job.workers, CODEC)
-    ring.connect(node.host, node.secret, node.job.timeouts.heartbeat, meet, node.addresses[node.index][1])
-    return ring
 
 
 def _summable(leaf: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from tensorkiln.api.fit import require_build
+from tensorkiln.api.context import Context
 from tensorkiln.api.result import Location, Result, final_in, require_ours, saved_model_of, trained_of
 from tensorkiln.arguments import require_count, require_flag
 from tensorkiln.cluster.job import Service
@@ -18,16 +18,26 @@ from tensorkiln.data.sources.reading import reading_of
 from tensorkiln.data.sources.remarks import with_remarks
 from tensorkiln.data.sources.source import FunctionSource, Source, source_of
 from tensorkiln.driver.display import Display
+from tensorkiln.driver.fit_arguments import require_build
 from tensorkiln.driver.keras_job import keras_job
-from tensorkiln.driver.launch import Mixed, check_gang, check_rows, in_any_order
+from tensorkiln.driver.launch import Compute, Mixed, check_rows, in_any_order
 from tensorkiln.driver.team import Team, team_for
 from tensorkiln.errors import ArgumentError
+from tensorkiln.messages import Request
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST, Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.train import keras_settings
 from tensorkiln.train.keras_settings import KerasSettings
-from tensorkiln.train.messages import DataSet, Evaluation, Status, Stored, rebuilding_notes
+from tensorkiln.train.messages import (
+    DataSet,
+    Evaluation,
+    GetModel,
+    ShowNote,
+    Status,
+    Stored,
+    rebuilding_notes,
+)
 from tensorkiln.train.settings import Columns, Selection, names_in, selection_of
 
 
@@ -49,7 +59,7 @@ def evaluate(
     The label and weight columns and the batch size are those of training, unless given. From a path, Keras
     rebuilds the model; `build` is needed only where it cannot, as for a lambda or an unknown class.
     """
-    check_gang(workers, gpus, 0)
+    compute = Compute(workers, gpus, spark, max_restarts=3)
     require_count("batch_size", batch_size, optional=True)
     require_flag("verbose", verbose)
     if build is not None:
@@ -68,9 +78,14 @@ def evaluate(
         stored, task, sets = _planned(team, model, data, source, label, weight, batch_size, build)
         team.agree_on({"the data": sets[0][0] if sets else source})
         job = keras_job(
-            task, {"build": task.build, "data": task.data.function}, team.workers, gpus, restarts=3
+            task,
+            {"build": task.build, "data": task.data.function},
+            Context,
+            team.workers,
+            gpus,
+            restarts=compute.max_restarts,
         )
-        return team.launch(job, _EvaluationService(stored, display), sets)[0]
+        return team.launcher(job, sets).run(job, _EvaluationService(stored, display))[0]
 
 
 def _planned(
@@ -158,21 +173,20 @@ class _EvaluationService(Service):
     def __init__(self, stored: Stored, display: Display | None) -> None:
         self._stored, self._display = stored, display
 
-    def on_model(self) -> Stored:
-        return self._stored
-
-    def on_status(self, status: Status) -> None:
-        if self._display:
-            self._display.show(status)
-
-    def on_note(self, text: str) -> None:
-        self.say(text)
+    def serve(self, request: Request[Any]) -> Any:
+        match request:
+            case GetModel():
+                return self._stored
+            case Status() if self._display:
+                self._display.show(request)
+            case ShowNote(text):
+                self.say(text)
 
     def say(self, text: str, stream: str = "stderr") -> None:
         if self._display:
             self._display.say(text, stream)
 
-    def deputy(self) -> Service:
+    def remote(self) -> Service:
         return _EvaluationService(self._stored, None)
 
 

@@ -7,12 +7,22 @@ import contextlib
 import tempfile
 import threading
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from tensorkiln.cluster.job import TICK_SECONDS, Loader, SupervisorAddress
+from tensorkiln.cluster.messages import (
+    AgentArrived,
+    AgentFailed,
+    Heartbeat,
+    NodeExited,
+    NodeFrozen,
+    OutputLine,
+    ShardsLoaded,
+    StartNode,
+)
 from tensorkiln.cluster.net.wire import Channel, dial
-from tensorkiln.cluster.placement import HostResources, Placement
+from tensorkiln.cluster.placement import HostResources
 from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.cluster.process import NodeProcess
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
@@ -23,18 +33,18 @@ class InputLostError(Exception):
 
 
 def run_agent(
-    ticket: SupervisorAddress,
+    supervisor: SupervisorAddress,
     index: int,
     loader: Loader,
     gpu: str | None,
     folder: str | None = None,
     on_start: Callable[[], None] = lambda: None,
 ) -> None:
-    """`on_start` is called whenever the gang is whole and this agent has started its node."""
+    """Returns when the supervisor has gone. `on_start` is called whenever this agent has started its node."""
     with contextlib.ExitStack() as stack:
         # Files with no name, because Spark ends a cancelled task with SIGKILL.
         files = [stack.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(loader.files)]
-        agent = _Agent(ticket, index, files, folder, on_start)
+        agent = _Agent(supervisor, index, files, folder, on_start)
         stack.callback(agent.close)
         agent.serve(HostResources.here(gpu), loader)
 
@@ -42,30 +52,30 @@ def run_agent(
 class _Agent:
     def __init__(
         self,
-        ticket: SupervisorAddress,
+        supervisor: SupervisorAddress,
         index: int,
         files: Sequence[IO[bytes]],
         folder: str | None,
         on_start: Callable[[], None],
     ) -> None:
         self._on_start = on_start
-        self._ticket, self._index, self._files, self._folder = ticket, index, files, folder
-        self._channel = Channel(dial(ticket.address, ticket.secret))
+        self._supervisor, self._index, self._files, self._folder = supervisor, index, files, folder
+        self._channel = Channel(dial(supervisor.address, supervisor.secret))
         self._ended = threading.Event()
         self._node: NodeProcess | None = None
         self._node_lock = threading.Lock()
         self._supervisor_silence = self._node_silence = 0.0
 
     def serve(self, resources: HostResources, loader: Loader) -> None:
-        self._send("agent", self._index, resources)
+        self._send(AgentArrived(self._index, resources))
         for target in (self._obey, self._beat, self._watch):
             threading.Thread(target=target, daemon=True).start()
         try:
-            self._send("loaded", loader.load(self._files, self._ended.is_set))
+            self._send(ShardsLoaded(loader.load(self._files, self._ended.is_set)))
         except InputLostError:
             raise
         except Exception as error:
-            self._send("failed", self._failure("store its rows", error))
+            self._send(AgentFailed(self._failure("store its rows", error)))
         self._ended.wait()
 
     def close(self) -> None:
@@ -74,42 +84,42 @@ class _Agent:
         with self._node_lock:
             self._end_node()
 
-    def _send(self, *message: Any) -> None:
+    def _send(self, message: Any) -> None:
         try:
-            self._channel.send(*message)
+            self._channel.send(message)
         except PeerLostError:
             self._ended.set()
 
     def _obey(self) -> None:
         try:
             while True:
-                order, *arguments = self._channel.receive()
+                order = self._channel.receive()
                 self._supervisor_silence = 0
-                if order == "start":
-                    self._start_node(*arguments)
+                if isinstance(order, StartNode):
+                    self._start_node(order)
                     self._on_start()
         except PeerLostError:
             self.close()
 
-    def _start_node(self, attempt: int, placement: Placement, variables: Mapping[str, str | None]) -> None:
+    def _start_node(self, order: StartNode) -> None:
         descriptors = [file.fileno() for file in self._files]
 
         def relay(stream: str, line: str) -> None:
-            self._send("line", stream, line)
+            self._send(OutputLine(stream, line))
 
         with self._node_lock:
             self._end_node()
             if self._ended.is_set():
                 return
             try:
-                node = NodeProcess(
-                    self._ticket, self._index, attempt, placement, variables, descriptors, self._folder, relay
-                )
+                node = NodeProcess(self._supervisor, self._index, order, descriptors, self._folder, relay)
             except OSError as error:
-                self._send("failed", self._failure("start its process", error))
+                self._send(AgentFailed(self._failure("start its process", error)))
                 return
             self._node, self._node_silence = node, 0
-        threading.Thread(target=lambda: self._send("exited", attempt, node.wait()), daemon=True).start()
+        threading.Thread(
+            target=lambda: self._send(NodeExited(order.attempt, node.wait())), daemon=True
+        ).start()
 
     def _end_node(self) -> None:
         if self._node:
@@ -118,11 +128,11 @@ class _Agent:
 
     def _beat(self) -> None:
         while not self._ended.wait(TICK_SECONDS):
-            self._send("beat")
+            self._send(Heartbeat())
 
     def _watch(self) -> None:
         # Silence is counted in ticks, not by the clock, so that a suspended laptop blames nobody.
-        limit = self._ticket.timeouts.heartbeat
+        limit = self._supervisor.timeouts.heartbeat
         while not self._ended.wait(TICK_SECONDS):
             self._supervisor_silence += TICK_SECONDS
             if self._supervisor_silence > 2 * limit:
@@ -134,7 +144,7 @@ class _Agent:
                 )
             if node and self._node_silence > limit:
                 self._node_silence = 0
-                self._send("frozen", node.attempt)
+                self._send(NodeFrozen(node.attempt))
 
     def _failure(self, task: str, error: Exception) -> Failure:
         if isinstance(error, TensorkilnError):

@@ -1,12 +1,16 @@
 """One start of the gang's nodes: the supervisor's end of their requests."""
 
+import itertools
+import pickle
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.messages import AwaitShards, Meet, NodeFailed, NodeReturned, Response
 from tensorkiln.cluster.net.wire import Channel
 from tensorkiln.errors import PeerLostError, TensorkilnError
+from tensorkiln.messages import Request
 
 
 class Attempt:
@@ -22,31 +26,28 @@ class Attempt:
         self._serving = threading.Lock()
         self._is_over = False
 
-    def serve(self, index: int, channel: Channel, post: Callable[..., None]) -> None:
+    def serve(self, index: int, channel: Channel, post: Callable[[NodeReturned | NodeFailed], None]) -> None:
         """Answers one node until it, or this attempt, ends. `post` tells the supervisor how the node ended."""
         with self._changed:
             self._channels.append(channel)
             self.greeted.add(index)
-        channel.send(self._job, None)
-        meetings = 0
+        channel.send(Response(pickle.dumps(self._job)))
+        meetings = itertools.count()
         while not self._is_over:
-            request, *arguments = channel.receive()
-            answer = error = None
-            if request == "ask":
-                answer, error = self._ask(*arguments)
-            elif request == "meet":
-                meetings += 1
-                with self._changed:
-                    values = self._meetings.setdefault(meetings, {})
-                    values[index] = arguments[0]
-                    self._changed.notify_all()
-                answer = self._when_complete(values)
-            elif request == "shards":
-                answer = self._when_complete(self._notes)
-            else:
-                post(request, self.number, *arguments)
-            del arguments  # a checkpoint is not to stay in memory until the next request
-            channel.send(answer, error)
+            match channel.receive():
+                case Meet(value):
+                    with self._changed:
+                        values = self._meetings.setdefault(next(meetings), {})
+                        values[index] = value
+                        self._changed.notify_all()
+                    channel.send(Response(self._when_complete(values)))
+                case AwaitShards():
+                    channel.send(Response(self._when_complete(self._notes)))
+                case NodeReturned() | NodeFailed() as end:
+                    post(end)
+                    channel.send(Response())
+                case request:
+                    self._answer(request, channel)
 
     def end(self) -> None:
         """Cuts the nodes off. Returns once the service is idle, so a stale node can never write again."""
@@ -58,16 +59,18 @@ class Attempt:
         with self._serving:
             pass
 
-    def _ask(self, request: str, arguments: tuple[Any, ...]) -> tuple[Any, Exception | None]:
-        with self._serving:
-            if self._is_over:
-                raise PeerLostError("the attempt is over")
-            try:
-                return self._service.serve(request, *arguments), None
-            except TensorkilnError as error:
-                return None, error
-            except Exception as error:
-                return None, TensorkilnError(f"The driver could not serve {request!r}: {error!r}")
+    def _answer(self, request: Request[Any], channel: Channel) -> None:
+        try:
+            with self._serving:
+                if self._is_over:
+                    raise PeerLostError("the attempt is over")
+                value = self._service.serve(request)
+            channel.send(Response(value))
+        except TensorkilnError as error:
+            channel.send(Response(error=error))
+        except Exception as error:
+            fault = TensorkilnError(f"The driver could not serve {type(request).__name__}: {error!r}")
+            channel.send(Response(error=fault))
 
     def _when_complete(self, values: dict[int, Any]) -> list[Any]:
         with self._changed:

@@ -1,4 +1,4 @@
-"""What the supervisor, the agents and the nodes tell each other."""
+"""A job, and the two parts that its caller supplies: the loader of its rows, and the driver's service."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from typing import IO, Any, Protocol
 from tensorkiln.cluster.net.addresses import network_settings
 from tensorkiln.cluster.net.wire import Address
 from tensorkiln.errors import ArgumentError
+from tensorkiln.messages import Request, message
 from tensorkiln.spark.code import PackagedFunction
 
 TICK_SECONDS = 0.5
@@ -28,7 +29,7 @@ def _seconds(variable: str, default: float) -> float:
     return seconds
 
 
-@dataclass(frozen=True)
+@message
 class Timeouts:
     start: float = field(default_factory=lambda: _seconds("TENSORKILN_START_TIMEOUT", 40))
     heartbeat: float = field(default_factory=lambda: _seconds("TENSORKILN_HEARTBEAT_TIMEOUT", 30))
@@ -54,6 +55,10 @@ class Job:
     """Whether there is one more node, the last, which is waited for like a worker."""
     network: Mapping[str, str] = field(default_factory=network_settings)
     """The driver's choice of addresses and ports, as variables for the nodes."""
+    preload: Sequence[str] = ()
+    """Modules that the program needs. With any, a node is forked from a process that has imported them."""
+    restarts: int = 0
+    """How many there were before this attempt."""
 
     @property
     def nodes(self) -> int:
@@ -70,11 +75,16 @@ class Job:
             return "worker", index
         return ("ps", index - self.workers) if index < self.workers + self.servers else ("evaluator", 0)
 
+    def cluster_spec(self, addresses: Sequence[str]) -> dict[str, list[str]]:
+        """Sorts the nodes' addresses by role, as TensorFlow takes them. An evaluator is not in its cluster."""
+        servers = list(addresses[self.workers : self.workers + self.servers])
+        return {"worker": list(addresses[: self.workers])} | ({"ps": servers} if servers else {})
+
     def name(self, index: int) -> str:
         return "{} {}".format(*self.task(index))
 
 
-@dataclass(frozen=True)
+@message
 class SupervisorAddress:
     """What an agent needs to find its supervisor. Each launch of the agents has its own secret."""
 
@@ -102,8 +112,8 @@ class SpilledShards:
 class Service:
     """The driver's side of a job: it answers the nodes' requests, one at a time, and shows their output."""
 
-    def serve(self, request: str, *arguments: Any) -> Any:
-        return getattr(self, f"on_{request}")(*arguments)
+    def serve(self, request: Request[Any]) -> Any:
+        raise TypeError(f"{type(self).__name__} takes no {type(request).__name__}")
 
     def say(self, text: str, stream: str = "stderr") -> None:
         print(text, file=getattr(sys, stream), flush=True)
@@ -111,12 +121,12 @@ class Service:
     def restarting(self, reason: str) -> None:
         """Called once every node of the failed attempt is cut off, and before any new one starts."""
 
-    def deputy(self) -> "Service":
+    def remote(self) -> "Service":
         """A picklable stand-in that serves on an executor, when executors cannot reach the driver."""
         return Service()
 
     def report(self) -> Any:
-        """On the deputy, when the job has ended either way: what the driver must get."""
+        """On the stand-in, when the job has ended either way: what the driver must get, as data."""
 
     def take_report(self, report: Any) -> None:
-        """On the driver: takes in the deputy's report."""
+        """On the driver: takes in the stand-in's report."""

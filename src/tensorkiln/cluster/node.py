@@ -1,4 +1,4 @@
-"""A node: the fresh process in which a job's function runs. Its agent starts it with `python -m`."""
+"""A node: the new process in which a job's program runs. Its agent starts it, or has it forked."""
 
 import contextlib
 import functools
@@ -8,45 +8,55 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, SpilledShards
+from tensorkiln.cluster.messages import AwaitShards, Meet, NodeArrived, NodeFailed, NodeReturned, Response
 from tensorkiln.cluster.net.addresses import endpoint, node_host
+from tensorkiln.cluster.net.codec import decode
 from tensorkiln.cluster.net.wire import Channel, dial, keep_alive, listening_socket
+from tensorkiln.cluster.placement import pin
 from tensorkiln.cluster.policy import Cause, Failure, FailureError
 from tensorkiln.cluster.process import Orders
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
+from tensorkiln.messages import Reply, Request
 
 _OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
 
 
 class Node:
-    def __init__(self, orders: Orders) -> None:
-        self.index = orders.index
-        self.secret = orders.ticket.secret
+    def __init__(self, orders: Orders, descriptors: Sequence[int]) -> None:
+        self.index, self._attempt = orders.index, orders.attempt
+        self.secret = orders.supervisor.secret
         self.scratch = Path(orders.scratch)
         """A private folder, removed when this process ends in any way."""
-        self._descriptors = orders.descriptors
-        connection = dial(orders.ticket.address, self.secret)
+        self._descriptors = descriptors
+        connection = dial(orders.supervisor.address, self.secret)
         # It may be idle for hours, and firewalls forget idle connections.
-        keep_alive(connection, 4 * orders.ticket.timeouts.heartbeat)
+        keep_alive(connection, 4 * orders.supervisor.timeouts.heartbeat)
         self._channel = Channel(connection)
         self._asking = threading.Lock()
-        self.job: Job = self._request("node", orders.index, orders.attempt)
+        self.job: Job = pickle.loads(self.ask(NodeArrived(orders.index, orders.attempt)))
 
     @functools.cached_property
     def host(self) -> str:
         """This machine's address: the user's choice, or else on the network that leads to the supervisor."""
         return node_host(self._channel.local_host)
 
-    def ask(self, request: str, *arguments: Any) -> Any:
-        """Has the job's `Service` answer."""
-        return self._request("ask", request, arguments)
+    def ask(self, request: Request[Reply]) -> Reply:
+        """Has the supervisor, or else the job's `Service`, answer."""
+        with self._asking:
+            self._channel.send(request)
+            response: Response = self._channel.receive()
+        if response.error:
+            raise response.error
+        return response.value
 
     def meet(self, value: Any) -> list[Any]:
         """Waits for every node to call this, and returns their values by index."""
-        return self._request("meet", value)
+        return self.ask(Meet(value))
 
     def meet_at_free_ports(self) -> list[str]:
         """A "host:port" for each node, which is free for it to bind."""
@@ -58,37 +68,16 @@ class Node:
 
     def shards(self) -> SpilledShards:
         """Waits until every agent has spilled its rows."""
-        return SpilledShards(self._descriptors, self._request("shards"))
+        return SpilledShards(self._descriptors, self.ask(AwaitShards()))
 
     def run(self) -> None:
         try:
-            value = self.job.program.open()(self)
-            self._request("returned", _pickled(value))
+            self.ask(NodeReturned(self._attempt, self.job.program.open()(self)))
         except BaseException as error:
-            self._request("failed", _failure(self.job.name(self.index), error))
+            self.ask(NodeFailed(self._attempt, _failure(self.job.name(self.index), error)))
             _exit_at_once(1)
         if self.job.exits_at_once:
             _exit_at_once(0)
-
-    def _request(self, *message: Any) -> Any:
-        with self._asking:
-            self._channel.send(*message)
-            answer, error = self._channel.receive()
-        if error:
-            raise error
-        return answer
-
-
-def _pickled(value: Any) -> bytes:
-    import cloudpickle
-
-    try:
-        return cloudpickle.dumps(value)
-    except Exception as error:
-        raise WorkerError(
-            f"The function returned a {type(value).__name__} that cannot be pickled ({error}). "
-            "Return plain values, such as numbers and NumPy arrays."
-        ) from None
 
 
 def _failure(name: str, error: BaseException) -> Failure:
@@ -120,18 +109,20 @@ def _pulse(descriptor: int) -> None:
             time.sleep(TICK_SECONDS)
 
 
-def main() -> None:
-    orders: Orders = pickle.load(sys.stdin.buffer)
-    if orders.placement.pinned and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, orders.placement.pinned)
+def main(pulse: int, *descriptors: int) -> None:
+    """Reads its orders from standard input. `descriptors` are the agent's spill files."""
+    orders: Orders = decode(sys.stdin.buffer.read())
+    pin(orders.placement.pinned)
+    with contextlib.suppress(OSError):  # a fork has its server's command line
+        Path("/proc/self/comm").write_text("tensorkiln-node")
     sys.path[:] = dict.fromkeys([*orders.import_path, *sys.path])
     sys.argv[:] = ["tensorkiln"]
-    threading.Thread(target=_pulse, args=(orders.pulse,), daemon=True).start()
+    threading.Thread(target=_pulse, args=(pulse,), daemon=True).start()
     try:
-        Node(orders).run()
+        Node(orders, descriptors).run()
     except PeerLostError:  # the supervisor has gone, or has moved on to another attempt
         _exit_at_once(CUT_OFF)
 
 
 if __name__ == "__main__":
-    main()
+    main(*map(int, sys.argv[1:]))

@@ -1,5 +1,6 @@
 """Which cores and which GPU each node gets."""
 
+import contextlib
 import math
 import os
 import resource
@@ -7,16 +8,16 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln.errors import ClusterError
+from tensorkiln.messages import message
 
 # glibc would return each large tensor to the kernel, and fault its pages in again on the next step.
 _KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296"
 
 
-@dataclass(frozen=True)
+@message
 class HostResources:
     """What an agent has to offer."""
 
@@ -35,7 +36,7 @@ class HostResources:
         return cls(socket.gethostname(), tuple(sorted(cores)), _container_quota(), gpu, address_space)
 
 
-@dataclass(frozen=True)
+@message
 class Placement:
     threads: int
     pinned: tuple[int, ...] | None
@@ -70,6 +71,14 @@ def place(hosts: Sequence[HostResources], gpu_workers: int) -> list[Placement]:
             Placement(threads, resources.cores[first : first + threads] if can_pin else None, gpu)
         )
     return placements
+
+
+def pin(cores: Sequence[int] | None) -> None:
+    """Keeps this process on `cores`, with the threads that NumPy has started already."""
+    if cores and hasattr(os, "sched_setaffinity"):
+        for thread in os.listdir("/proc/self/task"):
+            with contextlib.suppress(ProcessLookupError):
+                os.sched_setaffinity(int(thread), cores)
 
 
 def visible_gpus() -> list[str]:

@@ -81,6 +81,11 @@ class Platform:
         return hashlib.sha256(json.dumps(self.cluster_spec).encode()).hexdigest()
 
 
+def tf_config(cluster: Mapping[str, Sequence[str]], role: str, index: int, **more: str) -> str:
+    """The value of TF_CONFIG for one node of `cluster`."""
+    return json.dumps({"cluster": cluster, "task": {"type": role, "index": index}, **more})
+
+
 def detect(environment: Environment, even_alone: bool = False) -> Platform | None:
     """None if this process is on its own. The first platform that describes a cluster decides."""
     switch = environment.get(JOIN) or "1"

@@ -3,11 +3,12 @@
 import enum
 import signal
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from tensorkiln.errors import ClusterError, TensorkilnError
+from tensorkiln.errors import ClusterError, TensorkilnError, WorkerError
+from tensorkiln.messages import message, sendable
 
 
+@sendable
 class Cause(enum.IntEnum):
     """In order of how much each explains: of several failures, the lowest is the one to act on."""
 
@@ -24,17 +25,19 @@ class Action(enum.Enum):
     RELAUNCH_AGENTS = enum.auto()
 
 
-@dataclass(frozen=True)
+@message
 class Failure:
     cause: Cause
     message: str
     kind: type[TensorkilnError] = ClusterError
     exit_code: int | None = None
     """Of the process that failed: negative for a signal."""
+    restarts: int = 0
+    """How many the job had by then, if a supervisor on an executor has counted them."""
 
 
 class FailureError(Exception):
-    """Raised by a node's program to report a failure in its own words."""
+    """Carries a failure, in its own words, out of a node's program or a supervisor on an executor."""
 
     def __init__(self, failure: Failure) -> None:
         super().__init__(failure)
@@ -48,6 +51,14 @@ class RestartsSpentError(ClusterError):
 
 def root_cause(failures: Sequence[Failure]) -> Failure:
     return min(failures, key=lambda failure: failure.cause)
+
+
+def left_waiting(failure: Failure, early: str) -> Failure:
+    """Explains a lost peer by the worker `early`, which returned while the others were still exchanging."""
+    remedy = "Every worker must make the same all_reduce calls."
+    return Failure(
+        Cause.ERROR, f"{failure.message}, because {early} had already returned. {remedy}", WorkerError
+    )
 
 
 def decide(failure: Failure, restarts: int, max_restarts: int) -> Action:

@@ -2,39 +2,38 @@
 
 import contextlib
 import os
-import pickle
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import psutil
 
+from tensorkiln.cluster.forks import NODE_COMMAND, ForkedProcess, can_fork, fork, import_path
 from tensorkiln.cluster.job import SupervisorAddress
 from tensorkiln.cluster.lines import LONGEST_LINE, lines_of
+from tensorkiln.cluster.messages import StartNode
+from tensorkiln.cluster.net.codec import encode
 from tensorkiln.cluster.placement import Placement
+from tensorkiln.messages import message
 from tensorkiln.noise import without_noise
 
-# Waits for its agent's pipe to close, however the agent ends. Unlike a thread of the node it works when
-# the node is frozen or holds the interpreter's lock, and it ends the node's children too.
-_WATCHDOG = 'trap "" HUP INT TERM; read -r line; kill -s KILL -- "-$1" 2>/dev/null; rm -rf -- "$2"'
+# Reads the node's process id, and waits for its agent's pipe to close, however the agent ends. Unlike a thread
+# of the node it works when the node is frozen or holds the interpreter's lock, and it ends the node's children too.
+_WATCHDOG = 'trap "" HUP INT TERM; read -r node && { read -r line; kill -s KILL -- "-$node" 2>/dev/null; }; rm -rf -- "$1"'
 
 
-@dataclass(frozen=True)
+@message
 class Orders:
     """What a node reads from its standard input."""
 
-    ticket: SupervisorAddress
+    supervisor: SupervisorAddress
     index: int
     attempt: int
     placement: Placement
-    descriptors: Sequence[int]
-    pulse: int
     scratch: str
     import_path: Sequence[str]
 
@@ -42,49 +41,50 @@ class Orders:
 class NodeProcess:
     def __init__(
         self,
-        ticket: SupervisorAddress,
+        supervisor: SupervisorAddress,
         index: int,
-        attempt: int,
-        placement: Placement,
-        variables: Mapping[str, str | None],
+        order: StartNode,
         descriptors: Sequence[int],
         folder: str | None,
         relay: Callable[[str, str], None],
     ) -> None:
-        self.attempt = attempt
+        self.attempt = order.attempt
         scratch = tempfile.mkdtemp(prefix="tensorkiln-node-", dir=folder)
-        self._pulse, pulse = os.pipe()
-        os.set_blocking(self._pulse, False)
-        self._process = subprocess.Popen(
-            [sys.executable, "-u", "-P", "-m", "tensorkiln.cluster.node"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=_environment(placement, variables),
-            pass_fds=[pulse, *descriptors],
-            start_new_session=True,
-        )
-        os.close(pulse)
         self._watchdog = subprocess.Popen(
-            ["/bin/sh", "-c", _WATCHDOG, "tensorkiln-watchdog", str(self._process.pid), scratch],
+            ["/bin/sh", "-c", _WATCHDOG, "tensorkiln-watchdog", scratch],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
+        assert self._watchdog.stdin
+        (stdin, orders), (output, stdout), (errors, stderr), (self._pulse, pulse) = (
+            os.pipe() for _ in range(4)
+        )
+        os.set_blocking(self._pulse, False)
+        try:
+            self._process = _start(
+                order, (stdin, stdout, stderr), [pulse, *descriptors], self._watchdog.stdin.fileno()
+            )
+        except BaseException:
+            self._watchdog.communicate()
+            for descriptor in (orders, output, errors, self._pulse):
+                os.close(descriptor)
+            raise
+        finally:
+            for descriptor in (stdin, stdout, stderr, pulse):
+                os.close(descriptor)
         self._cpu_seconds = 0.0
         self._relays = [
-            threading.Thread(
-                target=_relay_lines, args=(getattr(self._process, name), name, relay), daemon=True
-            )
-            for name in ("stdout", "stderr")
+            threading.Thread(target=_relay_lines, args=(pipe, name, relay), daemon=True)
+            for name, pipe in (("stdout", output), ("stderr", errors))
         ]
         for thread in self._relays:
             thread.start()
-        assert self._process.stdin
-        orders = Orders(ticket, index, attempt, placement, descriptors, pulse, scratch, sys.path)
-        with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            pipe.write(pickle.dumps(orders))
+        with contextlib.suppress(BrokenPipeError), open(orders, "wb") as pipe:
+            pipe.write(
+                encode(Orders(supervisor, index, order.attempt, order.placement, scratch, import_path()))
+            )
 
     def wait(self) -> int:
         """Blocks until the node has ended, and its last lines are relayed. Returns its exit code."""
@@ -102,7 +102,7 @@ class NodeProcess:
         previous = self._cpu_seconds
         with contextlib.suppress(psutil.Error, OSError):
             self._cpu_seconds = _cpu_seconds(self._process.pid)
-        return has_beaten or self._cpu_seconds > previous or self._process.returncode is not None
+        return has_beaten or self._cpu_seconds != previous or self._process.returncode is not None
 
     def end(self) -> None:
         assert self._watchdog.stdin
@@ -115,6 +115,27 @@ class NodeProcess:
     def close(self) -> None:
         self.end()
         os.close(self._pulse)
+
+
+def _start(
+    order: StartNode, streams: tuple[int, int, int], descriptors: Sequence[int], watchdog: int
+) -> "ForkedProcess | subprocess.Popen[bytes]":
+    """Starts a node in a process group of its own, whose id is then written to `watchdog`."""
+    environment = _environment(order.placement, order.variables)
+    passed = [watchdog, *streams, *descriptors]
+    if order.preload and can_fork(environment, passed):
+        return fork(order.preload, environment, passed)
+    process = subprocess.Popen(
+        [*NODE_COMMAND, *map(str, descriptors)],
+        stdin=streams[0],
+        stdout=streams[1],
+        stderr=streams[2],
+        env=environment,
+        pass_fds=descriptors,
+        start_new_session=True,
+    )
+    os.write(watchdog, b"%d\n" % process.pid)
+    return process
 
 
 def _cpu_seconds(pid: int) -> float:
@@ -142,8 +163,8 @@ def with_our_source(variables: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def _relay_lines(pipe: IO[bytes], stream: str, relay: Callable[[str, str], None]) -> None:
-    with pipe:
-        lines = lines_of(iter(lambda: os.read(pipe.fileno(), LONGEST_LINE), b""))
+def _relay_lines(descriptor: int, stream: str, relay: Callable[[str, str], None]) -> None:
+    with open(descriptor, "rb", buffering=0) as pipe:
+        lines = lines_of(iter(lambda: pipe.read(LONGEST_LINE), b""))
         for line in without_noise(lines) if stream == "stderr" else lines:
             relay(stream, line)

@@ -1,23 +1,28 @@
-"""Runs a job to its end: launches the agents, starts the nodes, and does what the policy says on a failure."""
+"""Waits for one launch of the agents, has them start a job's nodes, and finds why an attempt failed."""
 
 import dataclasses
-import logging
-import pickle
-import secrets
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from tensorkiln.cluster.gang import Event, Gang
+from tensorkiln.cluster.gang import AgentLost, Gang, Tick
 from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, Service, SupervisorAddress
-from tensorkiln.cluster.policy import Action, Cause, Failure, decide, describe_exit, root_cause
+from tensorkiln.cluster.messages import (
+    AgentArrived,
+    AgentFailed,
+    NodeExited,
+    NodeFailed,
+    NodeFrozen,
+    NodeReturned,
+    OutputLine,
+)
+from tensorkiln.cluster.policy import Cause, Failure, describe_exit, left_waiting, root_cause
 from tensorkiln.errors import WorkerError
 
-logger = logging.getLogger("tensorkiln")
 _ECHO_SECONDS = 2.0
 _EXIT_SECONDS = 10.0
 
 
-class Launch(Protocol):
+class AgentTasks(Protocol):
     """The agents' threads, or their Spark job."""
 
     def check(self, arrived: int) -> Failure | None:
@@ -27,68 +32,37 @@ class Launch(Protocol):
         """Called after the agents' channels have closed. Returns when the agents are gone."""
 
 
-def supervise(
-    job: Job,
-    service: Service,
-    launch: Callable[[SupervisorAddress], Launch],
-    host: str,
-    bind: str | None = None,
-) -> list[Any]:
-    """The workers' return values, by rank."""
-    return [pickle.loads(value) for value in Supervisor(job, service).run(launch, host, bind or host)]
-
-
 class Supervisor:
-    def __init__(self, job: Job, service: Service, restarts: int = 0) -> None:
-        self._job, self._service = job, service
-        self.restarts = restarts
+    """`Agents` that dial this process."""
 
-    def run(self, launch: Callable[[SupervisorAddress], Launch], host: str, bind: str) -> list[bytes]:
-        while True:
-            gang = Gang(self._job, self._service, host, bind, secrets.token_bytes(32))
-            agents, outcome = None, None
-            try:
-                agents = launch(gang.ticket)
-                outcome = self.run_gang(gang, agents)
-            finally:
-                gang.close()
-                if agents:
-                    agents.end(succeeded=isinstance(outcome, list))
-            if isinstance(outcome, list):
-                return outcome
+    def __init__(self, gang: Gang, start: Callable[[SupervisorAddress], AgentTasks]) -> None:
+        self._gang, self._arrived, self._has_succeeded = gang, 0, False
+        try:
+            self._tasks = start(gang.address)
+        except BaseException:
+            gang.close()
+            raise
 
-    def run_gang(self, gang: Gang, agents: Launch) -> list[bytes] | Failure:
-        """The workers' pickled values, or the failure for which the agents must be launched again."""
-        failure = self._gather(gang, agents)
-        while True:
-            if failure is None:
-                outcome = _Watch(self._job, self._service, gang).until_the_end()
-                if isinstance(outcome, list):
-                    return outcome
-                failure = outcome
-            gang.stop_nodes()
-            if self.recover(failure) is Action.RELAUNCH_AGENTS:
-                return failure
-            failure = None
+    def attempt(self, job: Job, service: Service) -> list[Any] | Failure:
+        self._has_succeeded = False
+        outcome = self._await_agents(job) or _Watch(job, service, self._gang).until_the_end()
+        self._gang.stop_nodes()
+        self._has_succeeded = not isinstance(outcome, Failure)
+        return outcome
 
-    def recover(self, failure: Failure) -> Action:
-        is_final = (failure.exit_code or 0) > 0 and not self._job.restarts_after_exits
-        action = decide(failure, self.restarts, 0 if is_final else self._job.max_restarts)
-        self.restarts += 1
-        logger.warning("Restart %d of %d: %s.", self.restarts, self._job.max_restarts, failure.message)
-        self._service.restarting(failure.message)
-        return action
+    def close(self) -> None:
+        self._gang.close()
+        self._tasks.end(self._has_succeeded)
 
-    def _gather(self, gang: Gang, agents: Launch) -> Failure | None:
-        arrived = 0
-        for event in gang.events():
-            arrived += event.kind == "arrived"
-            if arrived == self._job.nodes:
-                break
-            if event.kind == "tick" and (failure := agents.check(arrived)):
-                return failure
-            if event.kind in ("lost", "agent failed"):
-                return _agent_failure(self._job, gang, event)
+    def _await_agents(self, job: Job) -> Failure | None:
+        while self._arrived < job.nodes:
+            match self._gang.next_event():
+                case _, AgentArrived():
+                    self._arrived += 1
+                case _, Tick() if failure := self._tasks.check(self._arrived):
+                    return failure
+                case index, (AgentLost() | AgentFailed()) as event:
+                    return _agent_failure(job, self._gang, index, event)
         return None
 
 
@@ -97,21 +71,22 @@ class _Watch:
 
     def __init__(self, job: Job, service: Service, gang: Gang) -> None:
         self._job, self._service, self._gang = job, service, gang
-        self._attempt = gang.start_nodes()
-        self._values: dict[int, bytes] = {}
+        self._attempt = gang.start_nodes(job, service)
+        self._values: dict[int, Any] = {}
         self._exited: set[int] = set()
         self._failures: list[Failure] = []
         self._failed: set[int] = set()
 
-    def until_the_end(self) -> list[bytes] | Failure:
+    def until_the_end(self) -> list[Any] | Failure:
         workers, waited = self._job.awaited, 0.0
-        for event in self._gang.events():
+        while True:
+            index, event = self._gang.next_event()
             was_well = not self._failures
-            self._note(event)
+            self._note(index, event)
             if was_well and self._failures:
                 self._gang.call_roll()
             has_returned = workers <= self._values.keys()
-            if event.kind == "tick" and (has_returned or self._failures):
+            if isinstance(event, Tick) and (has_returned or self._failures):
                 waited += TICK_SECONDS
             # A node's last lines arrive just before word of its exit, so that is waited for, briefly.
             if has_returned and (workers <= self._exited or waited > _EXIT_SECONDS):
@@ -123,31 +98,28 @@ class _Watch:
                 may_be_worse = failure.cause > Cause.AGENT_LOST and bool(self._gang.unheard)
                 if (is_settled or waited > _ECHO_SECONDS) and not may_be_worse:
                     return self._explained(failure)
-        raise AssertionError("events never end")
 
-    def _note(self, event: Event) -> None:
-        index, name = event.index, self._job.name(event.index)
-        if event.kind == "line":
-            stream, line = event.details
-            self._gang.last_lines[index].append(line)
-            self._service.say(f"[{name}] {line}", stream)
-        elif event.kind in ("lost", "agent failed"):
-            self._exited.add(index)
-            self._failures.append(_agent_failure(self._job, self._gang, event))
-        elif event.kind == "tick" or event.details[0] != self._attempt.number:
-            return
-        elif event.kind == "returned":
-            self._values[index] = event.details[1]
-        elif event.kind == "failed":
-            self._failures.append(event.details[1])
-            self._failed.add(index)
-        elif event.kind == "frozen":
-            seconds = self._job.timeouts.heartbeat
-            self._failures.append(Failure(Cause.NODE_LOST, f"{name} was frozen for {seconds:.0f} s"))
-        elif event.kind == "exited":
-            self._exited.add(index)
-            if index not in self._values and index not in self._failed:
-                self._failures.append(self._death(index, event.details[1]))
+    def _note(self, index: int, event: Any) -> None:
+        name, current = self._job.name(index), self._attempt.number
+        match event:
+            case OutputLine(stream, text):
+                self._gang.last_lines[index].append(text)
+                self._service.say(f"[{name}] {text}", stream)
+            case AgentLost() | AgentFailed():
+                self._exited.add(index)
+                self._failures.append(_agent_failure(self._job, self._gang, index, event))
+            case NodeReturned(attempt, value) if attempt == current:
+                self._values[index] = value
+            case NodeFailed(attempt, failure) if attempt == current:
+                self._failures.append(failure)
+                self._failed.add(index)
+            case NodeFrozen(attempt) if attempt == current:
+                seconds = self._job.timeouts.heartbeat
+                self._failures.append(Failure(Cause.NODE_LOST, f"{name} was frozen for {seconds:.0f} s"))
+            case NodeExited(attempt, code) if attempt == current:
+                self._exited.add(index)
+                if index not in self._values and index not in self._failed:
+                    self._failures.append(self._death(index, code))
 
     def _death(self, index: int, code: int) -> Failure:
         name = self._job.name(index)
@@ -160,10 +132,7 @@ class _Watch:
 
     def _explained(self, failure: Failure) -> Failure:
         if failure.cause is Cause.PEER_SILENT and self._job.max_restarts == 0 and self._values:
-            early = self._job.name(min(self._values))
-            remedy = "Every worker must make the same all_reduce calls."
-            message = f"{failure.message}, because {early} had already returned. {remedy}"
-            return Failure(Cause.ERROR, message, WorkerError)
+            return left_waiting(failure, self._job.name(min(self._values)))
         limits = [
             resources.address_space for resources in self._gang.hosts.values() if resources.address_space
         ]
@@ -176,8 +145,8 @@ class _Watch:
         return failure
 
 
-def _agent_failure(job: Job, gang: Gang, event: Event) -> Failure:
-    if event.kind == "agent failed":
-        return event.details[0]
-    where = f"the executor of {job.name(event.index)} on {gang.hosts[event.index].host}"
-    return Failure(Cause.AGENT_LOST, f"{where} {event.details[0]}")
+def _agent_failure(job: Job, gang: Gang, index: int, event: AgentLost | AgentFailed) -> Failure:
+    if isinstance(event, AgentFailed):
+        return event.failure
+    where = f"the executor of {job.name(index)} on {gang.hosts[index].host}"
+    return Failure(Cause.AGENT_LOST, f"{where} {event.how}")

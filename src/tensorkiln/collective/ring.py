@@ -4,35 +4,36 @@ Every worker must make the same calls in the same order. Each gets the same bits
 """
 
 import contextlib
-import functools
-import pickle
 import queue
 import select
 import socket
-import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.cluster.net.wire import HANDSHAKE_SECONDS, Address, Listener, dial, keep_alive, read_exactly
-from tensorkiln.collective.codec import DataCodec
+from tensorkiln.cluster.net.codec import decode, encode
+from tensorkiln.cluster.net.wire import (
+    FRAME,
+    HANDSHAKE_SECONDS,
+    Address,
+    FrameKind,
+    Listener,
+    dial,
+    keep_alive,
+    read_exactly,
+)
 from tensorkiln.errors import PeerLostError, TensorkilnError, WorkerError
 
 T = TypeVar("T")
-_HEADER = struct.Struct("!IQ")
-_SUM, _GATHER = 1, 2
 _SMALL_BYTES = 1 << 15
 _PIECE_BYTES = 1 << 20
 
 
 class Ring:
-    def __init__(self, rank: int = 0, size: int = 1, codec: DataCodec | None = None) -> None:
-        """Without a codec, gathered values are pickled. That is only for workers whose secret is one."""
+    def __init__(self, rank: int = 0, size: int = 1) -> None:
         self.rank, self.size = rank, size
-        self._dumps = codec.dumps if codec else functools.partial(pickle.dumps, protocol=5)
-        self._loads = codec.loads if codec else pickle.loads
         self.seconds = 0.0
         """Time spent exchanging, and waiting for the others to."""
         self.bytes_sent = 0
@@ -109,7 +110,10 @@ class Ring:
         if self.size == 2:
             total = self._sum_of_two(flat)
         elif flat.nbytes < _SMALL_BYTES:
-            parts = [np.frombuffer(part, flat.dtype) for part in self._circulate(_SUM, _bytes_of(flat))]
+            parts = [
+                np.frombuffer(part, flat.dtype)
+                for part in self._circulate(FrameKind.SUMMAND, _bytes_of(flat))
+            ]
             total = np.sum(parts, axis=0, dtype=flat.dtype)
         else:
             total = self._sum_around(flat.copy())
@@ -119,8 +123,8 @@ class Ring:
         """Every worker's value, by rank."""
         if self.size == 1:
             return [value]
-        parts = self._circulate(_GATHER, memoryview(self._dumps(value)))
-        return [value if rank == self.rank else self._loads(part) for rank, part in enumerate(parts)]
+        parts = self._circulate(FrameKind.MESSAGE, memoryview(encode(value)))
+        return [value if rank == self.rank else decode(part) for rank, part in enumerate(parts)]
 
     def from_chief(self, value: T) -> T:
         parts: list[Any] = self.gather(value if self.rank == 0 else None)
@@ -133,7 +137,7 @@ class Ring:
         for first in range(0, max(len(own), 1), step):
             piece = own[first : first + step]
             theirs = self._piece[: piece.nbytes]
-            self._pass_on(_SUM, _bytes_of(piece), theirs.data)
+            self._pass_on(FrameKind.SUMMAND, _bytes_of(piece), theirs.data)
             np.add(piece, theirs.view(own.dtype), out=total[first : first + step])
         return total
 
@@ -144,10 +148,10 @@ class Ring:
         for hop in range(2 * self.size - 2):
             sent, received = slices[(self.rank - hop) % self.size], slices[(self.rank - hop - 1) % self.size]
             if hop < self.size - 1:
-                self._pass_on(_SUM, _bytes_of(sent), _bytes_of(theirs[: len(received)]))
+                self._pass_on(FrameKind.SUMMAND, _bytes_of(sent), _bytes_of(theirs[: len(received)]))
                 received += theirs[: len(received)]
             else:
-                self._pass_on(_SUM, _bytes_of(sent), _bytes_of(received))
+                self._pass_on(FrameKind.SUMMAND, _bytes_of(sent), _bytes_of(received))
         return total
 
     def _circulate(self, kind: int, own: memoryview) -> list[memoryview]:
@@ -172,8 +176,8 @@ class Ring:
 
     def _swap(self, kind: int, payload: memoryview, into: memoryview | None) -> memoryview:
         following, previous = self._sockets
-        header = bytearray(_HEADER.size)
-        unsent = [memoryview(_HEADER.pack(kind, len(payload))), payload]
+        header = bytearray(FRAME.size)
+        unsent = [memoryview(FRAME.pack(kind, len(payload))), payload]
         unread, received = memoryview(header), None
         while unsent or unread:
             moved = 0
@@ -192,7 +196,7 @@ class Ring:
             except BlockingIOError:
                 pass
             if not unread and received is None:
-                their_kind, size = _HEADER.unpack(header)
+                their_kind, size = FRAME.unpack(header)
                 unread = received = self._room_for(kind, their_kind, size, into)
             if not moved:
                 self._wait(sending=bool(unsent), receiving=bool(unread))

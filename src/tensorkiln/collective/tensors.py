@@ -1,7 +1,6 @@
 """The ring's sums and gathers, as operations in a TensorFlow graph."""
 
 import itertools
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from tensorkiln.cluster.net.addresses import address_of
 from tensorkiln.cluster.net.firewall import admitting
+from tensorkiln.cluster.platforms import tf_config
 from tensorkiln.collective.ring import Ring
 
 _BUCKET_VALUES = 1 << 20
@@ -58,8 +58,7 @@ class TensorFlowExchange(Exchange):
     def __init__(self, ring: Ring, workers: Sequence[str], gpus: bool) -> None:
         """`workers` holds a free "host:port" for each."""
         super().__init__(ring)
-        task = {"type": "worker", "index": ring.rank}
-        os.environ["TF_CONFIG"] = json.dumps({"cluster": {"worker": workers}, "task": task})
+        os.environ["TF_CONFIG"] = tf_config({"worker": workers}, "worker", ring.rank)
         addresses = [address_of(worker) for worker in workers]
         hosts = [*(host for host, _ in addresses), *ring.callers(addresses)]
         with admitting(hosts, addresses[ring.rank][1]):

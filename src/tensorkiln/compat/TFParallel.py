@@ -9,7 +9,7 @@ from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.compat._feed.node import prefer_legacy_keras
 from tensorkiln.compat._spark_nodes import NodeFunction, require_executors, session_for, uses_gpus
-from tensorkiln.driver.launch import launch
+from tensorkiln.driver.launch import launcher_for
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.session import slots_now
 
@@ -31,7 +31,7 @@ def run(
     for first in range(0, num_executors, at_once):
         program = PackagedFunction.of(functools.partial(_on_node, packaged, first, num_executors), {})
         job = Job(program, min(at_once, num_executors - first), gpus=uses_gpus(spark, tf_args))
-        launch(job, Service(), [], spark)
+        launcher_for(job, [], spark).run(job, Service())
 
 
 def _on_node(packaged: PackagedFunction, first: int, total: int, node: Node) -> None:

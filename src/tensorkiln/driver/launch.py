@@ -1,4 +1,4 @@
-"""Runs a job where its data calls for, with each worker's rows in its spill files."""
+"""Chooses the launcher that a job's data calls for, and loads each worker's rows into its spill files."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -8,9 +8,11 @@ from typing import IO, Any
 import pyarrow as pa
 
 from tensorkiln.arguments import require_count, require_flag
-from tensorkiln.cluster.job import Job, Service
-from tensorkiln.cluster.launchers.local import run_locally
-from tensorkiln.cluster.launchers.spark import run_on_spark
+from tensorkiln.cluster.group import Launcher
+from tensorkiln.cluster.job import Job
+from tensorkiln.cluster.launchers.connect import ConnectLauncher
+from tensorkiln.cluster.launchers.local import LocalLauncher
+from tensorkiln.cluster.launchers.spark import SparkLauncher
 from tensorkiln.cluster.launchers.stage import require_slots
 from tensorkiln.data.columns.profile import require_columns
 from tensorkiln.data.shards.shard import Spill
@@ -47,10 +49,19 @@ def in_any_order(source: RowSource) -> Mixed:
     return source, None if isinstance(source, TableSource) else 0
 
 
-def check_gang(workers: int | None, gpus: bool, max_restarts: int) -> None:
-    require_count("workers", workers, optional=True)
-    require_count("max_restarts", max_restarts, least=0)
-    require_flag("gpus", gpus)
+@dataclass(frozen=True)
+class Compute:
+    """The arguments that say where a call runs."""
+
+    workers: int | None
+    gpus: bool
+    spark: Any
+    max_restarts: int
+
+    def __post_init__(self) -> None:
+        require_count("workers", self.workers, optional=True)
+        require_count("max_restarts", self.max_restarts, least=0)
+        require_flag("gpus", self.gpus)
 
 
 def check_rows(source: RowSource, name: str, needed: Iterable[str], filled: Iterable[str] = ()) -> None:
@@ -83,12 +94,13 @@ def spark_for(sources: Iterable[Source], spark: Any, nodes: int) -> Any:
     return sessions[0] if sessions else None
 
 
-def launch(job: Job, service: Service, sets: Sequence[Mixed], spark: Any) -> list[Any]:
+def launcher_for(job: Job, sets: Sequence[Mixed], spark: Any) -> Launcher:
+    """Returns the launcher whose agents each load their worker's share of `sets`."""
     if spark is None:
-        return run_locally(job, service, dealer(sets, job.workers))
-    unusable = [source.unusable for source, _ in sets]
+        return LocalLauncher(dealer(sets, job.workers))
     frame, layout = gang_frame(spark, sets, job.workers, job.nodes)
-    return run_on_spark(job, service, spark, frame, functools.partial(_task_loader, unusable, layout))
+    make_loader = functools.partial(_task_loader, [source.unusable for source, _ in sets], layout)
+    return (ConnectLauncher if is_connect(spark) else SparkLauncher)(spark, frame, make_loader)
 
 
 def dealer(sets: Sequence[Mixed], workers: int) -> Callable[[int], ShardLoader]:

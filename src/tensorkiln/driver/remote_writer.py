@@ -1,14 +1,27 @@
-"""Stands in for the keeper beside rank 0, when the executors cannot reach a Spark Connect client."""
+"""Stands in for the `RunWriter` beside rank 0, when the executors cannot reach a Spark Connect client."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.cluster.job import Service
-from tensorkiln.model.snapshot import Snapshot
-from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Files
-from tensorkiln.train.messages import Start, Status
+from tensorkiln.messages import Request, message
+from tensorkiln.runs import RunFolder
+from tensorkiln.train.messages import (
+    AppendSummaries,
+    FinishTraining,
+    GetCallbackLog,
+    GetStart,
+    SaveCheckpoint,
+    Start,
+    Status,
+    WriteCallbackFile,
+)
+
+
+@message
+class Restarted:
+    reason: str
 
 
 class RemoteRunWriter(Service):
@@ -20,38 +33,51 @@ class RemoteRunWriter(Service):
         self._is_stored = shared is not None and start.checkpoint is not None
         self._start = dataclasses.replace(start, checkpoint=None) if self._is_stored else start
         self._events: list[bytes] = []
-        self._requests: list[tuple[Any, ...]] = []
+        self._requests: list[Any] = []
 
-    def on_start(self) -> Start:
-        if self._shared and self._is_stored:
-            self._start = dataclasses.replace(self._start, checkpoint=self._shared.latest(self._start.run))
-            self._is_stored = False
-        return self._start
+    def serve(self, request: Request[Any]) -> Any:
+        match request:
+            case GetStart():
+                if self._shared and self._is_stored:
+                    self._start = dataclasses.replace(
+                        self._start, checkpoint=self._shared.latest(self._start.run)
+                    )
+                    self._is_stored = False
+                return self._start
+            case Status():
+                self._requests += [request] if request.ends_epoch else []
+                return False
+            case AppendSummaries(events):
+                self._events.append(events)
+            case GetCallbackLog(number):
+                sent = [
+                    r.content
+                    for r in self._requests
+                    if isinstance(r, WriteCallbackFile) and r.number == number
+                ]
+                return sent[-1] if sent else self._callback_logs[number]
+            case WriteCallbackFile(number, name, appends=False):
+                self._forget(
+                    lambda r: isinstance(r, WriteCallbackFile) and (r.number, r.name) == (number, name)
+                )
+                self._requests.append(request)
+            case SaveCheckpoint():
+                self._save(request)
+            case FinishTraining():
+                self._requests.append(request)
+                return request.origin is not None
+            case _:
+                self._requests.append(request)
 
-    def on_note(self, text: str) -> None:
-        self._requests.append(("note", text))
+    def restarting(self, reason: str) -> None:
+        self._events = []
+        self._requests.append(Restarted(reason))
 
-    def on_status(self, status: Status) -> bool:
-        if status.ends_epoch:
-            self._requests.append(("status", status))
-        return False
+    def report(self) -> Any:
+        return self._requests
 
-    def on_summaries(self, events: bytes) -> None:
-        self._events.append(events)
-
-    def on_callback_log(self, number: int) -> bytes | None:
-        """Returns the newest content of a CSVLogger's file."""
-        sent = [request[3] for request in self._requests if request[:2] == ("callback_file", number)]
-        return sent[-1] if sent else self._callback_logs[number]
-
-    def on_callback_file(self, number: int, name: str, content: bytes, appends: bool) -> None:
-        file = "callback_file", number, name
-        if not appends:
-            self._requests = [request for request in self._requests if request[:3] != file]
-        self._requests.append((*file, content, appends))
-
-    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
-        events, self._events = b"".join(self._events), []
+    def _save(self, request: SaveCheckpoint) -> None:
+        checkpoint, events, self._events = request.checkpoint, b"".join(self._events), []
         self._start = dataclasses.replace(
             self._start, checkpoint=checkpoint, is_restart=True, warm_start=None
         )
@@ -59,19 +85,8 @@ class RemoteRunWriter(Service):
             self._shared.append_summaries(checkpoint.run, events)
             self._shared.save(checkpoint, *self._start.retention)
         else:
-            earlier = [request for request in self._requests if request[0] != "checkpoint"]
-            self._requests = [*earlier, ("summaries", events), ("checkpoint", checkpoint)]
+            self._forget(lambda earlier: isinstance(earlier, SaveCheckpoint))
+            self._requests += [AppendSummaries(events), request]
 
-    def on_trained(self, snapshot: Snapshot, origin: Mapping[str, Any] | None) -> bool:
-        self._requests.append(("trained", snapshot, origin))
-        return origin is not None
-
-    def on_export(self, files: Files) -> None:
-        self._requests.append(("export", files))
-
-    def restarting(self, reason: str) -> None:
-        self._events = []
-        self._requests.append(("restarting", reason))
-
-    def report(self) -> Any:
-        return self._requests
+    def _forget(self, is_outdated: Callable[[Any], bool]) -> None:
+        self._requests = [request for request in self._requests if not is_outdated(request)]

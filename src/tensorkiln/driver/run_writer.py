@@ -10,13 +10,28 @@ from tensorkiln.api.result import Location, Result, weights_of
 from tensorkiln.cluster.job import Service
 from tensorkiln.driver.callback_files import earlier_log, receive
 from tensorkiln.driver.display import Display
-from tensorkiln.driver.remote_writer import RemoteRunWriter
+from tensorkiln.driver.remote_writer import RemoteRunWriter, Restarted
 from tensorkiln.errors import StorageError, TensorkilnError
+from tensorkiln.messages import Request
 from tensorkiln.model.saved_model.manifest import Manifest
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Files, Folder
-from tensorkiln.train.messages import CallbackPath, Outcome, Start, Status, Stored
+from tensorkiln.storage import Folder
+from tensorkiln.train.messages import (
+    AppendSummaries,
+    CallbackPath,
+    FinishTraining,
+    GetCallbackLog,
+    GetStart,
+    Outcome,
+    SaveCheckpoint,
+    SaveExport,
+    ShowNote,
+    Start,
+    Status,
+    Stored,
+    WriteCallbackFile,
+)
 from tensorkiln.train.settings import Settings
 
 
@@ -46,45 +61,37 @@ class RunWriter(Service):
         self._writer = ThreadPoolExecutor(1, "tensorkiln-writer")
         self._writes: list[Future[None]] = []
 
-    def on_start(self) -> Start:
-        if self._start is None:
-            self._settle()
-            self._start = self._starting_from(self._folder.latest(self._run))
-        return self._start
+    def serve(self, request: Request[Any]) -> Any:
+        match request:
+            case GetStart():
+                return self._current_start()
+            case ShowNote(text):
+                self._display.say(text)
+            case Status():
+                self.is_training, self._start = True, None
+                self._settle(waits=False)
+                self._display.show(request)
+                return self.must_stop
+            case AppendSummaries(events):
+                self._writes.append(self._writer.submit(self._folder.append_summaries, self._run, events))
+            case GetCallbackLog(number):
+                return earlier_log(self._callback_paths[number])
+            case WriteCallbackFile(number, name, content, appends):
+                receive(self._callback_paths[number], name, content, appends)
+            case SaveCheckpoint(checkpoint):
+                self.save_checkpoint(checkpoint)
+            case FinishTraining(snapshot, origin):
+                self._settle()
+                self.snapshot, self.export_dir = snapshot, self._export_of(origin) if origin else None
+                return origin is not None and self.export_dir is None
+            case SaveExport(files):
+                self.export_dir = self.export_dir or self._folder.publish_export(files)
+            case _:
+                return super().serve(request)
 
-    def on_note(self, text: str) -> None:
-        self._display.say(text)
-
-    def on_status(self, status: Status) -> bool:
-        """Returns whether to save and stop."""
-        self.is_training, self._start = True, None
-        self._settle(waits=False)
-        self._display.show(status)
-        return self.must_stop
-
-    def on_summaries(self, events: bytes) -> None:
-        self._writes.append(self._writer.submit(self._folder.append_summaries, self._run, events))
-
-    def on_callback_log(self, number: int) -> bytes | None:
-        return earlier_log(self._callback_paths[number])
-
-    def on_callback_file(self, number: int, name: str, content: bytes, appends: bool) -> None:
-        receive(self._callback_paths[number], name, content, appends)
-
-    def on_checkpoint(self, checkpoint: Checkpoint) -> None:
+    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
         self._settle()  # so that at most two are in memory
         self._writes.append(self._writer.submit(self._folder.save, checkpoint, *self._retention))
-
-    def on_trained(self, snapshot: Snapshot, origin: Mapping[str, Any] | None) -> bool:
-        """Returns whether to export: not if the newest export is this very model."""
-        self._settle()
-        self.snapshot, self.export_dir = snapshot, None
-        if origin:
-            self.export_dir = self._export_of(origin)
-        return origin is not None and self.export_dir is None
-
-    def on_export(self, files: Files) -> None:
-        self.export_dir = self.export_dir or self._folder.publish_export(files)
 
     def keep_final_weights(self, outcome: Outcome) -> None:
         """Stores the weights that `fit` returns unless an export holds them. A checkpoint has those of training."""
@@ -110,16 +117,16 @@ class RunWriter(Service):
         self._display.close()
         self._folder.record_restart(self._run, reason)
 
-    def deputy(self) -> Service:
+    def remote(self) -> Service:
         shared = None if self._folder.folder.is_local else self._folder
-        return RemoteRunWriter(self.on_start(), shared, list(map(earlier_log, self._callback_paths)))
+        return RemoteRunWriter(self._current_start(), shared, list(map(earlier_log, self._callback_paths)))
 
     def take_report(self, report: Any) -> None:
-        for request, *arguments in report:
-            if request == "restarting":
-                self.restarting(*arguments)
+        for request in report:
+            if isinstance(request, Restarted):
+                self.restarting(request.reason)
             else:
-                self.serve(request, *arguments)
+                self.serve(request)
         self._start = None
 
     def close(self) -> None:
@@ -146,6 +153,12 @@ class RunWriter(Service):
         except StorageError:  # a damaged export is no reason not to write a whole one
             manifest = None
         return str(newest) if manifest and manifest.origin == origin else None
+
+    def _current_start(self) -> Start:
+        if self._start is None:
+            self._settle()
+            self._start = self._starting_from(self._folder.latest(self._run))
+        return self._start
 
     def _starting_from(self, checkpoint: Checkpoint | None) -> Start:
         self._folder.rewind_summaries(self._run, checkpoint)

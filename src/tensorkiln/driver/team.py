@@ -1,13 +1,13 @@
 """Who carries out a call: this process as the driver, or the scripts of a cluster that a platform started."""
 
 import contextlib
-import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-from tensorkiln.cluster.job import Job, Service
-from tensorkiln.cluster.launchers.joined.launcher import run_joined
+from tensorkiln.cluster.group import Launcher
+from tensorkiln.cluster.job import Job
+from tensorkiln.cluster.launchers.joined.launcher import JoinedLauncher
 from tensorkiln.cluster.launchers.joined.peers import PeerGroup
 from tensorkiln.cluster.launchers.joined.secret import Secret, secret_for
 from tensorkiln.cluster.platforms import JOIN, Platform, detect
@@ -23,8 +23,7 @@ from tensorkiln.driver.agreement import (
     require_same_data,
     row_terms,
 )
-from tensorkiln.driver.joined_codec import CODEC
-from tensorkiln.driver.launch import Mixed, dealer, launch, spark_for
+from tensorkiln.driver.launch import Mixed, dealer, launcher_for, spark_for
 from tensorkiln.errors import ArgumentError, ClusterError
 
 T = TypeVar("T")
@@ -55,8 +54,8 @@ class Team:
     def from_chief(self, make: Callable[[], T]) -> T:
         return make()
 
-    def launch(self, job: Job, service: Service, sets: Sequence[Mixed]) -> list[Any]:
-        return launch(job, service, sets, self._session)
+    def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
+        return launcher_for(job, sets, self._session)
 
     def ask_chief_to_stop(self) -> bool:
         """Returns whether there is another process to ask."""
@@ -69,7 +68,6 @@ class JoinedTeam(Team):
         self.is_chief = platform.position == 0
         self._call, self._platform, self._secret = call, platform, secret
         self._names = [str(task) for task in platform.tasks]
-        self._topics = map(str, itertools.count())
         self._peers: PeerGroup | None = None
 
     @contextlib.contextmanager
@@ -77,9 +75,9 @@ class JoinedTeam(Team):
         self, arguments: Mapping[str, Any], request_stop: Callable[[], bool] = lambda: False
     ) -> Iterator[None]:
         terms = {"the call": f"tk.{self._call}"} | argument_terms(arguments)
-        peers = self._peers = PeerGroup(self._platform, self._secret, CODEC, request_stop)
+        peers = self._peers = PeerGroup(self._platform, self._secret, request_stop)
         try:
-            require_same_arguments(self._names, peers.gather(next(self._topics), terms))
+            require_same_arguments(self._names, peers.gather(peers.new_topic(), terms))
             yield
         except BaseException as error:
             peers.close(error)
@@ -98,15 +96,15 @@ class JoinedTeam(Team):
     def _of_workers(self, parts: Iterable[Terms]) -> list[dict[str, str]]:
         assert self._peers
         terms = {name: value for part in parts for name, value in part.items()}
-        return self._peers.gather(next(self._topics), terms)[: self.workers]
+        return self._peers.gather(self._peers.new_topic(), terms)[: self.workers]
 
     def from_chief(self, make: Callable[[], T]) -> T:
         assert self._peers
-        return self._peers.from_chief(next(self._topics), make)
+        return self._peers.from_chief(self._peers.new_topic(), make)
 
-    def launch(self, job: Job, service: Service, sets: Sequence[Mixed]) -> list[Any]:
+    def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
         assert self._peers
-        return run_joined(self._peers, job, service, dealer(sets, job.workers))
+        return JoinedLauncher(self._peers, dealer(sets, job.workers))
 
     def ask_chief_to_stop(self) -> bool:
         if self._peers is None or self.is_chief:

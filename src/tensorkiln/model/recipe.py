@@ -4,12 +4,13 @@ import base64
 import dataclasses
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any, Literal
 
 from tensorkiln.data.columns.convert import ColumnSpec, Shape
 from tensorkiln.data.columns.nesting import STRING
 from tensorkiln.data.columns.times import UNITS
+from tensorkiln.messages import message
 
 Picture = tuple[int, int, int]
 """The height, width and channels to which an image is decoded."""
@@ -19,7 +20,7 @@ Form = Literal["single", "list", "dict", "declared", "nested"]
 Path = tuple[str | int, ...]
 
 
-@dataclass(frozen=True)
+@message
 class Input:
     name: str
     sources: tuple[str, ...]
@@ -34,7 +35,7 @@ class Input:
     """What is asserted where a source is cast to a narrower float: that it stays finite, or its ids exact too."""
 
 
-@dataclass(frozen=True)
+@message
 class Recipe:
     features: Mapping[str, ColumnSpec]
     inputs: tuple[Input, ...]

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from tensorkiln.messages import message
 
-@dataclass(frozen=True)
+
+@message
 class Snapshot:
     names: Sequence[str]
     weights: Sequence[np.ndarray]

@@ -6,14 +6,15 @@ import os
 import re
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.data.columns.dtypes import dtype_name, dtype_named
+from tensorkiln.dtypes import dtype_name, dtype_named
 from tensorkiln.errors import ArgumentError, StorageError
+from tensorkiln.messages import message
 from tensorkiln.storage import Folder, MissingError
 
 FORMAT_VERSION = 1
@@ -28,7 +29,7 @@ class DamagedError(StorageError):
     """A checkpoint's files are missing, or are not what was written."""
 
 
-@dataclass(frozen=True)
+@message
 class Checkpoint:
     run: str
     step: int

@@ -12,7 +12,7 @@ from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.model.weights import read
 from tensorkiln.runs import Checkpoint
 from tensorkiln.train.callbacks.runner import Callbacks
-from tensorkiln.train.messages import Start
+from tensorkiln.train.messages import SaveCheckpoint, Start
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.preparation import Prepared
 from tensorkiln.train.setup.resuming import resume
@@ -99,7 +99,7 @@ class Checkpoints:
                 "summarised": prepared.summaries.written_at(progress.step),
             }
             prepared.summaries.send()
-            self._worker.node.ask("checkpoint", Checkpoint(self.run, progress.step, state, arrays))
+            self._worker.node.ask(SaveCheckpoint(Checkpoint(self.run, progress.step, state, arrays)))
         self.saved_at = time.monotonic()
 
     def note_scored(self) -> None:

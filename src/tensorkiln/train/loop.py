@@ -236,7 +236,7 @@ class Loop:
 
     def _report(self, status: Status) -> None:
         if self._worker.is_chief:
-            self._driver_stops = self._worker.node.ask("status", status)
+            self._driver_stops = self._worker.node.ask(status)
         self._reported_at = time.monotonic()
 
     def _total_steps(self) -> int | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.data.sources.reading import Reading
+from tensorkiln.messages import Request, message
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
@@ -52,6 +53,10 @@ class Training:
     has_warm_start: bool
     callback_paths: Sequence[CallbackPath]
 
+    @property
+    def validation_prefixes(self) -> list[str]:
+        return [each.prefix for each in self.sets[1:]]
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -69,7 +74,7 @@ class Evaluation:
     """What callbacks changed in the model besides its weights."""
 
 
-@dataclass(frozen=True)
+@message
 class Start:
     run: str
     checkpoint: Checkpoint | None
@@ -81,9 +86,9 @@ class Start:
     """Which checkpoints stay. Each checkpoint records it for the next call."""
 
 
-@dataclass(frozen=True)
-class Status:
-    """One moment of a run, for the progress bar."""
+@message
+class Status(Request[bool]):
+    """One moment of a run, for the progress bar. The answer is whether to save and stop."""
 
     epoch: int | None
     step: int
@@ -94,7 +99,7 @@ class Status:
     ends_epoch: bool = False
 
 
-@dataclass(frozen=True)
+@message
 class Outcome:
     progress: Progress
     recipe: Recipe
@@ -105,6 +110,59 @@ class Outcome:
     """Tells the final weights from any others, as in an export's manifest."""
     architecture: Any = None
     """Keras's description of the model, where no export holds it."""
+
+
+@message
+class GetStart(Request[Start]):
+    pass
+
+
+@message
+class GetModel(Request[Stored]):
+    """Asks for the model to evaluate."""
+
+
+@message
+class ShowNote(Request[None]):
+    text: str
+
+
+@message
+class AppendSummaries(Request[None]):
+    events: bytes
+
+
+@message
+class GetCallbackLog(Request[bytes | None]):
+    """Asks what a CSVLogger's file holds already."""
+
+    number: int
+
+
+@message
+class WriteCallbackFile(Request[None]):
+    number: int
+    name: str
+    content: bytes
+    appends: bool
+
+
+@message
+class SaveCheckpoint(Request[None]):
+    checkpoint: Checkpoint
+
+
+@message
+class FinishTraining(Request[bool]):
+    """Hands over the final weights. The answer is whether to export: not if the newest export is this model."""
+
+    snapshot: Snapshot
+    origin: Mapping[str, Any] | None
+
+
+@message
+class SaveExport(Request[None]):
+    files: Mapping[str, bytes]
 
 
 def rebuilding_notes(settings: KerasSettings, attributes: Mapping[str, Any] | None) -> dict[str, Any]:

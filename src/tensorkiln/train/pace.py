@@ -1,12 +1,13 @@
 """How many steps run between two looks at the metrics and at requests to stop or save, and where time went."""
 
 import time
-from dataclasses import dataclass
+
+from tensorkiln.messages import message
 
 ROUND_SECONDS = 0.4
 
 
-@dataclass(frozen=True)
+@message
 class Decision:
     """The chief's decision after a round. Every worker obeys it at the same step."""
 

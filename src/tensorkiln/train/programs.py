@@ -23,7 +23,16 @@ from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.feeds.refining import Refinement, refined
 from tensorkiln.train.loop import Loop, Terminated
-from tensorkiln.train.messages import Evaluation, Outcome, Status, Training, rebuilding_notes
+from tensorkiln.train.messages import (
+    Evaluation,
+    FinishTraining,
+    GetModel,
+    Outcome,
+    SaveExport,
+    Status,
+    Training,
+    rebuilding_notes,
+)
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.replica import Replica, built_by
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings, names_in
@@ -93,7 +102,7 @@ def _hand_over(
     identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
     origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
     origin |= rebuilding_notes(prepared.keras_settings, attributes)
-    if worker.node.ask("trained", snapshot, origin if settings.export else None):
+    if worker.node.ask(FinishTraining(snapshot, origin if settings.export else None)):
         files = export_files(
             replica.model,
             replica.recipe,
@@ -103,16 +112,17 @@ def _hand_over(
             origin,
             worker.node.scratch,
         )
-        worker.node.ask("export", files)
+        worker.node.ask(SaveExport(files))
     return origin
 
 
 @whole_tokens()
 def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
-    stored, recipe, columns = worker.node.ask("model"), evaluation.recipe, evaluation.columns
+    stored, recipe, columns = worker.node.ask(GetModel()), evaluation.recipe, evaluation.columns
     keras_settings.adopt(evaluation.keras_settings)
-    snapshot, assemble, described = (stored, None, evaluation.architecture)
-    if not isinstance(stored, Snapshot):
+    if isinstance(stored, Snapshot):
+        snapshot, assemble, described = stored, None, evaluation.architecture
+    else:
         snapshot, assemble, described = read_export(stored, worker.node.scratch)
     build = evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects))
     model, rows = built_by(build, 0), evaluation.batch_size or DEFAULT_BATCH_SIZE
@@ -142,7 +152,7 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
 
     def report(done: int) -> bool:
         if worker.is_chief:
-            worker.node.ask("status", Status(None, done, feed.steps, 0, evaluating=feed.name))
+            worker.node.ask(Status(None, done, feed.steps, 0, evaluating=feed.name))
         return True
 
     return replica.evaluate(feed, lambda done: None, report, _STEPS_BETWEEN_REPORTS)

@@ -15,7 +15,7 @@ from tensorkiln.data.shards.shard import Shard
 from tensorkiln.errors import ClusterError, ModelError
 from tensorkiln.train.feeds.dataset_feed import DatasetFeed
 from tensorkiln.train.feeds.feed import Feed, ShardFeed
-from tensorkiln.train.messages import DataSet, Start
+from tensorkiln.train.messages import DataSet, GetStart, ShowNote, Start
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 from tensorkiln.train.setup.resuming.resume import FROZEN
 
@@ -40,10 +40,10 @@ class Worker:
 
     def say(self, text: str) -> None:
         if self.is_chief:
-            self.node.ask("note", text)
+            self.node.ask(ShowNote(text))
 
     def start(self) -> Start:
-        own: Any = self.node.ask("start") if self.is_chief or not self.is_joined else None
+        own: Any = self.node.ask(GetStart()) if self.is_chief or not self.is_joined else None
         return self.ring.from_chief(own) if self.is_joined else own
 
     def agreed(self, identity: Mapping[str, Any]) -> dict[str, Any]:

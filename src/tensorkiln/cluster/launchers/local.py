@@ -1,28 +1,42 @@
-"""Runs a job on this machine, with agents that are threads of the driver."""
+"""Launches agents on this machine, as threads of the driver."""
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 from tensorkiln.cluster.agent import run_agent
-from tensorkiln.cluster.job import Job, Loader, Service, SupervisorAddress
+from tensorkiln.cluster.gang import Gang
+from tensorkiln.cluster.group import Agents, Launcher
+from tensorkiln.cluster.job import Job, Loader, SupervisorAddress
 from tensorkiln.cluster.placement import local_gpus
-from tensorkiln.cluster.supervisor import supervise
+from tensorkiln.cluster.supervisor import Supervisor
 from tensorkiln.errors import ClusterError
 
 
-def run_locally(job: Job, service: Service, loader_for: Callable[[int], Loader]) -> list[Any]:
-    gpus = dict(enumerate(local_gpus(job.workers))) if job.gpus else {}
-    return supervise(job, service, lambda ticket: _Threads(ticket, job.nodes, loader_for, gpus), "127.0.0.1")
+@dataclass
+class LocalLauncher(Launcher):
+    loader_for: Callable[[int], Loader]
+    """Gives the loader of each node's rows, by index."""
+
+    def launch(self, job: Job, follows_loss: bool = False) -> Agents:
+        gpus = dict(enumerate(local_gpus(job.workers))) if job.gpus else {}
+        return Supervisor(
+            Gang(job, "127.0.0.1", "127.0.0.1"),
+            lambda address: _Threads(address, job.nodes, self.loader_for, gpus),
+        )
 
 
 class _Threads:
     def __init__(
-        self, ticket: SupervisorAddress, nodes: int, loader_for: Callable[[int], Loader], gpus: dict[int, str]
+        self,
+        supervisor: SupervisorAddress,
+        nodes: int,
+        loader_for: Callable[[int], Loader],
+        gpus: dict[int, str],
     ):
         self._error: Exception | None = None
         self._threads = [
-            threading.Thread(target=self._run, args=(ticket, n, loader_for(n), gpus.get(n)), daemon=True)
+            threading.Thread(target=self._run, args=(supervisor, n, loader_for(n), gpus.get(n)), daemon=True)
             for n in range(nodes)
         ]
         for thread in self._threads:
@@ -36,8 +50,8 @@ class _Threads:
         for thread in self._threads:
             thread.join(30)
 
-    def _run(self, ticket: SupervisorAddress, index: int, loader: Loader, gpu: str | None) -> None:
+    def _run(self, supervisor: SupervisorAddress, index: int, loader: Loader, gpu: str | None) -> None:
         try:
-            run_agent(ticket, index, loader, gpu)
+            run_agent(supervisor, index, loader, gpu)
         except Exception as error:
             self._error = error

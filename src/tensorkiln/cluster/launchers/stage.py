@@ -1,4 +1,4 @@
-"""Runs a job on Spark's executors, with agents that are the tasks of one stage."""
+"""The Spark stage whose tasks are the agents, and what it means when that does not start or fails."""
 
 import os
 import re
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.cluster.agent import InputLostError, run_agent
+from tensorkiln.cluster.forks import retire_servers
 from tensorkiln.cluster.job import TICK_SECONDS, Job, Loader, SupervisorAddress
 from tensorkiln.cluster.policy import Cause, Failure
 from tensorkiln.errors import ClusterError, DataError
@@ -43,14 +44,17 @@ def python_fault(message: str) -> str | None:
 
 @dataclass(frozen=True)
 class AgentTask:
-    ticket: SupervisorAddress
+    supervisor: SupervisorAddress
     make_loader: MakeLoader
 
     def __call__(self, batches: Iterable[Any]) -> Iterator[Any]:
         from pyspark import TaskContext
 
         index = TaskContext.get().partitionId()
-        run_agent(self.ticket, index, self.make_loader(_guarded(batches)), *task_resources(index))
+        try:
+            run_agent(self.supervisor, index, self.make_loader(_guarded(batches)), *task_resources(index))
+        finally:
+            retire_servers()  # the executor's memory is for Spark's next tasks
         return iter(())
 
 

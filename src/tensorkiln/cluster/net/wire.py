@@ -1,8 +1,8 @@
-"""Sockets on which both ends have proved that they know the run's secret. Only these carry pickles."""
+"""Connections on which both ends have proved that they know the run's secret, and the one framing."""
 
 import contextlib
+import enum
 import hmac
-import pickle
 import secrets
 import socket
 import struct
@@ -10,16 +10,25 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from tensorkiln.cluster.net.codec import decode, encode
 from tensorkiln.cluster.net.ports import listening_socket
 from tensorkiln.errors import PeerLostError
 
 Address = tuple[str, int]
 HANDSHAKE_SECONDS = 20.0
 _NONCE_BYTES = 32
-_COUNT = struct.Struct("!Q")
-_SMALL_BYTES = 1 << 16
-_LARGE_BYTES = 1 << 22
+FRAME = struct.Struct("!IQ")
+"""What precedes every payload: its kind, and its size."""
+_PIECE_BYTES = 1 << 20
 _LONGEST_PROBE_SECONDS = 32767  # the kernel refuses more
+
+
+class FrameKind(enum.IntEnum):
+    MESSAGE = 0
+    """A value, as `codec` encodes it."""
+    SUMMAND = 1
+    """The raw bytes of an array that the ring is adding up."""
+    KEEP_ALIVE = 2
 
 
 class WrongSecretError(ConnectionError):
@@ -80,33 +89,38 @@ class Channel:
         self._sending = threading.Lock()
         self.local_host: str = connection.getsockname()[0]
 
-    def send(self, *message: Any) -> None:
-        # Arrays travel beside the pickle, so a checkpoint is not copied on its way.
-        arrays: list[pickle.PickleBuffer] = []
-        head = pickle.dumps(message, protocol=5, buffer_callback=arrays.append)
-        parts = [memoryview(head), *(array.raw() for array in arrays)]
-        sizes = struct.pack(f"!{len(parts) + 1}Q", len(parts), *map(len, parts))
+    def send(self, message: Any) -> None:
+        payload = encode(message)
         try:
             with self._sending:
-                if sum(map(len, parts)) < _SMALL_BYTES:
-                    self._socket.sendall(b"".join([sizes, *parts]))
-                else:
-                    for part in (memoryview(sizes), *parts):
-                        self._socket.sendall(part)
+                send_frame(self._socket, FrameKind.MESSAGE, payload)
         except OSError as error:
             raise PeerLostError(f"the connection broke ({error})") from None
 
-    def receive(self) -> tuple[Any, ...]:
+    def receive(self) -> Any:
         try:
-            (count,) = _COUNT.unpack(read_exactly(self._socket, _COUNT.size))
-            sizes = struct.unpack(f"!{count}Q", read_exactly(self._socket, count * _COUNT.size))
-            head, *arrays = (_read_part(self._socket, size) for size in sizes)
+            return receive_message(self._socket)
         except OSError as error:
             raise PeerLostError(f"the connection broke ({error})") from None
-        return pickle.loads(head, buffers=arrays)
 
     def close(self) -> None:
         shut(self._socket)
+
+
+def send_frame(connection: socket.socket, kind: FrameKind, payload: bytes) -> None:
+    # In pieces, because a socket's timeout is for a whole call.
+    connection.sendall(FRAME.pack(kind, len(payload)) + payload[:_PIECE_BYTES])
+    for first in range(_PIECE_BYTES, len(payload), _PIECE_BYTES):
+        connection.sendall(memoryview(payload)[first : first + _PIECE_BYTES])
+
+
+def receive_message(connection: socket.socket, most_bytes: int = 1 << 40) -> Any:
+    kind = FrameKind.KEEP_ALIVE
+    while kind == FrameKind.KEEP_ALIVE:
+        kind, size = FRAME.unpack(read_exactly(connection, FRAME.size))
+    if size > most_bytes:
+        raise ConnectionError(f"it announced a message of {size} bytes")
+    return decode(read_exactly(connection, size))
 
 
 def shut(connection: socket.socket) -> None:
@@ -127,27 +141,13 @@ def keep_alive(connection: socket.socket, seconds: float) -> None:
 
 def read_exactly(connection: socket.socket, size: int) -> bytearray:
     data = bytearray(size)
-    _fill(connection, memoryview(data))
-    return data
-
-
-def _read_part(connection: socket.socket, size: int) -> Any:
-    if size < _LARGE_BYTES:
-        return read_exactly(connection, size)
-    import numpy as np  # not at the top: a node chooses its cores first
-
-    # Unlike a bytearray it is not zeroed, and it asks for huge pages, which fault in much faster.
-    data = np.empty(size, np.uint8).data
-    _fill(connection, data)
-    return data
-
-
-def _fill(connection: socket.socket, rest: memoryview) -> None:
+    rest = memoryview(data)
     while rest:
         received = connection.recv_into(rest, len(rest), socket.MSG_WAITALL)
         if not received:
             raise ConnectionError("closed by the other end")
         rest = rest[received:]
+    return data
 
 
 def handshake(connection: socket.socket, secret: bytes, own_role: bytes, other_role: bytes) -> None:

@@ -10,18 +10,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tensorkiln.cluster.gang import Gang
-from tensorkiln.cluster.job import Job, Service, SupervisorAddress
+from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.launchers.spark import driver_address
 from tensorkiln.cluster.net.addresses import allowed_ports
 from tensorkiln.cluster.net.wire import Channel, Listener
 from tensorkiln.cluster.policy import RestartsSpentError
-from tensorkiln.cluster.supervisor import Launch, Supervisor
 from tensorkiln.compat._feed import dealing
-from tensorkiln.compat._feed.detached import DetachedStage
+from tensorkiln.compat._feed.detached import DetachedLauncher
 from tensorkiln.compat._feed.ledger import Ledger
+from tensorkiln.compat._feed.messages import (
+    GetChunkSizes,
+    GetFailure,
+    HaveAllReturned,
+    IsGraceOver,
+    IsShuttingDown,
+    NodeReady,
+    ReserveChunk,
+    RowsTaken,
+    StopFeeding,
+)
 from tensorkiln.compat._spark_nodes import bound
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
+from tensorkiln.messages import Request
 from tensorkiln.spark.jobs import BackgroundJob, summary_of
 
 logger = logging.getLogger("tensorkiln")
@@ -42,69 +52,53 @@ class _FeedService(Service):
         self.grace: float | None = None
         """The evaluator's. It is not known until the driver shuts the cluster down."""
 
-    def on_ready(self, index: int, info: dict[str, Any], feed_port: int | None) -> None:
-        self.feed_ports[index] = feed_port
-        self.nodes[index] = info
-
-    def on_progress(self, index: int, taken: Mapping[str, int]) -> bool:
-        self.taken[index] = taken
-        return self.is_feed_over
-
-    def on_stop_feeding(self, index: int, on_purpose: bool) -> None:
-        if on_purpose:
-            self.terminated.add(index)
-        else:
-            self.returned[index] = time.monotonic()
-
-    def on_have_all_returned(self) -> bool:
-        return len(self.returned) == len(self.taken)
-
-    def on_is_shutting_down(self) -> bool:
-        return self.grace is not None
-
-    def on_is_over(self) -> bool:
-        if self.grace is None or not self.on_have_all_returned():
-            return False
-        return time.monotonic() >= max(self.returned.values()) + self.grace
-
-
-class _Stoppable(Supervisor):
-    gang: Gang | None = None
-
-    def run_gang(self, gang: Gang, agents: Launch) -> Any:
-        self.gang = gang
-        return super().run_gang(gang, agents)
+    def serve(self, request: Request[Any]) -> Any:
+        have_all_returned = len(self.returned) == len(self.taken)
+        match request:
+            case NodeReady(index, info, feed_port):
+                self.feed_ports[index] = feed_port
+                self.nodes[index] = info
+            case RowsTaken(index, taken):
+                self.taken[index] = taken
+                return self.is_feed_over
+            case StopFeeding(index, on_purpose=True):
+                self.terminated.add(index)
+            case StopFeeding(index):
+                self.returned[index] = time.monotonic()
+            case HaveAllReturned():
+                return have_all_returned
+            case IsShuttingDown():
+                return self.grace is not None
+            case IsGraceOver():
+                if self.grace is None or not have_all_returned:
+                    return False
+                return time.monotonic() >= max(self.returned.values()) + self.grace
 
 
 class LiveCluster:
     def __init__(self, spark: Any, job: Job, on_driver: Sequence[int]) -> None:
         """Returns when every node is ready, and the slots are free again."""
         self._spark, self._job = spark, job
-        self._desk, self._ledger = _FeedService(job.workers), Ledger(job.workers)
-        self._supervisor, self._jobs = _Stoppable(job, self._desk), itertools.count()
+        self._service, self._ledger = _FeedService(job.workers), Ledger(job.workers)
+        self._launcher, self._jobs = DetachedLauncher(spark, on_driver), itertools.count()
         self._error: BaseException | None = None
         self._feeding = threading.Lock()
         self._listener: Listener | None = None
         host, bind = driver_address(spark)
-
-        def launch(ticket: SupervisorAddress) -> Launch:
-            self._secret = ticket.secret
-            return DetachedStage(spark, ticket, job, on_driver)
-
-        self._thread = threading.Thread(target=self._supervise, args=(launch, host, bind), daemon=True)
+        self._thread = threading.Thread(target=self._supervise, daemon=True)
         self._thread.start()
         with self._ending_on_error():
-            self._wait(lambda: len(self._desk.nodes) == job.nodes)
-            self._listener = Listener(bind, self._secret, self._serve, allowed_ports(job.network))
-        self.nodes = [self._desk.nodes[index] for index in range(job.nodes)]
-        workers = [(self.nodes[n]["host"], self._desk.feed_ports[n] or 0) for n in range(job.workers)]
+            self._wait(lambda: len(self._service.nodes) == job.nodes)
+            self._listener = Listener(bind, self._launcher.secret, self._serve, allowed_ports(job.network))
+        self.nodes = [self._service.nodes[index] for index in range(job.nodes)]
+        workers = [(self.nodes[n]["host"], self._service.feed_ports[n] or 0) for n in range(job.workers)]
         self._route = dealing.Route(
-            (host, self._listener.port), workers, self._secret, job.timeouts.heartbeat
+            (host, self._listener.port), workers, self._launcher.secret, job.timeouts.heartbeat
         )
 
     @property
     def has_stopped_reading(self) -> bool:
-        return bool(self._desk.terminated or self._desk.returned) or not self._thread.is_alive()
+        return bool(self._service.terminated or self._service.returned) or not self._thread.is_alive()
 
     def feed(self, rdd: Any, epochs: int, queue: str, seconds: float) -> None:
         """Returns when the workers have read every row, or one of them wants no more."""
@@ -114,9 +108,9 @@ class LiveCluster:
                 raise ClusterError("The cluster has been shut down. Start another with TFCluster.run.")
             is_whole = not self.has_stopped_reading and self._run_feed(rdd, epochs, queue, seconds)
             if not is_whole:
-                self._desk.is_feed_over = True
-                if not self._desk.terminated:
-                    early = self._job.name(min(self._desk.returned))
+                self._service.is_feed_over = True
+                if not self._service.terminated:
+                    early = self._job.name(min(self._service.returned))
                     logger.warning("The feed stops with rows left, because %s has returned.", early)
 
     def inference(self, rdd: Any, queue: str, seconds: float) -> Any:
@@ -127,11 +121,13 @@ class LiveCluster:
 
     def finish(self, seconds: float | None, grace: float) -> None:
         """Ends the feed, and waits for the workers to return. Whatever is left is ended."""
-        self._desk.is_feed_over, self._desk.grace = True, grace
+        self._service.is_feed_over, self._service.grace = True, grace
         with self._ending_on_error():
             self._thread.join(seconds)
             if self._thread.is_alive():
-                late = [self._job.name(n) for n in range(self._job.workers) if n not in self._desk.returned]
+                late = [
+                    self._job.name(n) for n in range(self._job.workers) if n not in self._service.returned
+                ]
                 raise ClusterError(
                     f"{', '.join(late) or 'The evaluator'} had not returned after {seconds:g} s, so the nodes were "
                     "ended. Have each return once its feed's should_stop() is true, or raise `timeout`."
@@ -151,7 +147,7 @@ class LiveCluster:
             dealt = self._ledger.dealt.get(queue, [0] * self._job.workers)
             behind = {
                 n: taken.get(queue, 0)
-                for n, taken in enumerate(self._desk.taken)
+                for n, taken in enumerate(self._service.taken)
                 if taken.get(queue, 0) < dealt[n]
             }
             for rank in last_read:
@@ -179,9 +175,9 @@ class LiveCluster:
             ) from running.error
         return is_whole
 
-    def _supervise(self, launch: Callable[[SupervisorAddress], Launch], host: str, bind: str) -> None:
+    def _supervise(self) -> None:
         try:
-            self._supervisor.run(launch, host, bind)
+            self._launcher.run(self._job, self._service)
         except RestartsSpentError as error:
             message = error.failure.message
             self._error = ClusterError(
@@ -193,14 +189,14 @@ class LiveCluster:
     def _serve(self, connection: socket.socket) -> None:
         with contextlib.closing(Channel(connection)) as channel, contextlib.suppress(PeerLostError):
             while True:
-                request, *details = channel.receive()
-                if request == "reserve":
-                    channel.send(self._ledger.reserve(*details))
-                elif request == "sizes":
-                    channel.send(self._ledger.sizes(*details))
-                else:
-                    self._thread.join(_CAUSE_SECONDS)
-                    channel.send(self._error and str(self._error))
+                match channel.receive():
+                    case ReserveChunk(queue, source, number, count, digest):
+                        channel.send(self._ledger.reserve(queue, source, number, count, digest))
+                    case GetChunkSizes(source):
+                        channel.send(self._ledger.sizes(source))
+                    case GetFailure():
+                        self._thread.join(_CAUSE_SECONDS)
+                        channel.send(self._error and str(self._error))
 
     def _wait(self, condition: Callable[[], bool]) -> None:
         while self._thread.is_alive() and not condition():
@@ -222,8 +218,8 @@ class LiveCluster:
             raise
 
     def _close(self) -> None:
-        if self._supervisor.gang:
-            self._supervisor.gang.close()
+        if self._launcher.gang:
+            self._launcher.gang.close()
         self._thread.join(_CAUSE_SECONDS)
         if self._listener:
             self._listener.close()

@@ -12,6 +12,14 @@ from typing import Any
 import cloudpickle
 
 from tensorkiln.cluster.net.wire import Address, Channel, dial, keep_alive
+from tensorkiln.compat._feed.messages import (
+    GetBatchSize,
+    GetChunkSizes,
+    GetFailure,
+    InferRows,
+    PutRows,
+    ReserveChunk,
+)
 from tensorkiln.errors import ClusterError, PeerLostError, WorkerError
 
 _CHUNK_BYTES = 256 << 10
@@ -62,16 +70,16 @@ def feed(route: Route, queue: str, job: int, rows: Iterable[Any]) -> Iterator[An
     with contextlib.ExitStack() as channels:
         driver = channels.enter_context(route.opened(route.driver))
         workers = [channels.enter_context(route.opened(address)) for address in route.workers]
-        driver.send("sizes", source)
-        (earlier,), done = driver.receive(), 0
+        driver.send(GetChunkSizes(source))
+        earlier, done = driver.receive(), 0
         for shares in chunks_of(rows, len(workers), earlier):
             digest = hashlib.sha256(b"".join(pickled for pickled, _ in shares)).digest()
-            driver.send("reserve", queue, source, done, sum(count for _, count in shares), digest)
-            (first,) = driver.receive()
+            driver.send(ReserveChunk(queue, source, done, sum(count for _, count in shares), digest))
+            first = driver.receive()
             if first is None:
                 raise _other_rows()
             for offset, share in enumerate(shares):
-                workers[(first + offset) % len(workers)].send("rows", queue, source, done, *share)
+                workers[(first + offset) % len(workers)].send(PutRows(queue, source, done, *share))
             for worker in workers:
                 worker.receive()
             done += 1
@@ -107,18 +115,18 @@ def infer(route: Route, queue: str, seconds: float, partition: int, rows: Iterab
             workers = [channels.enter_context(route.opened(address)) for address in route.workers]
 
             def answer_of(rank: int) -> Any:
-                (answer,) = workers[rank].receive()
+                answer = workers[rank].receive()
                 if isinstance(answer, str):
                     raise PeerLostError(f"worker {rank} {answer}")
                 return pickle.loads(answer)
 
-            workers[0].send("batch size", queue, seconds)
+            workers[0].send(GetBatchSize(queue, seconds))
             busy: deque[int] = deque()
             for number, block in enumerate(blocks_of(rows, answer_of(0)), partition):
                 if len(busy) == len(workers):
                     yield from answer_of(busy.popleft())
                 busy.append(number % len(workers))
-                workers[busy[-1]].send("infer", queue, *block, seconds)
+                workers[busy[-1]].send(InferRows(queue, *block, seconds))
             for rank in busy:
                 yield from answer_of(rank)
     except PeerLostError as error:
@@ -129,8 +137,8 @@ def _explained(route: Route, error: PeerLostError) -> Exception:
     """The driver knows the traceback of a node that raised."""
     try:
         with route.opened(route.driver) as driver:
-            driver.send("why")
-            (cause,) = driver.receive()
+            driver.send(GetFailure())
+            cause = driver.receive()
     except PeerLostError:
         return ClusterError("The cluster is gone. inference() is lazy: act on its RDD before shutdown().")
     if cause:

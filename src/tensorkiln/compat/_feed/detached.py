@@ -5,7 +5,7 @@ They end, with their nodes, when their channel to the supervisor closes.
 
 import dataclasses
 import os
-import pickle
+import secrets
 import subprocess
 import sys
 import threading
@@ -13,10 +13,16 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from tensorkiln.cluster.agent import run_agent
+from tensorkiln.cluster.forks import import_path
+from tensorkiln.cluster.gang import Gang
+from tensorkiln.cluster.group import Agents, Launcher
 from tensorkiln.cluster.job import Job, SupervisorAddress
+from tensorkiln.cluster.launchers.spark import driver_address
 from tensorkiln.cluster.launchers.stage import Stage, task_resources
+from tensorkiln.cluster.net.codec import decode, encode
 from tensorkiln.cluster.policy import Failure
 from tensorkiln.cluster.process import with_our_source
+from tensorkiln.cluster.supervisor import Supervisor
 from tensorkiln.compat._spark_nodes import bound
 from tensorkiln.errors import ClusterError
 
@@ -30,18 +36,33 @@ class NoRows:
         return None
 
 
+class DetachedLauncher(Launcher):
+    def __init__(self, spark: Any, on_driver: Sequence[int]) -> None:
+        self._spark, self._on_driver = spark, on_driver
+        self.secret = secrets.token_bytes(32)
+        """The feeding tasks need it too."""
+        self.gang: Gang | None = None
+        """Closing it, from any thread, ends the agents."""
+
+    def launch(self, job: Job, follows_loss: bool) -> Agents:
+        self.gang = Gang(job, *driver_address(self._spark), self.secret)
+        return Supervisor(
+            self.gang, lambda address: DetachedStage(self._spark, address, job, self._on_driver)
+        )
+
+
 class DetachedStage(Stage):
     """The agents `on_driver` are threads of this process. The others take a slot each, until all have come."""
 
     def __init__(
-        self, spark: Any, ticket: SupervisorAddress, job: Job, on_driver: Sequence[int] = ()
+        self, spark: Any, supervisor: SupervisorAddress, job: Job, on_driver: Sequence[int] = ()
     ) -> None:
         self._on_driver = len(on_driver)
         self._indices = [index for index in range(job.nodes) if index not in on_driver]
         on_spark = dataclasses.replace(job, workers=len(self._indices), servers=0, has_evaluator=False)
-        super().__init__(spark, None, lambda indices: _detach(ticket, indices), on_spark)
+        super().__init__(spark, None, lambda indices: _detach(supervisor, indices), on_spark)
         for index in on_driver:
-            threading.Thread(target=run_agent, args=(ticket, index, NoRows(), None), daemon=True).start()
+            threading.Thread(target=run_agent, args=(supervisor, index, NoRows(), None), daemon=True).start()
 
     def check(self, arrived: int) -> Failure | None:
         if self.running.wait(0):
@@ -55,7 +76,7 @@ class DetachedStage(Stage):
         return bound((indices.barrier() if self._barrier else indices).mapPartitions(task))
 
 
-def _detach(ticket: SupervisorAddress, indices: Iterable[int]) -> Iterator[Any]:
+def _detach(supervisor: SupervisorAddress, indices: Iterable[int]) -> Iterator[Any]:
     for index in indices:
         agent = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -67,7 +88,7 @@ def _detach(ticket: SupervisorAddress, indices: Iterable[int]) -> Iterator[Any]:
         )
         assert agent.stdin and agent.stdout
         with agent.stdin as pipe:
-            pickle.dump((sys.path, ticket, index, *task_resources(index)), pipe)
+            pipe.write(encode((import_path(), supervisor, index, *task_resources(index))))
         threading.Thread(target=agent.wait, daemon=True).start()
         with agent.stdout as pipe:
             said = pipe.read()
@@ -86,9 +107,9 @@ def _let_the_task_go() -> None:
 
 
 def main() -> None:
-    import_path, ticket, index, gpu, folder = pickle.load(sys.stdin.buffer)
-    sys.path[:] = dict.fromkeys([*import_path, *sys.path])
-    run_agent(ticket, index, NoRows(), gpu, folder, _let_the_task_go)
+    folders, supervisor, index, gpu, folder = decode(sys.stdin.buffer.read())
+    sys.path[:] = dict.fromkeys([*folders, *sys.path])
+    run_agent(supervisor, index, NoRows(), gpu, folder, _let_the_task_go)
 
 
 if __name__ == "__main__":

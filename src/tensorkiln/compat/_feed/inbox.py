@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.cluster.net.wire import Channel
+from tensorkiln.compat._feed.messages import GetBatchSize, InferRows, PutRows
 from tensorkiln.errors import ArgumentError, PeerLostError
 
 ROOM_BYTES = 4 << 20
@@ -146,13 +147,15 @@ def serving(inboxes: Mapping[str, Inbox]) -> Callable[[socket.socket], None]:
 
         with contextlib.closing(Channel(connection)) as channel, contextlib.suppress(PeerLostError):
             while True:
-                request, queue, *details = channel.receive()
-                if request == "rows":
-                    inboxes[queue].put(*details)
-                    channel.send()
-                    continue
-                inbox = inboxes[queue]
-                answer = inbox.answer(*details) if request == "infer" else inbox.batch_size(*details)
+                answer: Any
+                match channel.receive():
+                    case PutRows(queue, source, number, pickled, count):
+                        inboxes[queue].put(source, number, pickled, count)
+                        answer = None
+                    case InferRows(queue, pickled, count, seconds):
+                        answer = inboxes[queue].answer(pickled, count, seconds)
+                    case GetBatchSize(queue, seconds):
+                        answer = inboxes[queue].batch_size(seconds)
                 try:
                     channel.send(answer if isinstance(answer, str) else cloudpickle.dumps(answer))
                 except (pickle.PicklingError, TypeError) as error:

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.util
-import json
 import os
 import socket
 import subprocess
@@ -17,7 +16,16 @@ from tensorkiln.cluster.net.addresses import endpoint
 from tensorkiln.cluster.net.ports import listening_socket
 from tensorkiln.cluster.net.wire import Listener
 from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.platforms import tf_config
 from tensorkiln.compat._feed.inbox import Inbox, serving
+from tensorkiln.compat._feed.messages import (
+    HaveAllReturned,
+    IsGraceOver,
+    IsShuttingDown,
+    NodeReady,
+    RowsTaken,
+    StopFeeding,
+)
 from tensorkiln.credentials import without_credentials
 from tensorkiln.errors import PeerLostError
 from tensorkiln.spark.code import PackagedFunction
@@ -85,15 +93,14 @@ class LiveProgram:
         cluster = {
             name: [a for a, (r, _) in zip(addresses, roles, strict=True) if r == name] for name, _ in roles
         }
-        task = {"type": role, "index": rank}
-        os.environ["TF_CONFIG"] = json.dumps({"cluster": cluster, "task": task, "environment": "cloud"})
+        os.environ["TF_CONFIG"] = tf_config(cluster, role, rank, environment="cloud")
         prefer_legacy_keras()
         info = {"host": node.host, "job_name": role, "task_index": rank, "port": port}
-        node.ask("ready", node.index, info | {"tb_pid": board[0], "tb_port": board[1]}, feed_port)
+        node.ask(NodeReady(node.index, info | {"tb_pid": board[0], "tb_port": board[1]}, feed_port))
         node.meet(None)
 
         def terminate() -> None:
-            node.ask("stop_feeding", node.index, True)
+            node.ask(StopFeeding(node.index, True))
 
         manager = NodeManager(
             role, rank, cluster, None if self.releases_port else reserved, inboxes, terminate
@@ -135,7 +142,7 @@ def prefer_legacy_keras() -> None:
 
 def _report_progress(node: Node, manager: NodeManager) -> bool:
     """Whether the feed is over."""
-    return node.ask("progress", node.index, {name: inbox.taken for name, inbox in manager.inboxes.items()})
+    return node.ask(RowsTaken(node.index, {name: inbox.taken for name, inbox in manager.inboxes.items()}))
 
 
 def _wait_until(condition: Callable[[], bool]) -> None:
@@ -148,19 +155,19 @@ def _keep_in_touch(node: Node, manager: NodeManager) -> None:
     _wait_until(lambda: _report_progress(node, manager))
     for inbox in manager.inboxes.values():
         inbox.end()
-    _wait_until(lambda: node.ask("is_shutting_down"))
+    _wait_until(lambda: node.ask(IsShuttingDown()))
     manager.set("state", "stopped")
 
 
 def _leave(node: Node, manager: NodeManager) -> None:
     _report_progress(node, manager)
-    node.ask("stop_feeding", node.index, False)
+    node.ask(StopFeeding(node.index, False))
     for inbox in manager.inboxes.values():
         inbox.end(drops_rows=True)
     # A new session waits for the server of every task, so this one's must outlast the other workers.
     # Workers with no parameter server are in step, and there an exit is what frees a peer from an all-reduce.
     if node.job.servers:
-        _wait_until(lambda: node.ask("have_all_returned"))
+        _wait_until(lambda: node.ask(HaveAllReturned()))
 
 
 def _evaluate(node: Node, call: Callable[[], None]) -> None:
@@ -175,7 +182,7 @@ def _evaluate(node: Node, call: Callable[[], None]) -> None:
 
     thread = threading.Thread(target=run, daemon=True)
     thread.start()
-    while thread.is_alive() and (_follows_training(thread) or not node.ask("is_over")):
+    while thread.is_alive() and (_follows_training(thread) or not node.ask(IsGraceOver())):
         thread.join(4 * _POLL_SECONDS)
     if errors:
         raise errors[0]

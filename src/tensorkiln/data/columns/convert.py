@@ -3,7 +3,6 @@
 import datetime
 import decimal
 import math
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from tensorkiln.data.columns.nesting import STRING, Level, is_list, single, unne
 from tensorkiln.data.columns.numbers import Rounding, cast_numbers, holds, is_float, is_rounded_id
 from tensorkiln.data.columns.times import UNITS, Meaning, counted_as, meaning_of
 from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.messages import message
 
 Scalar = bool | int | float | str | bytes
 Shape = tuple[int | None, ...]
 
 
-@dataclass(frozen=True)
+@message
 class ColumnSpec:
     """How one column becomes an array of `dtype`, whose rows have `shape`.
 

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Any
 
 import numpy as np
@@ -23,11 +23,12 @@ from tensorkiln.data.columns.nesting import STRING, leaf_type, nearest, take_apa
 from tensorkiln.data.columns.numbers import exact_up_to, holds, is_float, require_integers
 from tensorkiln.data.columns.times import UNITS, Meaning, meaning_of, require_meaning
 from tensorkiln.errors import ArgumentError, DataError
+from tensorkiln.messages import message
 
 Span = tuple[int, int] | None
 
 
-@dataclass(frozen=True)
+@message
 class ColumnProfile:
     dtype: str
     lengths: tuple[Span, ...]
@@ -103,7 +104,7 @@ class ColumnProfile:
         return math.prod(max(span[1], 1) if span else 1 for span in self.lengths)
 
 
-@dataclass(frozen=True)
+@message
 class Profile:
     """A shard's rows and columns or, once the workers' are added up, a data set's."""
 

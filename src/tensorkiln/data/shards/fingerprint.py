@@ -2,19 +2,19 @@
 
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from tensorkiln.data.columns.nesting import STRING, Level, is_vector, take_apart, value_dtype
 from tensorkiln.data.shards.shard import Shard
+from tensorkiln.messages import message
 
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _CHUNK_BYTES = 1 << 20
 
 
-@dataclass(frozen=True)
+@message
 class Fingerprint:
     content: int
     """Ignores order. The shards' add up, modulo 2**64, to the same value however the rows are dealt."""

@@ -16,7 +16,7 @@ from tensorkiln.driver.doctor.findings import (
     judge_versions,
 )
 from tensorkiln.driver.doctor.probes import Devices, Installation, Visit, java_version, visit
-from tensorkiln.driver.launch import launch
+from tensorkiln.driver.launch import launcher_for
 from tensorkiln.errors import TensorkilnError
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.command import command_session, without_options
@@ -62,4 +62,4 @@ def _examine_executors(own: Installation, nodes: int | None, spark: Any) -> Iter
 def _visits(own: Installation, nodes: int, spark: Any) -> list[Visit]:
     program = PackagedFunction.of(functools.partial(visit, own), {})
     job = Job(program, nodes, environment={"CUDA_VISIBLE_DEVICES": None}, exits_at_once=True)
-    return launch(job, Service(), [], spark)
+    return launcher_for(job, [], spark).run(job, Service())

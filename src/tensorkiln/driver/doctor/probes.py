@@ -8,7 +8,6 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from importlib import metadata
 
 from tensorkiln.cluster.net.addresses import endpoint
@@ -17,6 +16,7 @@ from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.placement import visible_gpus
 from tensorkiln.cluster.policy import describe_exit
 from tensorkiln.errors import PeerLostError
+from tensorkiln.messages import message
 from tensorkiln.spark.session import find_java
 
 PACKAGES = ("tensorkiln", "tensorflow", "keras", "numpy", "pyarrow", "cloudpickle", "pyspark", "tf-keras")
@@ -25,7 +25,7 @@ _PROGRAM_SECONDS = 240
 _DIAL_SECONDS = 10
 
 
-@dataclass(frozen=True)
+@message
 class Installation:
     host: str
     executable: str
@@ -43,7 +43,7 @@ class Installation:
         return cls(socket.gethostname(), sys.executable, platform.python_version(), versions)
 
 
-@dataclass(frozen=True)
+@message
 class Devices:
     fault: str | None
     """Why TensorFlow and Keras cannot be imported."""
@@ -58,7 +58,7 @@ class Devices:
         return cls(fault, int(count[1]) if count else 0, len(visible_gpus()))
 
 
-@dataclass(frozen=True)
+@message
 class Visit:
     """What one node saw."""
 

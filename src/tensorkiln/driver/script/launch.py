@@ -3,13 +3,15 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.launchers.stage import require_slots
 from tensorkiln.cluster.signals import deferring_sigterm
-from tensorkiln.driver.launch import launch
+from tensorkiln.driver.launch import launcher_for
 from tensorkiln.driver.script.node import Script
 from tensorkiln.errors import ArgumentError, ClusterError
+from tensorkiln.messages import Request
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.spark.command import command_session
 from tensorkiln.spark.scripts import files_of
@@ -57,7 +59,7 @@ def run_script(
     with deferring_sigterm(service.request_stop), command_session(spark) as session:
         if session is not None:
             require_slots(session, job.nodes)
-        launch(job, service, [], session)
+        launcher_for(job, [], session).run(job, service)
 
 
 class _Stopper(Service):
@@ -70,7 +72,8 @@ class _Stopper(Service):
         self._is_stopping = True
         return self._is_heard
 
-    def on_is_stopping(self) -> bool:
+    def serve(self, request: Request[Any]) -> bool:
+        """Answers `IsStopping`."""
         self._is_heard = True
         return self._is_stopping
 
@@ -79,5 +82,5 @@ class _Stopper(Service):
         if self._is_stopping:
             raise ClusterError(f"While the scripts were stopping, {reason}.")
 
-    def deputy(self) -> Service:
+    def remote(self) -> Service:
         return _Stopper()

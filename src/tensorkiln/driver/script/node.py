@@ -3,7 +3,6 @@
 import contextlib
 import hmac
 import importlib.util
-import json
 import os
 import subprocess
 import sys
@@ -17,11 +16,17 @@ import psutil
 from tensorkiln.cluster.job import TICK_SECONDS, Job
 from tensorkiln.cluster.net.addresses import ALLOWED_HOSTS, address_of, allowed_hosts
 from tensorkiln.cluster.node import Node
-from tensorkiln.cluster.platforms import SECRET
+from tensorkiln.cluster.platforms import SECRET, tf_config
 from tensorkiln.cluster.policy import Cause, Failure, FailureError, describe_exit
 from tensorkiln.errors import ClusterError
+from tensorkiln.messages import Request, message
 
 GRACE_SECONDS = 20
+
+
+@message
+class IsStopping(Request[bool]):
+    """Asks whether the command has had SIGTERM."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Script:
         command = [sys.executable, str(path), *(each.replace("{rank}", str(rank)) for each in self.arguments)]
         variables = cluster_variables(node.job, node.index, node.meet_at_free_ports(), self.platform)
         variables[SECRET] = hmac.digest(node.secret, b"scripts", "sha256").hex()
-        if node.ask("is_stopping"):
+        if node.ask(IsStopping()):
             return
         child = subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, env=os.environ | variables)
         _follow(child, node)
@@ -63,11 +68,9 @@ class Script:
 
 def cluster_variables(job: Job, index: int, addresses: Sequence[str], platform: str | None) -> dict[str, str]:
     role, rank = job.task(index)
-    cluster = {"worker": addresses[: job.workers]}
-    if job.servers:
-        cluster["ps"] = addresses[job.workers : job.workers + job.servers]
+    cluster = job.cluster_spec(addresses)
     variables = {
-        "TF_CONFIG": json.dumps({"cluster": cluster, "task": {"type": role, "index": rank}}),
+        "TF_CONFIG": tf_config(cluster, role, rank),
         "TENSORKILN_RANK": str(rank) if role == "worker" else "",
     }
     if job.has_evaluator:  # it is not in the cluster, and the servers must answer it too
@@ -87,7 +90,7 @@ def _follow(child: "subprocess.Popen[bytes]", node: Node) -> None:
     waiter = threading.Thread(target=child.wait, daemon=True)
     waiter.start()
     frozen = 0.0
-    while not node.ask("is_stopping"):
+    while not node.ask(IsStopping()):
         if child.returncode == 0:
             return
         if code := child.returncode:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.cluster.node import Node
-from tensorkiln.train.messages import CallbackPath
+from tensorkiln.train.messages import CallbackPath, GetCallbackLog, WriteCallbackFile
 
 _SECONDS_BETWEEN_LOOKS = 1.0
 
@@ -24,7 +24,7 @@ class FileRelay:
             if not (os.path.exists(path.probe) and os.access(os.path.dirname(path.probe), os.W_OK)):
                 self._folders[number] = node.scratch / "callbacks" / str(number)
                 self._folders[number].mkdir(parents=True, exist_ok=True)
-                if path.attribute == "filename" and (earlier := node.ask("callback_log", number)) is not None:
+                if path.attribute == "filename" and (earlier := node.ask(GetCallbackLog(number))) is not None:
                     (self._folders[number] / path.name).write_bytes(earlier)
                 folder = str(self._folders[number])
             if path.attribute == "filepath":  # Keras formats it
@@ -44,6 +44,6 @@ class FileRelay:
                 with file.open("rb") as opened:
                     opened.seek(start)
                     content = opened.read()
-                self._node.ask("callback_file", number, str(file.relative_to(folder)), content, start > 0)
+                self._node.ask(WriteCallbackFile(number, str(file.relative_to(folder)), content, start > 0))
                 self._sent[file] = start + len(content), status.st_mtime_ns
         self._looked_at = time.monotonic()

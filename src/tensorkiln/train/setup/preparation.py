@@ -17,7 +17,7 @@ from tensorkiln.train.feeds.dataset_feed import DatasetFeed
 from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.feeds.refining import Refinement, plan, refined, require_every_class
 from tensorkiln.train.keras_settings import POLICY, KerasSettings
-from tensorkiln.train.messages import Start, Training
+from tensorkiln.train.messages import AppendSummaries, Start, Training
 from tensorkiln.train.replica import Replica, built_by
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings
 from tensorkiln.train.setup.checks import require_whole_batches
@@ -119,7 +119,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     keras.utils.set_random_seed(settings.seed + ring.rank)
     folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
     summaries = SummaryWriter(
-        folder, settings.summary_steps, lambda events: worker.node.ask("summaries", events)
+        folder, settings.summary_steps, lambda events: worker.node.ask(AppendSummaries(events))
     )
     steps, state, averages = _traced(replica, settings, tables, summaries)
     state.separate_seeds()

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,47 +11,48 @@ from typing import Any
 
 import psutil
 
+from tensorkiln.cluster.group import Agents, Launcher
 from tensorkiln.cluster.job import Job, Loader, Service
-from tensorkiln.cluster.launchers.joined.node import Membership
-from tensorkiln.cluster.launchers.joined.peers import Mail, PeerGroup, kind_name, kind_named
-from tensorkiln.cluster.launchers.local import run_locally
+from tensorkiln.cluster.launchers.joined.node import MeetPeers, Membership, NodeBegan
+from tensorkiln.cluster.launchers.joined.peers import Mail, PeerGroup
+from tensorkiln.cluster.launchers.local import LocalLauncher
 from tensorkiln.cluster.net.addresses import PORTS
 from tensorkiln.cluster.placement import HostResources, Placement, local_gpus, place
-from tensorkiln.cluster.policy import Cause, Failure, RestartsSpentError, decide
-from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError, WorkerError
+from tensorkiln.cluster.policy import Cause, Failure, left_waiting, root_cause
+from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
+from tensorkiln.messages import Request
 from tensorkiln.spark.code import PackagedFunction
 
-logger = logging.getLogger("tensorkiln")
 _ECHO_SECONDS = 10.0
 _LOOPBACK_PORTS = "49152-65535"
 """For the channel between a script and its node, which must not use up a port that the firewall opens."""
-_Fault = tuple[int, str, str]
-"""A `Failure` as data."""
 
 
-def run_joined(
-    peers: PeerGroup, job: Job, service: Service, loader_for: Callable[[int], Loader]
-) -> list[Any]:
-    """The workers' values by rank, on every node. Nodes beyond the job's start no process, and only wait."""
-    platform = peers.platform
-    placement = _placement(peers, job) if platform.position < job.nodes else None
-    for restarts in itertools.count():
-        prefix = f"attempt {restarts}: "
+@dataclass
+class JoinedLauncher(Launcher):
+    """Every script makes the same calls, and gets the same answers. Nodes beyond the job's only wait."""
+
+    peers: PeerGroup
+    loader_for: Callable[[int], Loader]
+    _placement: Placement | None = None
+
+    def launch(self, job: Job, follows_loss: bool) -> Agents:
+        if self.peers.platform.position < job.nodes and self._placement is None:
+            self._placement = _placement(self.peers, job)
+        return self
+
+    def attempt(self, job: Job, service: Service) -> list[Any] | Failure:
+        peers, prefix = self.peers, f"attempt {self.peers.new_topic()}: "
         secret = peers.new_secret(prefix + "secret")
         with contextlib.ExitStack() as stack:
-            if placement:
-                own_job = _own_job(
-                    job, Membership(job, platform, peers.host, secret, placement.pinned), placement
-                )
-                stack.callback(_OwnNode(peers, prefix, job.nodes, own_job, service, loader_for).end)
-            verdict = peers.from_chief(prefix + "end", functools.partial(_judge, peers, prefix + "end", job))
-        if isinstance(verdict, list):
-            return [peers.codec.loads(value) for value in verdict]
-        failure = Failure(Cause(verdict[0]), verdict[1], kind_named(verdict[2]))
-        decide(failure, restarts, job.max_restarts)
-        logger.warning("Restart %d of %d: %s.", restarts + 1, job.max_restarts, failure.message)
-        service.restarting(failure.message)
-    raise AssertionError("the count never ends")
+            if placement := self._placement:
+                membership = Membership(job, peers.platform, peers.host, secret, placement.pinned)
+                own_job = _own_job(job, membership, placement)
+                stack.callback(_OwnNode(peers, prefix, job.nodes, own_job, service, self.loader_for).end)
+            return peers.from_chief(prefix + "end", functools.partial(_judge, peers, prefix + "end", job))
+
+    def close(self) -> None:
+        """Each attempt has ended its own node."""
 
 
 def own_gpu(offers: Sequence[tuple[str, Sequence[str]]], rank: int) -> str:
@@ -71,8 +71,8 @@ def own_gpu(offers: Sequence[tuple[str, Sequence[str]]], rank: int) -> str:
 def _placement(peers: PeerGroup, job: Job) -> Placement:
     position = peers.platform.position
     visible = local_gpus(1) if job.gpus and position < job.workers else []
-    everyone = peers.gather("seats", (dataclasses.astuple(HostResources.here(None)), visible), job.nodes)
-    hosts = [HostResources(*fields) for fields, _ in everyone]
+    everyone = peers.gather("hosts", (HostResources.here(None), visible), job.nodes)
+    hosts = [resources for resources, _ in everyone]
     offers = [(resources.host, gpus) for resources, (_, gpus) in zip(hosts, everyone, strict=True)]
     return dataclasses.replace(place(hosts, 0)[position], gpu=own_gpu(offers, position) if visible else None)
 
@@ -92,31 +92,32 @@ def _own_job(job: Job, membership: Membership, placement: Placement) -> Job:
         environment={**placement.environment(), PORTS: job.network.get(PORTS), **job.environment},
         network={PORTS: _LOOPBACK_PORTS},
         exits_at_once=job.exits_at_once,
+        preload=job.preload,
         title=str(membership.platform.own),
     )
 
 
-def _judge(peers: PeerGroup, topic: str, job: Job) -> list[bytes] | _Fault:
-    def faults(ends: Mail) -> list[_Fault]:
-        return [end for end in ends.values() if isinstance(end, tuple)]
+def _judge(peers: PeerGroup, topic: str, job: Job) -> list[Any] | Failure:
+    """Each node's end is a failure, or a list of the one value that it returned."""
+
+    def failures(ends: Mail) -> list[Failure]:
+        return [end for end in ends.values() if isinstance(end, Failure)]
 
     def have_ended(ends: Mail) -> bool:
         return all(rank in ends for rank in range(job.workers))
 
     def is_explained(ends: Mail) -> bool:
-        return have_ended(ends) or any(cause < Cause.PEER_SILENT for cause, _, _ in faults(ends))
+        return have_ended(ends) or any(each.cause < Cause.PEER_SILENT for each in failures(ends))
 
-    peers.wait(topic, lambda ends: have_ended(ends) or faults(ends))
+    peers.wait(topic, lambda ends: have_ended(ends) or failures(ends))
     ends = peers.wait(topic, is_explained, _ECHO_SECONDS)
-    returned = [rank for rank in range(job.workers) if isinstance(ends.get(rank), bytes)]
+    returned = [rank for rank in range(job.workers) if isinstance(ends.get(rank), list)]
     if len(returned) == job.workers:
-        return [ends[rank] for rank in returned]
-    cause, message, kind = min(faults(ends), key=lambda fault: fault[0])
-    if cause == Cause.PEER_SILENT and returned and not job.max_restarts:
-        early = peers.platform.tasks[returned[0]]
-        message += f", because {early} had already returned. All workers must make the same all_reduce calls."
-        return int(Cause.ERROR), message, WorkerError.__name__
-    return cause, message, kind
+        return [ends[rank][0] for rank in returned]
+    failure = root_cause(failures(ends))
+    if failure.cause is Cause.PEER_SILENT and returned and not job.max_restarts:
+        return left_waiting(failure, str(peers.platform.tasks[returned[0]]))
+    return failure
 
 
 class _OwnNode(Service):
@@ -147,30 +148,28 @@ class _OwnNode(Service):
                 self._process.kill()
         self._thread.join()
 
-    def serve(self, request: str, *arguments: Any) -> Any:
-        if request == "began":
-            self._process = psutil.Process(*arguments)
-            self._peers.port.close()
-            if self._is_over:
-                raise PeerLostError("the attempt is over")
-            return None
-        if request == "meet":
-            return self._peers.gather(f"{self._prefix}{next(self._meetings)}", arguments[0], self._nodes)
-        return self._service.serve(request, *arguments)
+    def serve(self, request: Request[Any]) -> Any:
+        match request:
+            case NodeBegan(pid):
+                self._process = psutil.Process(pid)
+                self._peers.port.close()
+                if self._is_over:
+                    raise PeerLostError("the attempt is over")
+                return None
+            case MeetPeers(value):
+                return self._peers.gather(f"{self._prefix}{next(self._meetings)}", value, self._nodes)
+        return self._service.serve(request)
 
     def say(self, text: str, stream: str = "stderr") -> None:
         self._service.say(text, stream)
 
     def _run(self, job: Job, loader_for: Callable[[int], Loader]) -> None:
-        end: bytes | _Fault
         position = self._peers.platform.position
         try:
-            (value,) = run_locally(job, self, lambda _: loader_for(position))
-            end = self._peers.codec.dumps(value if position < self._peers.platform.workers else None)
-        except RestartsSpentError as error:
-            end = (int(error.failure.cause), error.failure.message, ClusterError.__name__)
+            with contextlib.closing(LocalLauncher(lambda _: loader_for(position)).launch(job)) as agent:
+                end = agent.attempt(job, self)
         except TensorkilnError as error:
-            end = (int(Cause.ERROR), str(error), kind_name(type(error)))
+            end = Failure(Cause.ERROR, str(error), type(error))
         except BaseException as error:
-            end = (int(Cause.ERROR), f"{job.name(0).capitalize()} failed: {error!r}", ClusterError.__name__)
+            end = Failure(Cause.ERROR, f"{job.name(0).capitalize()} failed: {error!r}")
         self._peers.report(self._prefix + "end", end)

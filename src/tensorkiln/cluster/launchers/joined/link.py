@@ -1,16 +1,13 @@
-"""A connection between the chief and another node of a joined cluster. It carries bytes, and heartbeats."""
+"""A connection between the chief and another node of a joined cluster. It notices silence."""
 
 import contextlib
 import queue
 import socket
-import struct
 import threading
+from typing import Any
 
 from tensorkiln.cluster.job import TICK_SECONDS
-from tensorkiln.cluster.net.wire import read_exactly, shut
-
-_SIZE = struct.Struct("!Q")
-_PIECE_BYTES = 1 << 20
+from tensorkiln.cluster.net.wire import FrameKind, receive_message, send_frame, shut
 
 
 class Link:
@@ -27,18 +24,13 @@ class Link:
     def is_open(self) -> bool:
         return self._sender.is_alive()
 
-    def send(self, message: bytes) -> None:
-        """Returns at once, so a signal handler may call it. A failure shows in `receive`."""
-        self._outbox.put(message)
+    def send(self, payload: bytes) -> None:
+        """Queues an encoded message, so a signal handler may call it. A failure shows in `receive`."""
+        self._outbox.put(payload)
 
-    def receive(self, most_bytes: int = 1 << 40) -> bytearray:
+    def receive(self, most_bytes: int = 1 << 40) -> Any:
         """Raises OSError when the peer is lost."""
-        size = 0
-        while not size:
-            (size,) = _SIZE.unpack(read_exactly(self._socket, _SIZE.size))
-        if size > most_bytes:
-            raise ConnectionError(f"it announced a message of {size} bytes")
-        return read_exactly(self._socket, size)
+        return receive_message(self._socket, most_bytes)
 
     def finish(self) -> None:
         """Returns when all that was sent has left. The peer then sees the end."""
@@ -51,11 +43,8 @@ class Link:
 
     def _send_all(self) -> None:
         with contextlib.suppress(OSError):
-            while (message := self._next()) is not None:
-                self._socket.sendall(_SIZE.pack(len(message)))
-                # In pieces, because the timeout is for a whole call.
-                for first in range(0, len(message), _PIECE_BYTES):
-                    self._socket.sendall(memoryview(message)[first : first + _PIECE_BYTES])
+            while (payload := self._next()) is not None:
+                send_frame(self._socket, FrameKind.MESSAGE if payload else FrameKind.KEEP_ALIVE, payload)
             self._socket.shutdown(socket.SHUT_WR)
 
     def _next(self) -> bytes | None:

@@ -6,7 +6,21 @@ from typing import Any
 
 from tensorkiln.cluster.job import Job, SpilledShards
 from tensorkiln.cluster.node import Node
+from tensorkiln.cluster.placement import pin
 from tensorkiln.cluster.platforms import Platform
+from tensorkiln.messages import Reply, Request, message
+
+
+@message
+class NodeBegan(Request[None]):
+    pid: int
+
+
+@message
+class MeetPeers(Request[list[Any]]):
+    """Meets the nodes of the other scripts."""
+
+    value: Any
 
 
 @dataclass(frozen=True)
@@ -20,9 +34,8 @@ class Membership:
     pinned: tuple[int, ...] | None
 
     def __call__(self, own: Node) -> Any:
-        own.ask("began", os.getpid())
-        if self.pinned and hasattr(os, "sched_setaffinity"):
-            os.sched_setaffinity(0, self.pinned)
+        own.ask(NodeBegan(os.getpid()))
+        pin(self.pinned)
         return self.job.program.open()(JoinedNode(own, self))
 
 
@@ -35,11 +48,11 @@ class JoinedNode(Node):
         self._tasks = membership.platform.tasks[: self.job.nodes]
         self.addresses = [task.address for task in self._tasks if task.address]
 
-    def ask(self, request: str, *arguments: Any) -> Any:
-        return self._own.ask(request, *arguments)
+    def ask(self, request: Request[Reply]) -> Reply:
+        return self._own.ask(request)
 
     def meet(self, value: Any) -> list[Any]:
-        return self._own.ask("meet", value)
+        return self._own.ask(MeetPeers(value))
 
     def meet_at_free_ports(self) -> list[str]:
         self.meet(None)  # by now every node has stopped listening for the ring

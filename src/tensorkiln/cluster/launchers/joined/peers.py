@@ -1,43 +1,53 @@
 """The scripts of a joined cluster, for the length of one call: they pass values through the chief.
 
-On loopback they may have no secret, so the codec must read nothing but data. An error in one is raised in all.
+On loopback they may have no secret, so nothing but data travels. An error in one is raised in all.
 """
 
 import hmac
+import itertools
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
-from tensorkiln import errors
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.launchers.joined.link import Link
 from tensorkiln.cluster.launchers.joined.rendezvous import convene, own_port, patience
 from tensorkiln.cluster.launchers.joined.secret import Secret
+from tensorkiln.cluster.net.codec import encode
 from tensorkiln.cluster.platforms import Platform
 from tensorkiln.errors import ClusterError, PeerLostError, TensorkilnError
+from tensorkiln.messages import message
 
 T = TypeVar("T")
 Mail = Mapping[int, Any]
 """What has come on one topic, by its sender's position, in order of arrival."""
-_KINDS = {name: kind for name, kind in vars(errors).items() if isinstance(kind, type)}
-_ERROR, _STOP = "error", "stop"
 
 
-class Codec(Protocol):
-    def dumps(self, value: Any) -> bytes: ...
+@message
+class _Post:
+    topic: str
+    value: Any
 
-    def loads(self, message: Any) -> Any: ...
+
+@message
+class _Abort:
+    kind: type[TensorkilnError]
+    text: str
+
+
+@message
+class _Stop:
+    """Asks the chief to save and stop."""
 
 
 class PeerGroup:
-    def __init__(
-        self, platform: Platform, secret: Secret, codec: Codec, request_stop: Callable[[], bool]
-    ) -> None:
+    def __init__(self, platform: Platform, secret: Secret, request_stop: Callable[[], bool]) -> None:
         """Returns when every node has arrived. `request_stop` is called on the chief when another asks for it."""
-        self.platform, self.codec, self._request_stop = platform, codec, request_stop
+        self.platform, self._request_stop = platform, request_stop
         self.is_chief, self._secret = platform.position == 0, secret
         self._silence = Timeouts().heartbeat
+        self._topics = itertools.count()
         self._mail: dict[str, dict[int, Any]] = {}
         self._abandoned: tuple[str, ...] = ()
         self._trouble: TensorkilnError | None = None
@@ -56,12 +66,16 @@ class PeerGroup:
         for reader in self._readers:
             reader.start()
 
+    def new_topic(self) -> str:
+        """The same on every node, since all make the same calls."""
+        return str(next(self._topics))
+
     def report(self, topic: str, value: Any) -> None:
         """To the chief, which may be this node."""
         if self.is_chief:
             self._deliver(0, topic, value)
         else:
-            self._post(topic, value)
+            self._send(_Post(topic, value))
 
     def wait(self, topic: str, is_enough: Callable[[Mail], Any], seconds: float | None = None) -> Mail:
         with self._changed:
@@ -77,7 +91,7 @@ class PeerGroup:
         """What `make` returns on the chief. `among` limits this to the first so many nodes."""
         if self.is_chief:
             value = make()
-            self._post(topic, value, among)
+            self._send(_Post(topic, value), among)
             return value
         return self.wait(topic, bool)[0]
 
@@ -103,42 +117,42 @@ class PeerGroup:
             self._changed.notify_all()
 
     def ask_chief_to_stop(self) -> None:
-        self._post(_STOP, None)
+        self._send(_Stop())
 
     def close(self, error: BaseException | None = None) -> None:
         """Returns when the others have all that was sent. With `error`, they raise it too."""
         self.port.close()
         own = self.platform.own
         if isinstance(error, TensorkilnError):
-            self._post(
-                _ERROR, [kind_name(type(error)), str(error) if error is self._trouble else f"{error} [{own}]"]
-            )
+            self._send(_Abort(type(error), str(error) if error is self._trouble else f"{error} [{own}]"))
         elif error is not None:
             how = f"failed: {error!r}" if isinstance(error, Exception) else "was told to stop."
-            self._post(_ERROR, [ClusterError.__name__, f"{str(own).capitalize()} {how}"])
+            self._send(_Abort(ClusterError, f"{str(own).capitalize()} {how}"))
         for link in self._links.values():
             link.finish()
         for reader, link in zip(self._readers, self._links.values(), strict=True):
             reader.join(self._silence)
             link.close()
 
-    def _post(self, topic: str, value: Any, among: int | None = None) -> None:
-        message = self.codec.dumps([topic, value])
+    def _send(self, item: _Post | _Abort | _Stop, among: int | None = None) -> None:
+        payload = encode(item)
         for position, link in self._links.items():
             if among is None or position < among:
-                link.send(message)
+                link.send(payload)
 
     def _read(self, position: int, link: Link) -> None:
         task = self.platform.tasks[position]
         try:
             while True:
-                topic, value = self.codec.loads(link.receive())
-                if topic == _ERROR:
-                    self._fail(kind_named(value[0])(value[1]))
-                elif topic != _STOP:
-                    self._deliver(position, topic, value)
-                elif not self._request_stop():
-                    self._fail(ClusterError(f"{str(task).capitalize()} got SIGTERM before training began."))
+                match link.receive():
+                    case _Post(topic, value):
+                        self._deliver(position, topic, value)
+                    case _Abort(kind, text):
+                        self._fail(kind(text))
+                    case _Stop() if not self._request_stop():
+                        self._fail(
+                            ClusterError(f"{str(task).capitalize()} got SIGTERM before training began.")
+                        )
         except Exception as error:
             how = f"silent for {self._silence:g} s" if isinstance(error, TimeoutError) else error
             self._fail(
@@ -158,11 +172,3 @@ class PeerGroup:
         with self._changed:
             self._trouble = self._trouble or error
             self._changed.notify_all()
-
-
-def kind_name(kind: type[TensorkilnError]) -> str:
-    return next(base.__name__ for base in kind.__mro__ if base in _KINDS.values())
-
-
-def kind_named(name: str) -> type[TensorkilnError]:
-    return _KINDS.get(name, ClusterError)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ipaddress
-import json
 import logging
 import os
 import queue
@@ -15,14 +14,15 @@ from concurrent.futures import ThreadPoolExecutor
 from tensorkiln.cluster.job import Timeouts
 from tensorkiln.cluster.launchers.joined.link import Link
 from tensorkiln.cluster.launchers.joined.secret import Secret
+from tensorkiln.cluster.net.codec import encode
 from tensorkiln.cluster.net.wire import WrongSecretError, handshake, read_exactly
 from tensorkiln.cluster.platforms import JOIN, SECRET, Platform, Task
-from tensorkiln.errors import ClusterError
+from tensorkiln.errors import ClusterError, PeerLostError
+from tensorkiln.messages import message
 
 logger = logging.getLogger("tensorkiln")
 _START_TIMEOUT = "TENSORKILN_START_TIMEOUT"
-_KNOCK, _ANSWER = b"tensorkiln joins, version 1\n", b"tensorkiln leads, version 1\n"
-_WELCOME = b"welcome"
+_KNOCK, _ANSWER = b"tensorkiln joins, version 2\n", b"tensorkiln leads, version 2\n"
 _LONGEST_GREETING = 1 << 16
 _RETRY_SECONDS = 0.1
 _DIAL_SECONDS = 5.0
@@ -30,6 +30,18 @@ _QUIET_SECONDS = 20.0
 _SHARING_SECONDS = 10.0
 """For a network file system to show the chief's secret."""
 _MOST_NAMED = 10
+
+
+@message
+class _Join:
+    position: int
+    cluster: str
+    """The digest of the cluster that this node was given."""
+
+
+@message
+class _Admittance:
+    refusal: str | None
 
 
 def patience() -> float:
@@ -114,7 +126,7 @@ class _Rendezvous:
             self._is_shut = True
             self._drop_latecomers()
         for link in self._links.values():
-            link.send(_WELCOME)
+            link.send(encode(_Admittance(None)))
         return self._links
 
     def _missing(self) -> list[Task]:
@@ -125,16 +137,17 @@ class _Rendezvous:
 
     def _greet(self, connection: socket.socket) -> None:
         """Whatever else connects, such as a health check, is dropped."""
-        with contextlib.suppress(OSError, ValueError, TypeError), contextlib.ExitStack() as unless_ours:
+        with contextlib.suppress(OSError, PeerLostError), contextlib.ExitStack() as unless_ours:
             unless_ours.enter_context(connection).settimeout(self._silence)
             if read_exactly(connection, len(_KNOCK)) == _KNOCK:
                 connection.sendall(_ANSWER)
                 self._require_secret(connection)
                 link = Link(connection, self._silence)
                 unless_ours.callback(link.close)
-                position, cluster = json.loads(link.receive(_LONGEST_GREETING))
-                self._knocks.put((link, int(position), cluster))
-                unless_ours.pop_all()
+                match link.receive(_LONGEST_GREETING):
+                    case _Join(int(position), str(cluster)):
+                        self._knocks.put((link, position, cluster))
+                        unless_ours.pop_all()
         self._drop_latecomers()
 
     def _require_secret(self, connection: socket.socket) -> None:
@@ -191,10 +204,10 @@ def _follow(platform: Platform, secret: Secret, seconds: float, silence: float) 
                 handshake(connection, secret.value, b"joins", b"leads")
                 link = Link(connection, silence)
                 unless_welcome.callback(link.close)
-                link.send(json.dumps([platform.position, platform.digest]).encode())
+                link.send(encode(_Join(platform.position, platform.digest)))
                 # The chief answers when all have come, or when its own patience ends.
-                if (answer := link.receive(_LONGEST_GREETING)) != _WELCOME:
-                    raise ClusterError(answer.decode(errors="replace"))
+                if refusal := link.receive(_LONGEST_GREETING).refusal:
+                    raise ClusterError(refusal)
                 unless_welcome.pop_all()
                 return link
             except WrongSecretError:
@@ -227,7 +240,8 @@ class _Clock:
 def _dismiss(links: Iterable[Link], reason: str) -> None:
     """Without a reason, they try again."""
     for link in links:
-        link.send(reason.encode())
+        if reason:
+            link.send(encode(_Admittance(reason)))
         link.finish()
         link.close()
 

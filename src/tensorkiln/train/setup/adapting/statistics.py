@@ -9,9 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.messages import sendable
+
 _QUANTILE_POINTS = 1 << 15
 
 
+@sendable
 class Moments:
     """Mean and variance in double precision, combined so that a large mean does not swallow the variance."""
 
@@ -53,6 +56,7 @@ class Moments:
         self.mean, self.count = self.mean + shift * share, self.count + count
 
 
+@sendable
 class Quantiles:
     """Exact for few values. Beyond that, neighbours are pooled into points of equal weight."""
 
@@ -85,6 +89,7 @@ class Quantiles:
         return self._values[order][np.searchsorted(running, fractions * running[-1]).clip(max=len(order) - 1)]
 
 
+@sendable
 class TokenCounts:
     def __init__(self, counts_rows: bool) -> None:
         self._counts_rows = counts_rows

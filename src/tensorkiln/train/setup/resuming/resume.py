@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from tensorkiln.errors import ArgumentError
+from tensorkiln.messages import sendable
 
 DATA = "the training data"
 VOCABULARIES = "the vocabularies that `build` sets"
@@ -31,6 +32,7 @@ _ORDERING = (DATA, "batch_size", "seed", "shuffle")
 _SCORING = (KERAS_SETTINGS, VALIDATION, COLUMNS, CODE, "compile's loss", "compile's loss_weights")
 
 
+@sendable
 @dataclass
 class Progress:
     """How far a run has come, and what it has measured. It is JSON."""

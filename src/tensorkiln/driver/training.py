@@ -1,0 +1,154 @@
+"""Carries out a `fit`: plans its job, runs that while the chief writes the run's folder, and returns the end."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tensorkiln.cluster.job import Job, Service
+from tensorkiln.cluster.signals import deferring_sigterm
+from tensorkiln.data.sources.remarks import with_remarks
+from tensorkiln.data.sources.source import FunctionSource, Source
+from tensorkiln.driver.callback_files import local_paths, probing
+from tensorkiln.driver.display import Display
+from tensorkiln.driver.keras_job import keras_job
+from tensorkiln.driver.launch import Compute, Mixed, in_any_order
+from tensorkiln.driver.run_writer import RunWriter
+from tensorkiln.driver.sets import gather_sets
+from tensorkiln.driver.team import Team, team_for
+from tensorkiln.errors import ArgumentError, ClusterError
+from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.runs import RunFolder
+from tensorkiln.storage import scratch_folder
+from tensorkiln.train import keras_settings
+from tensorkiln.train.messages import Outcome, Training
+from tensorkiln.train.settings import Columns, Settings
+
+
+@dataclass(frozen=True)
+class TrainingPlan:
+    team: Team
+    training: Training
+    job: Job
+    sources: Sequence[Source]
+    """The rows of each of the training's sets."""
+    model_dir: Any
+    warm_start: Any
+
+
+def plan_training(
+    build: Callable[[], Any],
+    data: Any,
+    validation: Any,
+    columns: Columns,
+    settings: Settings,
+    callbacks: Sequence[Any],
+    compute: Compute,
+    model_dir: Any,
+    warm_start: Any,
+    context: Callable[..., Any],
+) -> TrainingPlan:
+    """Turns the data into sources, and all else into a job. It starts no process."""
+    columns, sets, sources = gather_sets(data, validation, columns)
+    prefixes = [each.prefix for each in sets[1:]]
+    if settings.monitor and settings.monitor.name == "val_loss" and prefixes and "val_" not in prefixes:
+        raise ArgumentError(
+            f'export="best" must know which validation set decides. Pass monitor="{prefixes[0]}loss", for one.'
+        )
+    team = team_for("fit", sources, compute.spark, compute.workers, model_dir=model_dir)
+    training = Training(
+        build,
+        columns,
+        settings,
+        sets,
+        callbacks,
+        keras_settings.current(),
+        has_model_dir=model_dir is not None,
+        has_warm_start=warm_start is not None,
+        callback_paths=local_paths(callbacks) if team.is_on_spark else [],
+    )
+    parts: dict[str, Any] = {"build": build, "transform": columns.transform, "callbacks": callbacks}
+    parts["data"] = [each.function for each in sets]
+    job = keras_job(training, parts, context, team.workers, compute.gpus, compute.max_restarts)
+    return TrainingPlan(team, training, job, sources, model_dir, warm_start)
+
+
+class TrainingRun:
+    def __init__(self, plan: TrainingPlan, verbose: bool) -> None:
+        self._team, self._training, self._job, self._sources = (
+            plan.team,
+            plan.training,
+            plan.job,
+            plan.sources,
+        )
+        self._model_dir, self._warm_start = plan.model_dir, plan.warm_start
+        epochs = plan.training.settings.totals[0]
+        self._display = Display(verbose, None if epochs == float("inf") else int(epochs))
+        self._writer: RunWriter | None = None
+
+    def run(self) -> tuple[Outcome, Snapshot, str | None]:
+        """Returns the chief's outcome, the trained weights and the export's path, on every node."""
+        team, sets = self._team, self._training.sets
+        with (
+            deferring_sigterm(self._request_stop),
+            team.assembled(self._arguments(), self._request_stop),
+            contextlib.closing(self._display),
+        ):
+            team.agree_on({each.name: source for each, source in zip(sets, self._sources, strict=True)})
+            if not team.is_chief:
+                self._run_job(Service())
+            outcome, snapshot, export_dir = team.from_chief(self._run_as_chief)
+        if outcome.was_terminated or snapshot is None:
+            raise ClusterError(
+                f"Another node got SIGTERM, so training stopped, and step {outcome.progress.step} is saved. "
+                "Start every node again to resume."
+            )
+        return outcome, snapshot, export_dir
+
+    def _run_job(self, service: Service) -> Outcome:
+        settings = self._training.settings
+        sets: list[Mixed] = [
+            in_any_order(source) if number else (source, settings.seed if settings.shuffle else None)
+            for number, source in enumerate(self._sources)
+            if not isinstance(source, FunctionSource)
+        ]
+        return self._team.launcher(self._job, sets).run(self._job, service)[0]
+
+    def _run_as_chief(self) -> tuple[Outcome, Snapshot | None, str | None]:
+        settings, paths, say = self._training.settings, self._training.callback_paths, self._display.say
+        folder = RunFolder(scratch_folder() if self._model_dir is None else self._model_dir)
+        with folder.lease():
+            writer = self._writer = RunWriter(folder, settings, self._display, self._warm_start, paths)
+            if writer.resumes and self._warm_start is not None and settings.resume is True:
+                say("`warm_start` is not used, because model_dir holds a checkpoint.")
+            with contextlib.closing(writer), with_remarks(self._sources), probing(paths):
+                outcome = self._run_job(writer)
+            if self._model_dir is not None and not outcome.was_terminated:
+                writer.keep_final_weights(outcome)
+        if outcome.was_terminated:
+            say(f"Stopped by SIGTERM. Step {outcome.progress.step} is saved in {folder.folder.shown}.")
+        elif writer.resumes and outcome.progress.step == writer.first_step:
+            say(
+                f"No step was trained: the run in {folder.folder.shown} had finished, at step {writer.first_step}. "
+                "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
+            )
+        return outcome, writer.snapshot, writer.export_dir
+
+    def _request_stop(self) -> bool:
+        """Returns whether the run will save and end by itself."""
+        if self._writer is None:
+            return self._team.ask_chief_to_stop()
+        self._writer.must_stop = True
+        return self._writer.is_training
+
+    def _arguments(self) -> dict[str, Any]:
+        """Returns what all nodes of a joined cluster must have been given."""
+        training, job = self._training, self._job
+        return {
+            **vars(training.settings),
+            **vars(training.columns),
+            "gpus": job.gpus,
+            "max_restarts": int(job.max_restarts),
+            "validation": training.validation_prefixes,
+            "callbacks": [type(each).__name__ for each in training.callbacks],
+        }

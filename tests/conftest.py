@@ -5,7 +5,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["spark_versions", "warm"]
+pytest_plugins = ["spark_versions"]
 
 os.environ.update(
     SPARK_LOCAL_IP="127.0.0.1",
@@ -27,7 +27,8 @@ def our_processes():
     found = []
     for process in psutil.Process().children(recursive=True):
         try:
-            if {"tensorkiln.cluster.node", "tensorkiln-watchdog"} & set(process.cmdline()):
+            words = {process.name(), *process.cmdline()}
+            if {"tensorkiln-node", "tensorkiln.cluster.node", "tensorkiln-watchdog"} & words:
                 found.append(process)
         except psutil.Error:
             continue
@@ -41,6 +42,15 @@ def no_process_left_behind():
     for process in alive:
         process.kill()
     assert not alive
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    """A fork server serves only its own environment, and pytest changes this variable for each test."""
+    os.environ.pop("PYTEST_CURRENT_TEST", None)
+
+
+pytest_fixture_setup = pytest_pyfunc_call
 
 
 def pytest_make_parametrize_id(val):

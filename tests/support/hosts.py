@@ -51,12 +51,14 @@ def on(host, *arguments):
 
 
 def processes(host, word):
-    """Those of a host's processes that have `word` in their command line."""
+    """Those of a host's processes that have `word` in their name or command line."""
     network = os.readlink(f"/proc/{json.loads(os.environ['HOST_PIDS'])[host]}/ns/net")
     found = []
     for process in psutil.process_iter():
         try:
-            if os.readlink(f"/proc/{process.pid}/ns/net") == network and word in " ".join(process.cmdline()):
+            if os.readlink(f"/proc/{process.pid}/ns/net") == network and word in " ".join(
+                [process.name(), *process.cmdline()]
+            ):
                 found.append(process)
         except (OSError, psutil.Error):
             continue
@@ -105,7 +107,7 @@ def findings(scenario, **variables):
 def leftovers():
     search = ["find", DISK, "-name", "tensorkiln-node-*"]
     files = [line for host in WORKERS for line in subprocess.check_output(on(host, *search)).split()]
-    return len(files) + sum(len(processes(host, "tensorkiln.cluster.node")) for host in WORKERS)
+    return len(files) + sum(len(processes(host, "tensorkiln.cluster.")) for host in WORKERS)
 
 
 def heal(host):

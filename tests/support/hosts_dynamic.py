@@ -54,7 +54,7 @@ def hosts_with(word):
 def kill_an_executor(server):
     """In the first attempt, when both workers are in the user's function. Later ones are let through."""
     first, (chief, _) = server.accept()
-    (victim,) = (host for host in hosts_with("tensorkiln.cluster.node") if hosts.ADDRESSES[host] != chief)
+    (victim,) = (host for host in hosts_with("tensorkiln-node") if hosts.ADDRESSES[host] != chief)
     (executor,) = hosts.processes(victim, "CoarseGrainedExecutorBackend")
     executor.kill()
     report("victim", host=victim)

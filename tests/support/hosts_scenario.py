@@ -64,7 +64,7 @@ class Saboteur(logging.Handler):
                     self.cause(fault, address)
 
     def cause(self, fault, chief):
-        busy = [host for host in hosts.WORKERS if hosts.processes(host, "tensorkiln.cluster.node")]
+        busy = [host for host in hosts.WORKERS if hosts.processes(host, "tensorkiln-node")]
         victim, peer = sorted(busy, key=lambda host: hosts.ADDRESSES[host] == chief)
         self.fault, self.victim, self.began = fault, victim, time.monotonic()
         if fault == "executor killed":

@@ -31,7 +31,7 @@ class Killer:
             original = getattr(owner, name)
             setattr(owner, name, lambda *arguments: (hook(*arguments), original(*arguments))[1])
 
-        before(RunWriter, "on_checkpoint", lambda writer, checkpoint: self._arm(checkpoint.step))
+        before(RunWriter, "save_checkpoint", lambda writer, checkpoint: self._arm(checkpoint.step))
         before(RunWriter, "restarting", lambda *_: setattr(self, "_is_ready", True))
         before(os, "fsync", lambda descriptor: self._writing())
 

@@ -31,7 +31,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=SUPPORT, capture_output=True, text=True)
 
 
-def test_sigterm_saves_and_then_restarts_a_worker_or_ends_the_driver(tmp_path, warm):
+def test_sigterm_saves_and_then_restarts_a_worker_or_ends_the_driver(tmp_path):
     driver = python("-c", SIGNALLED, tmp_path / "stopped")
 
     assert (driver.returncode, driver.stdout) == (-signal.SIGTERM, ""), driver.stderr

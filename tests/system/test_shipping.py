@@ -74,11 +74,12 @@ def assert_only_its_copy_ran(environment):
     imports = environment.imports()
     assert [each for each in imports if not each[3].startswith(f"{environment.packages}/tensorkiln")] == []
     trainers = {pid for pid, words, name, _ in imports if is_node(words) and name == "tensorkiln.train.loop"}
-    assert len(trainers) >= 2
+    assert trainers
 
 
 def is_node(words):
-    return "tensorkiln.cluster.node" in words
+    """Workers are forks, which run what their server has imported."""
+    return "tensorkiln.cluster.fork_server" in words
 
 
 def test_the_wheel_holds_every_file_and_the_licence(wheel):

@@ -23,7 +23,11 @@ from tensorkiln.noise import without_noise
 
 # Reads the node's process id, and waits for its agent's pipe to close, however the agent ends. Unlike a thread
 # of the node it works when the node is frozen or holds the interpreter's lock, and it ends the node's children too.
-_WATCHDOG = 'trap "" HUP INT TERM; read -r node && { read -r line; kill -s KILL -- "-$node" 2>/dev/null; }; rm -rf -- "$1"'
+_WATCHDOG = """
+trap "" HUP INT TERM
+read -r node && { read -r line; kill -s KILL -- "-$node" 2>/dev/null; }
+rm -rf -- "$1"
+"""
 
 
 @message

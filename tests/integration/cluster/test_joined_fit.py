@@ -34,7 +34,7 @@ if NODE == 1:
 """
 
 
-def test_joined_workers_equal_one_and_only_the_chief_writes(warm, tmp_path):
+def test_joined_workers_equal_one_and_only_the_chief_writes(tmp_path):
     nodes = chief, worker = run_everywhere(tmp_path, WHOLE_SCRIPT, tf_configs(chief=1, worker=1))
     require_success(nodes)
     arguments = joined_model.arguments() | {"callbacks": None, "export": False}
@@ -85,7 +85,7 @@ tell("weights", np.concatenate([array.ravel() for array in weights_of(result, "r
 """
 
 
-def test_a_run_that_the_platform_restarts_ends_as_an_undisturbed_one(warm, tmp_path):
+def test_a_run_that_the_platform_restarts_ends_as_an_undisturbed_one(tmp_path):
     cluster = slurm(2)
     chief, worker = run_everywhere(tmp_path, FAULTY_SCRIPT, cluster, int(signal.SIGKILL), 10**9)
     assert (chief.code, worker.code) == (1, -signal.SIGKILL), chief.log

@@ -115,7 +115,6 @@ def test_adapting_cuts_its_rows_around_a_long_one(short, long, column):
     assert len(parts[1]) < 50
 
 
-@pytest.mark.usefixtures("warm")
 def test_adapting_behind_a_padded_split_counts_every_token():
     def build():
         given = keras.Input((None,), dtype="string", name="words")

@@ -14,8 +14,6 @@ from oracle import QUICK, assert_parity, refusal, rows
 
 import tensorkiln as tk
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 def linear(width=3, name=None):
     model = keras.Sequential([keras.Input((width,), name=name), layers.Dense(1)])

@@ -11,7 +11,6 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from conversions import export, first_step, served, wire
-from generated.threads import threaded  # noqa: F401
 from keras import layers, ops
 from saved_models import save, scaling, spec
 
@@ -215,7 +214,6 @@ def test_times_are_counted_in_the_unit_of_training(column, meaning, expected):
         assert to_numpy(column, wanted).tolist() == expected
 
 
-@pytest.mark.usefixtures("threaded")
 def test_dates_meet_timestamps_in_fill_validation_predict_and_evaluate(tmp_path):
     def in_days(columns):
         return {"x": tf.cast(columns["at"], tf.float64) / DAY}
@@ -231,7 +229,6 @@ def test_dates_meet_timestamps_in_fill_validation_predict_and_evaluate(tmp_path)
     assert (stored["meaning"], stored["unit"]) == ("timestamps", "microseconds")
 
 
-@pytest.mark.usefixtures("threaded")
 def test_fit_and_evaluate_take_large_amounts_and_refuse_large_ids():
     small, large = ({"x": [1.0, x], "y": [1.0, x]} for x in (2.0, float(ID)))
     result = tk.fit(model_of(summed), small, label="y", export=False, verbose=False)

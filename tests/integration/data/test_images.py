@@ -262,7 +262,6 @@ COLOURS = {"blue": (0, 0, 250), "green": (0, 250, 0), "red": (250, 0, 0)}
 OPTIONS = {"epochs": 6, "batch_size": 12, "verbose": False}
 
 
-@pytest.mark.usefixtures("warm")
 def test_from_folders_to_an_export_that_takes_encoded_images(tmp_path):
     files = {f"{name}/{n}.png": encoded(c, size=(9 + n, 8)) for name, c in COLOURS.items() for n in range(4)}
     train = write(tmp_path / "train", files | {"red/broken.jpg": b"\xff\xd8\xff"})
@@ -302,7 +301,6 @@ def test_from_folders_to_an_export_that_takes_encoded_images(tmp_path):
         tk.fit(classifier, tk.images(train, corrupt="skip"), workers=2, **OPTIONS)
 
 
-@pytest.mark.usefixtures("warm")
 def test_a_binary_column_is_decoded_for_an_input_with_an_image_shape():
     table = pa.table({"photo": [encoded(c) for c in COLOURS.values()] * 4, "kind": list(COLOURS) * 4})
     result = tk.fit(classifier, table, label="kind", **OPTIONS)
@@ -332,7 +330,6 @@ def half_clear():
     ]
 
 
-@pytest.mark.usefixtures("warm")
 def test_an_export_of_format_2_gets_images_as_they_are_stored():
     old, (clear, stored) = FIXTURES / "export-v2", half_clear()
     assert tk.predict(old, clear)["prediction"] == tk.predict(old, stored)["prediction"]
@@ -347,7 +344,6 @@ def frozen_run(model_dir, data, steps, **options):
     )
 
 
-@pytest.mark.usefixtures("warm")
 def test_a_run_that_began_on_stored_pixels_goes_on_with_them(tmp_path):
     """Never write this fixture anew: it stands for the runs that users have on their disks."""
     old = shutil.copytree(FIXTURES / "run-v1-images", tmp_path / "old")

@@ -14,10 +14,8 @@ from paths import FIXTURES
 
 import tensorkiln as tk
 from tensorkiln.api.result import trained_of
-from tensorkiln.driver import launch
 from tensorkiln.model.saved_model.manifest import MANIFEST
 
-pytestmark = pytest.mark.usefixtures("warm")
 GIVEN = {"label": {"score": "y"}, "batch_size": 4, "shuffle": False}
 
 
@@ -61,13 +59,11 @@ def lengths_of(result):
 
 
 @pytest.fixture(scope="module")
-def trained(pool, tmp_path_factory):
+def trained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("run")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run_locally", pool.run)
-        return tk.fit(
-            averaging, TRAINING, validation=HELD_OUT, workers=2, model_dir=folder, verbose=False, **GIVEN
-        )
+    return tk.fit(
+        averaging, TRAINING, validation=HELD_OUT, workers=2, model_dir=folder, verbose=False, **GIVEN
+    )
 
 
 def test_it_trains_as_keras_does_on_lists_padded_to_the_longest(trained):

@@ -13,11 +13,9 @@ from keras import layers, ops
 from oracle import QUICK
 
 import tensorkiln as tk
-from tensorkiln.driver import launch
 
 # Keras says so of every masked LSTM that returns only its last state.
 pytestmark = [
-    pytest.mark.usefixtures("warm"),
     pytest.mark.filterwarnings("ignore:Layer 'lstm.* does not support"),
 ]
 GIVEN = {"label": "y", "pad": {"y": -1}, "batch_size": 4, "shuffle": False, "workers": 2}
@@ -113,10 +111,8 @@ def test_each_batch_is_padded_to_its_own_longest_lists_and_no_length_is_traced(t
 
 
 @pytest.fixture(scope="module")
-def trained(pool, tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run_locally", pool.run)
-        return fitted(tmp_path_factory.mktemp("notes"), lists(8), export="last", workers=1)
+def trained(tmp_path_factory):
+    return fitted(tmp_path_factory.mktemp("notes"), lists(8), export="last", workers=1)
 
 
 def assert_scored_alone(model, rows):

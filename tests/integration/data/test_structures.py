@@ -15,7 +15,6 @@ from tensorkiln.model.recipe import Input
 from tensorkiln.train.settings import Columns, selection_of
 from tensorkiln.train.setup.inputs.wiring import make_recipe
 
-pytestmark = pytest.mark.usefixtures("warm")
 DATA = rows(14)
 X, Y, C, K = (DATA[name] for name in "xyck")
 

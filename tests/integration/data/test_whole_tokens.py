@@ -34,7 +34,6 @@ def test_ordinary_tokens_are_those_that_keras_lists(make):
         assert tokens_of(layer, specials) == layer.get_vocabulary(specials)
 
 
-@pytest.mark.usefixtures("warm")
 def test_trailing_nuls_tell_tokens_apart_everywhere(tmp_path):
     def build():
         code = keras.Input((1,), dtype="string", name="code")

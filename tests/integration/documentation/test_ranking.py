@@ -11,7 +11,7 @@ from test_examples import real_data  # noqa: F401
 
 import tensorkiln as tk
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm"), pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLE = EXAMPLES / "ranking"
 USERS, FILMS = 40, 90
 

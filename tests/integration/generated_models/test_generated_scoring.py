@@ -16,7 +16,7 @@ from tensorkiln.serve.service import ModelService
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 
-pytestmark = [pytest.mark.usefixtures("threaded"), pytest.mark.filterwarnings("ignore:.*mask")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*mask")
 ROUNDS = 40
 
 

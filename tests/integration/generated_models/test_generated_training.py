@@ -3,7 +3,7 @@
 import pytest
 from generated.cases import assert_close, draw, seeds, shown_on_failure
 
-pytestmark = [pytest.mark.usefixtures("threaded"), pytest.mark.filterwarnings("ignore:.*mask")]
+pytestmark = pytest.mark.filterwarnings("ignore:.*mask")
 
 
 def assert_same_logs(logs, expected):

@@ -75,7 +75,7 @@ def counting_schedule():
 
 
 @pytest.mark.parametrize("step", [6, 8])
-def test_callbacks_keep_their_plain_state(tmp_path, warm, capsys, step):
+def test_callbacks_keep_their_plain_state(tmp_path, capsys, step):
     def fit(name, *more, **changes):
         callbacks = [counting_schedule(), Busy(), *more]
         return linear.fit(tmp_path / name, callbacks=callbacks, epochs=4, workers=2, **changes)
@@ -104,7 +104,7 @@ class Keeping(kinds.Callback):
         self.model.set_weights(self.kept)
 
 
-def test_only_what_training_changed_is_stored_and_what_cannot_be_is_named(tmp_path, warm, capsys):
+def test_only_what_training_changed_is_stored_and_what_cannot_be_is_named(tmp_path, capsys):
     def fit(**totals):
         return linear.fit(tmp_path, callbacks=[Keeping("secret")], resume=True, **totals)
 

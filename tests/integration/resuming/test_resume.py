@@ -19,8 +19,6 @@ import tensorkiln as tk
 from tensorkiln.errors import StorageError
 from tensorkiln.runs import RunFolder
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 @pytest.fixture
 def survived_sigterm():

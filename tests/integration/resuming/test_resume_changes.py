@@ -10,7 +10,6 @@ import tensorflow as tf
 
 from tensorkiln.errors import ArgumentError
 
-pytestmark = pytest.mark.usefixtures("warm")
 CODE = "what the model, its loss, its metrics or `transform` compute"
 CELL = """
 SCALE = 2.0

@@ -18,7 +18,6 @@ import tensorkiln as tk
 from tensorkiln.errors import ArgumentError
 from tensorkiln.train.callbacks.python_code import Description
 
-pytestmark = pytest.mark.usefixtures("warm")
 kinds = keras.callbacks
 
 

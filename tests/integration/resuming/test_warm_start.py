@@ -15,8 +15,6 @@ from tensorkiln.api.result import weights_of
 from tensorkiln.errors import ModelError
 from tensorkiln.train.setup.warm_start.vocabularies import FRESH, merged, source_indices
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 def day(words):
     return {

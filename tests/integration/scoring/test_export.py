@@ -19,12 +19,10 @@ from paths import FIXTURES
 import tensorkiln as tk
 from tensorkiln.api.evaluate import _paired_labels
 from tensorkiln.data.columns.convert import ColumnSpec
-from tensorkiln.driver import launch
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 
-pytestmark = pytest.mark.usefixtures("warm")
 FROZEN = FIXTURES / "export-v1"
 DATA = {"city": ["a", "b", "a", None], "size (m2)": [1.0, np.nan, 3.0, 4.0], "y": [1.0, 0.0, 2.0, 1.0]}
 
@@ -43,16 +41,14 @@ def with_root(columns):
 
 
 @pytest.fixture(scope="module")
-def trained(pool, tmp_path_factory):
+def trained(tmp_path_factory):
     given = {
         "fill": {"city": "?", "size (m2)": 2},
         "transform": with_root,
         "validation": DATA,
         "verbose": False,
     }
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(launch, "run_locally", pool.run)
-        return tk.fit(housing, DATA, label="y", workers=2, model_dir=tmp_path_factory.mktemp("run"), **given)
+    return tk.fit(housing, DATA, label="y", workers=2, model_dir=tmp_path_factory.mktemp("run"), **given)
 
 
 ONLY_TENSORFLOW = """

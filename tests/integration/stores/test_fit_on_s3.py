@@ -6,14 +6,14 @@ import pytest
 from s3_server import BUCKET, KEY, READER_KEY, SECRET, s3_uri  # noqa: F401
 
 import tensorkiln as tk
-from tensorkiln.driver import launch
+from tensorkiln.cluster.launchers.local import LocalLauncher
 from tensorkiln.errors import StorageError
 from tensorkiln.runs import RunFolder
 
 pytestmark = pytest.mark.slow
 
 
-def test_fit_resume_predict_and_warm_start(s3_uri, warm, capsys):  # noqa: F811
+def test_fit_resume_predict_and_warm_start(s3_uri, capsys):  # noqa: F811
     data, arguments = linear.rows(), {"workers": 2, "checkpoint_steps": 2, "export": "last"}
     linear.fit(s3_uri, max_steps=5, **arguments)
     result = linear.fit(s3_uri.replace("s3://", "s3a://"), epochs=3, **arguments)
@@ -36,6 +36,6 @@ def test_fit_resume_predict_and_warm_start(s3_uri, warm, capsys):  # noqa: F811
     "mistake", [(f"@{BUCKET}/", "@No_Such_Bucket/"), (f"//{KEY}:", f"//{READER_KEY}:"), (SECRET, "mistyped")]
 )
 def test_a_wrong_uri_or_permission_fails_before_training(s3_uri, monkeypatch, mistake):  # noqa: F811
-    monkeypatch.setattr(launch, "run_locally", lambda *_: pytest.fail("workers were started"))
+    monkeypatch.setattr(LocalLauncher, "launch", lambda *_: pytest.fail("workers were started"))
     with pytest.raises(StorageError, match="s3://"):
         linear.fit(s3_uri.replace(*mistake))

@@ -9,7 +9,6 @@ from oracle import QUICK, assert_same_weights, refusal, seeded
 
 import tensorkiln as tk
 
-pytestmark = pytest.mark.usefixtures("warm")
 RNG = np.random.default_rng(0)
 WORDS = ["Red", "green,", "blue", "teal", "grün", "the", "a"]
 DATA = {

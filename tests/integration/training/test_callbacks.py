@@ -9,8 +9,6 @@ from stateful import At, assert_same_run, rank
 
 import tensorkiln as tk
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 class Diary(keras.callbacks.Callback):
     """Writes each worker's hooks to a file of its own."""

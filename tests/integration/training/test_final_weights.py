@@ -11,7 +11,6 @@ from tensorkiln.runs import RunFolder
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
 
-pytestmark = pytest.mark.usefixtures("warm")
 HELD_OUT = linear.rows(slope=-2)
 
 

@@ -1,10 +1,11 @@
+import os
+import sys
+
 import keras
 import numpy as np
 import pytest
 
 import tensorkiln as tk
-
-pytestmark = pytest.mark.usefixtures("warm")
 
 
 def linear():
@@ -27,3 +28,13 @@ def test_fit_evaluate_and_predict_agree(workers):
         result.metrics["val_loss"], rel=1e-4
     )
     np.testing.assert_allclose(result.model(np.stack([a, b], 1))[:, 0], predicted, atol=1e-6)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="nodes are forked only on Linux")
+def test_workers_are_forks_of_a_process_that_has_imported_tensorflow(tmp_path):
+    def build():
+        (tmp_path / str(os.getpid())).write_text(" ".join(sys.orig_argv))
+        return linear()
+
+    tk.fit(build, {"a": [0.0, 1.0], "b": [1.0, 0.0], "y": [1.0, 2.0]}, label="y", workers=2, export=False)
+    assert ["fork_server" in file.read_text() for file in tmp_path.iterdir()] == [True, True]

@@ -13,7 +13,6 @@ import tensorkiln as tk
 from tensorkiln.data.shards.schedule import Schedule
 from tensorkiln.train.parallel.local_batch import places
 
-pytestmark = pytest.mark.usefixtures("warm")
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 

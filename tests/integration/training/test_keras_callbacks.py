@@ -16,7 +16,6 @@ from stateful import At, assert_same_run, crash
 import tensorkiln as tk
 from tensorkiln.runs import RunFolder
 
-pytestmark = pytest.mark.usefixtures("warm")
 kinds = keras.callbacks
 HELD_OUT = linear.rows(slope=1)
 """Training passes this slope on its way, so the best epoch is not the last."""

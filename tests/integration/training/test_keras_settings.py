@@ -16,7 +16,6 @@ from test_resume import frozen_run
 import tensorkiln as tk
 from tensorkiln.train import keras_settings
 
-pytestmark = pytest.mark.usefixtures("warm")
 config = keras.config
 
 

@@ -9,8 +9,6 @@ from oracle import QUICK, assert_parity, refusal, rows
 
 import tensorkiln as tk
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 def compiled(model, loss="mse"):
     model.compile(keras.optimizers.SGD(0.05), loss)

@@ -18,7 +18,6 @@ import tensorkiln as tk
 from tensorkiln.data.shards.schedule import Schedule
 from tensorkiln.data.sources.tables import TableSource
 
-pytestmark = pytest.mark.usefixtures("warm")
 REDUCTIONS = ["sum_over_batch_size", "sum", "mean", "mean_with_sample_weight", "none"]
 
 

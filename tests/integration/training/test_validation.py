@@ -8,8 +8,6 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.runs import RunFolder
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 def exported_loss(export, data):
     return np.mean((tk.predict(export, data)["prediction"] - data["y"]) ** 2)

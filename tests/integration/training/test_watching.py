@@ -23,8 +23,6 @@ from tensorkiln.cli import main
 from tensorkiln.driver.display import Display
 from tensorkiln.train.messages import Status
 
-pytestmark = pytest.mark.usefixtures("warm")
-
 
 class Probe(keras.layers.Layer):
     def call(self, x):

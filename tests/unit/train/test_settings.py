@@ -5,7 +5,7 @@ import linear
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.driver import launch
+from tensorkiln.cluster.launchers.local import LocalLauncher
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.train.settings import Monitor
 
@@ -45,7 +45,7 @@ BAD = {
 
 @pytest.fixture(autouse=True)
 def no_workers(monkeypatch):
-    monkeypatch.setattr(launch, "run_locally", lambda *_: pytest.fail("workers were started"))
+    monkeypatch.setattr(LocalLauncher, "launch", lambda *_: pytest.fail("workers were started"))
 
 
 @pytest.mark.parametrize("name", BAD)

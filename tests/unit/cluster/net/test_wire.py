@@ -1,13 +1,20 @@
 import contextlib
-import pickle
 import queue
 import socket
-import struct
 
 import numpy as np
 import pytest
 
-from tensorkiln.cluster.net.wire import Channel, Listener, dial, listening_socket, read_exactly
+from tensorkiln.cluster.net.codec import encode
+from tensorkiln.cluster.net.wire import (
+    FRAME,
+    Channel,
+    FrameKind,
+    Listener,
+    dial,
+    listening_socket,
+    read_exactly,
+)
 from tensorkiln.errors import PeerLostError
 
 SECRET = b"s" * 32
@@ -21,7 +28,7 @@ def server():
     def echo(connection):
         admitted.put(connection)
         with contextlib.closing(Channel(connection)) as channel, contextlib.suppress(PeerLostError):
-            channel.send(*channel.receive())
+            channel.send(channel.receive())
 
     with contextlib.closing(Listener("127.0.0.1", SECRET, echo)) as listener:
         yield ("127.0.0.1", listener.port), admitted
@@ -32,7 +39,7 @@ def server():
 )
 def test_arrays_round_trip(server, array):
     with contextlib.closing(Channel(dial(server[0], SECRET))) as channel:
-        channel.send("word", array)
+        channel.send(("word", array))
         word, echoed = channel.receive()
         with pytest.raises(PeerLostError):
             channel.receive()
@@ -49,9 +56,9 @@ def test_a_wrong_secret_is_dropped(server):
 
 def test_a_message_without_the_handshake_is_dropped(server):
     address, admitted = server
-    message = pickle.dumps(("agent", 0, "x" * 100))
+    message = encode(("agent", 0, "x" * 100))
     with socket.create_connection(address, 60) as connection, pytest.raises(ConnectionError):
-        connection.sendall(struct.pack("!2Q", 1, len(message)) + message)
+        connection.sendall(FRAME.pack(FrameKind.MESSAGE, len(message)) + message)
         read_exactly(connection, 65)  # one byte more than a handshake
     assert admitted.empty()
 
@@ -60,7 +67,7 @@ def test_a_silent_connection_holds_nobody_up(server):
     address, _ = server
     with socket.create_connection(address, 60), contextlib.closing(Channel(dial(address, SECRET))) as channel:
         channel.send(1)
-        assert channel.receive() == (1,)
+        assert channel.receive() == 1
 
 
 def test_dialling_a_silent_port_gives_up():

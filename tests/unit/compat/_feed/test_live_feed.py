@@ -17,6 +17,7 @@ from tensorkiln.compat._feed.cluster import _FeedService
 from tensorkiln.compat._feed.dealing import blocks_of, chunks_of
 from tensorkiln.compat._feed.inbox import Inbox
 from tensorkiln.compat._feed.ledger import Ledger
+from tensorkiln.compat._feed.messages import IsGraceOver, StopFeeding
 from tensorkiln.compat._feed.node import NodeManager
 from tensorkiln.compat._spark_nodes import NodeFunction
 from tensorkiln.errors import ArgumentError, ClusterError
@@ -130,44 +131,41 @@ def test_absolute_paths(monkeypatch, default_fs, path, expected):
     assert ctx.absolute_path(path) == expected
 
 
-def node_at(desk, servers=0):
-    def ask(request, *details):
-        return getattr(desk, f"on_{request}")(*details)
-
-    return SimpleNamespace(index=0, ask=ask, job=SimpleNamespace(servers=servers))
+def node_at(service, servers=0):
+    return SimpleNamespace(index=0, ask=service.serve, job=SimpleNamespace(servers=servers))
 
 
 def test_the_state_reads_as_of_old_and_is_obeyed():
-    desk, inbox, calls = _FeedService(1), Inbox(), []
+    service, inbox, calls = _FeedService(1), Inbox(), []
     manager = NodeManager("worker", 0, {}, None, {"input": inbox}, lambda: calls.append("stop"))
     assert (manager.get("state"), str(manager.get("state"))) == ("running", "'running'")
     manager.set("state", "terminating")
     assert calls == ["stop"]
-    desk.is_feed_over = True
-    thread, _ = in_background(lambda: live_node._keep_in_touch(node_at(desk), manager))
+    service.is_feed_over = True
+    thread, _ = in_background(lambda: live_node._keep_in_touch(node_at(service), manager))
     assert (inbox.take(1), manager.get("state")) == (([], True), "terminating")
-    desk.grace = 0
+    service.grace = 0
     thread.join()
     assert manager.get("state") == "stopped"
 
 
 def test_a_worker_with_parameter_servers_stays_for_the_others_but_takes_no_rows():
-    desk, inbox = _FeedService(2), Inbox()
+    service, inbox = _FeedService(2), Inbox()
     manager = NodeManager("worker", 0, {}, None, {"input": inbox}, print)
-    thread, _ = in_background(lambda: live_node._leave(node_at(desk, servers=1), manager))
+    thread, _ = in_background(lambda: live_node._leave(node_at(service, servers=1), manager))
     assert inbox.answer(pickle.dumps([1]), 1, 60) == "has stopped reading its feed"
     thread.join(0.1)
     assert thread.is_alive()
-    live_node._leave(node_at(desk), manager)  # with no servers, it does not wait
-    desk.on_stop_feeding(1, False)
+    live_node._leave(node_at(service), manager)  # with no servers, it does not wait
+    service.serve(StopFeeding(1, False))
     thread.join()
 
 
 def test_the_evaluator_has_its_grace_though_the_workers_return_before_shutdown():
-    desk = _FeedService(1)
-    desk.on_stop_feeding(0, False)
-    for desk.grace, is_over in ((None, False), (3600, False), (0, True)):
-        assert desk.on_is_over() == is_over
+    service = _FeedService(1)
+    service.serve(StopFeeding(0, False))
+    for service.grace, is_over in ((None, False), (3600, False), (0, True)):
+        assert service.serve(IsGraceOver()) == is_over
 
 
 def test_a_stream_that_outlasts_the_timeout_is_an_error():

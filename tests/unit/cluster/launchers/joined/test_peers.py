@@ -2,23 +2,15 @@
 
 import gzip
 import json
-import pickle
 import secrets
 import socket
-import struct
 import threading
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 
-import ml_dtypes
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from hypothesis.extra import numpy as arrays
 from joined_nodes import tf_configs
 
 import tensorkiln as tk
@@ -28,61 +20,11 @@ from tensorkiln.cluster.launchers.joined.launcher import own_gpu
 from tensorkiln.cluster.launchers.joined.peers import PeerGroup
 from tensorkiln.cluster.launchers.joined.secret import Secret, secret_for
 from tensorkiln.cluster.platforms import detect
-from tensorkiln.collective.codec import DataCodec
 from tensorkiln.data.sources.source import source_of
 from tensorkiln.driver import team as joined
 from tensorkiln.driver.agreement import argument_terms, data_terms
-from tensorkiln.driver.joined_codec import CODEC
 from tensorkiln.driver.team import JoinedTeam
-from tensorkiln.errors import ClusterError, DataError, PeerLostError, WorkerError
-
-ATOMS = st.integers() | st.text() | st.binary() | st.booleans() | st.none()
-VALUES = st.recursive(
-    ATOMS
-    | st.floats()
-    | st.complex_numbers()
-    | arrays.arrays(
-        arrays.scalar_dtypes() | arrays.unicode_string_dtypes(), arrays.array_shapes(min_dims=0, min_side=0)
-    ),
-    lambda inner: (
-        st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS | st.tuples(ATOMS), inner)
-    ),
-    max_leaves=8,
-)
-
-
-@given(VALUES)
-def test_data_comes_back_as_it_was_sent(value):
-    with np.printoptions(floatmode="unique"):
-        assert repr(CODEC.loads(CODEC.dumps(value))) == repr(value)
-
-
-def test_the_rarer_kinds_of_data():
-    values = [
-        np.array([[b"a"], [None]], object),
-        *(np.ones(2, ml_dtypes.bfloat16), np.arange(6).reshape(2, 3).T, np.float64(0.1), np.dtype("int8")),
-        *(Counter("aab"), {1}, frozenset({2})),
-    ]
-    assert repr(CODEC.loads(CODEC.dumps(values))) == repr(values)
-    lists = pa.array([["a"], None, ["b", None]])[1:]
-    assert CODEC.loads(CODEC.dumps(lists)) == lists
-
-
-@dataclass
-class Unlisted:
-    value: int
-
-
-def test_only_listed_classes_travel_and_a_pickle_is_not_read():
-    wider = DataCodec([Unlisted])
-    assert wider.loads(wider.dumps(Unlisted(3))) == Unlisted(3)
-    with pytest.raises(WorkerError, match="Unlisted cannot be sent"):
-        CODEC.dumps([Unlisted(3)])
-    head = json.dumps([{"array": ["O", [1], 0]}, [8]]).encode()
-    pointers = struct.pack("!Q", len(head)) + head + bytes(8)
-    for message in (wider.dumps(Unlisted(3)), pickle.dumps([1]), CODEC.dumps(b"cut")[:-1], pointers, b""):
-        with pytest.raises(PeerLostError, match="cannot be read"):
-            CODEC.loads(message)
+from tensorkiln.errors import ClusterError, DataError
 
 
 def cluster(**counts):
@@ -90,7 +32,7 @@ def cluster(**counts):
 
 
 def member(platform, work=lambda peers: peers.gather("names", str(peers.platform.own)), secret=None):
-    peers = PeerGroup(platform, secret or secret_for(platform, None), CODEC, lambda: False)
+    peers = PeerGroup(platform, secret or secret_for(platform, None), lambda: False)
     try:
         value = work(peers)
     except Exception as error:

@@ -1,1 +1,0 @@
-from generated.threads import threaded  # noqa: F401

@@ -8,6 +8,7 @@
 | `text` | Commands that need a cluster or a download, whose flags are checked; or what a program prints |
 | `diff` | Its new imports are imported, and its new calls must fit our signatures |
 | `json` | Is parsed |
+| `mermaid` | Is a picture |
 """
 
 import contextlib

@@ -17,16 +17,21 @@ from tensorkiln.errors import ArgumentError
 
 
 class Context:
-    """One node's place in the job, its rows, and a sum over the workers. tensorkiln makes it."""
+    """Tells a node its place in the job, and gives it its rows and a sum over the workers.
 
-    rank: int
-    """From 0, among the nodes of this role."""
-    size: int
-    """The number of workers."""
-    role: str
-    """Either "worker" or "ps"."""
-    cluster_spec: dict[str, list[str]]
-    """For each role, the "host:port" that is set aside for each node."""
+    `run` passes one to its function, and `fit` to a function that makes a dataset.
+
+    Attributes:
+        role: Either "worker" or "ps".
+        rank: The node's place among those of its role, from 0.
+        size: The number of workers.
+        cluster_spec: For each role, the "host:port" that is set aside for each node.
+
+    Example:
+        >>> import tensorkiln as tk
+        >>> tk.run(lambda ctx: (ctx.role, ctx.rank, ctx.size), workers=2)
+        [('worker', 0, 2), ('worker', 1, 2)]
+    """
 
     def __init__(
         self,
@@ -36,8 +41,7 @@ class Context:
         rows: tuple[Shard, Mapping[str, ColumnSpec], int] | None = None,
     ) -> None:
         self.size, self.cluster_spec = node.job.workers, cluster_spec
-        self.role = "worker" if node.index < self.size else "ps"
-        self.rank = node.index if self.role == "worker" else node.index - self.size
+        self.role, self.rank = node.job.task(node.index)
         self._ring, self._rows = ring, rows
         self._shuffles = 0
 
@@ -51,15 +55,24 @@ class Context:
     def batches(
         self, batch_size: int, epochs: int = 1, shuffle: bool = False
     ) -> Iterator[dict[str, np.ndarray]]:
-        """This worker's rows, `batch_size` at a time, by column. An epoch's last batch may be smaller.
+        """Iterates over this worker's rows. The workers may have different numbers of batches.
 
-        The workers may have different numbers of batches.
+        Args:
+            batch_size: The rows in a batch of this worker. An epoch's last batch may be smaller.
+            epochs: The number of passes.
+            shuffle: Gives each pass a new order.
+
+        Returns:
+            Batches, each a dict of NumPy arrays by column.
+
+        Raises:
+            TensorkilnError: If `run` was given no `data`, or this node is a parameter server.
         """
         shard, specs, seeds = self._epochs(batch_size, epochs, shuffle)
         return (batch for seed in seeds() for batch in batches.batches(shard, specs, batch_size, seed))
 
     def dataset(self, batch_size: int, epochs: int = 1, shuffle: bool = False) -> Any:
-        """The same as a `tf.data.Dataset`. With `shuffle`, each pass over it has a new order."""
+        """Returns what `batches` gives as a `tf.data.Dataset`. With `shuffle`, each pass over it has a new order."""
         import tensorflow as tf
 
         shard, specs, seeds = self._epochs(batch_size, 1, shuffle)
@@ -83,7 +96,17 @@ class Context:
         )
 
     def all_reduce(self, value: Any) -> Any:
-        """The sum over the workers of a number, an array, or a dict, list or tuple of those. All must call it."""
+        """Adds up a value over the workers, all of which must make this call.
+
+        Args:
+            value: A number, an array, or a dict, list or tuple of those.
+
+        Returns:
+            The sums, in the same structure. Every worker gets the same bits.
+
+        Raises:
+            TensorkilnError: If the workers' shapes differ, or this node is a parameter server.
+        """
         self._require_worker("all_reduce")
         arrays: list[np.ndarray] = []
 

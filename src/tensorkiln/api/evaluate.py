@@ -54,10 +54,38 @@ def evaluate(
     build: Callable[[], Any] | None = None,
     verbose: bool = True,
 ) -> dict[str, Any]:
-    """The model's loss and metrics over every row of `data`.
+    """Computes a trained model's loss and metrics over every row of `data`.
 
-    The label and weight columns and the batch size are those of training, unless given. From a path, Keras
-    rebuilds the model; `build` is needed only where it cannot, as for a lambda or an unknown class.
+    Args:
+        model: What `fit` returned, or the path of an export or a run that `fit` made.
+        data: Any data that `fit` takes.
+        label: The columns of the targets. By default those of training.
+        weight: The column of sample weights. By default that of training.
+        batch_size: The rows in a step, over all workers. By default that of training.
+        workers: The number of worker processes. By default one, or all that a platform started.
+        gpus: Gives each worker one GPU.
+        spark: A session, or the URL of a master or a Connect server, to run on although the data is local.
+        build: The function that made the model. It is needed only with a path, where Keras cannot rebuild the
+            model from its config, as for a lambda or an unknown class.
+        verbose: Shows progress.
+
+    Returns:
+        The loss and each metric, by name.
+
+    Raises:
+        TensorkilnError: If `model` was not made by `fit` or cannot be rebuilt, if the data does not suit it,
+            or if the workers fail.
+
+    Example:
+        >>> import keras
+        >>> import tensorkiln as tk
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse", metrics=["mae"])
+        ...     return model
+        >>> result = tk.fit(build, {"x": [0.0, 1.0], "y": [1.0, 3.0]}, label="y")
+        >>> sorted(tk.evaluate(result, {"x": [2.0], "y": [5.0]}))
+        ['loss', 'mae']
     """
     compute = Compute(workers, gpus, spark, max_restarts=3)
     require_count("batch_size", batch_size, optional=True)

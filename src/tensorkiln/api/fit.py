@@ -52,10 +52,65 @@ def fit(
     """Trains the compiled Keras 3 model that `build()` returns, in step on `workers` processes.
 
     With Spark data or `spark`, the workers run on Spark's executors. In a cluster that a platform started,
-    every node's script makes this call and is one worker. Otherwise they run on this machine. `batch_size`
-    is global and defaults to 32, and `shuffle` to True, unless `data` is a function whose dataset settles
-    them. `epochs` and `max_steps` are totals, so calling again with the same `model_dir` resumes.
-    docs/reference/api.md describes every argument.
+    every node's script makes this call and is one worker. Otherwise they run on this machine. Any number of
+    workers computes what plain Keras computes on the whole batch.
+
+    Args:
+        build: Takes no arguments and returns a compiled model. Every worker calls it.
+        data: A Spark DataFrame or RDD, a pandas DataFrame, an Arrow table, a dict of arrays, a path to files,
+            or a function from a `Context` to that worker's `tf.data.Dataset`.
+        label: The column of the targets, or a list or dict of columns by output.
+        features: The columns of the inputs, where their names differ from the inputs'.
+        weight: The column of sample weights.
+        class_weight: A weight for each class index, for training only. It multiplies `weight`.
+        fill: By column, the value that replaces nulls.
+        pad: By column, the value that pads its lists.
+        transform: Maps a dict of column tensors to the model's inputs, in training and in the export.
+        validation: A data set, whose metrics are `val_*`, or a dict of them, whose metrics are `NAME_*`.
+        epochs: The run's total, so a higher number continues it. With no `max_steps` either, one.
+        max_steps: The run's total. Training ends at whichever total comes first.
+        batch_size: The rows in a step, over all workers. By default 32, or a dataset's own batches.
+        shuffle: Mixes the rows across the workers once, and within each every epoch. By default it does,
+            except for a dataset, which keeps its own order.
+        seed: Seeds the shuffling, the first weights and dropout.
+        workers: The number of worker processes. By default one, or all that a platform started.
+        gpus: Gives each worker one GPU.
+        spark: A session, or the URL of a master or a Connect server, to run on although the data is local.
+        max_restarts: How often a lost worker, executor or link may restart the workers.
+        callbacks: Keras callbacks. Copies of them run in the workers.
+        model_dir: The run's folder, as a path on the driver or a URI. By default a temporary one.
+        checkpoint_steps: Saves after every so many steps.
+        checkpoint_seconds: Saves after every so many seconds. With no `checkpoint_steps` either, 600.
+        keep_checkpoints: How many to keep. By default 3, or a resumed run's own number.
+        evaluate_checkpoints: Also validates at each checkpoint.
+        ema_decay: Evaluates and exports a moving average of the weights, with this decay.
+        resume: "auto" continues an unchanged run in `model_dir`, and refuses a changed one. True continues
+            with the changes, and False starts afresh.
+        warm_start: A `Result`, a run's folder or an export, to take the first weights from.
+        export: The weights to export: "last", "best", or False for no export.
+        monitor: What "best" means: a metric, by default "val_loss", or (metric, "min" or "max").
+        summaries: Whether to write TensorBoard events. "histograms" adds the weights.
+        summary_steps: The fewest steps between two points of a curve within an epoch.
+        verbose: Shows progress. Notices and the workers' output are shown either way.
+
+    Returns:
+        The run's `Result`, with its metrics, its trained model and the path of its export.
+
+    Raises:
+        TensorkilnError: If an argument, the data or the model cannot be used, if code in a worker raises, or
+            if workers are lost more than `max_restarts` times. The message gives the cause and the remedy.
+
+    Example:
+        >>> import keras
+        >>> import tensorkiln as tk
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> rows = {"x": [0.0, 1.0, 2.0, 3.0], "y": [1.0, 3.0, 5.0, 7.0]}
+        >>> result = tk.fit(build, rows, label="y", batch_size=2, epochs=3, workers=2)
+        >>> result.step
+        6
     """
     require_build(build)
     require_flag("verbose", verbose)

@@ -25,9 +25,33 @@ def run(
 ) -> list[Any]:
     """Runs `fn(ctx)` in a fresh process on every node, and returns the workers' values by rank.
 
-    `data` is mixed and divided among the workers, who read it with `ctx.batches` or `ctx.dataset`.
-    The `ps` parameter servers are ended when the workers have returned. A restart calls `fn` from its start.
     In a cluster that a platform started, every node's script makes this call and gets all the values.
+
+    Args:
+        fn: Takes the node's `Context`. `TF_CONFIG` describes the nodes while it runs.
+        workers: The number of workers. By default one, or all that a platform started.
+        ps: The number of parameter servers. They are ended when the workers have returned.
+        data: Rows to mix and divide among the workers, who read them with `ctx.batches` or `ctx.dataset`.
+        fill: By column, the value that replaces nulls.
+        pad: By column, the value that pads its lists.
+        seed: Seeds the mixing and the shuffling.
+        spark: A session, or the URL of a master or a Connect server, to run on although the data is local.
+        gpus: Gives each worker one GPU.
+        max_restarts: How often a loss may restart the nodes. A restart calls `fn` from its start.
+
+    Returns:
+        What `fn` returned in each worker, by rank.
+
+    Raises:
+        TensorkilnError: If `fn` cannot be pickled or raises, if the data cannot be used, or if nodes are lost
+            more than `max_restarts` times.
+
+    Example:
+        >>> import tensorkiln as tk
+        >>> def total(ctx):
+        ...     return ctx.all_reduce(sum(int(batch["x"].sum()) for batch in ctx.batches(2)))
+        >>> tk.run(total, workers=2, data={"x": [1, 2, 3, 4]})
+        [10, 10]
     """
     require(callable(fn), "fn", fn, "a function of the context")
     require_count("ps", ps, least=0)

@@ -96,7 +96,9 @@ def test_the_new_lines_of_diffs_work(tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_snippet_escapes_the_tests(page):
     found = [each for each in SNIPPETS if each.page == page]
-    assert [str(each) for each in found if each.fence not in ("python", "sh", "text", "diff", "json")] == []
+    assert [
+        str(each) for each in found if each.fence not in ("python", "sh", "text", "diff", "json", "mermaid")
+    ] == []
     for each in fenced("json", page=page):
         json.loads(each.text)
     for saved in (each for each in found if each.title and each.fence == "python"):
@@ -171,3 +173,8 @@ def test_the_reference_names_every_argument(name):
     section = (DOCS / "reference" / "api.md").read_text().split(f"\n## {name}\n")[1].split("\n## ")[0]
     arguments = inspect.signature(getattr(tk, name)).parameters
     assert [each for each in arguments if not re.search(rf"[`( ]{each}[`,=]", section)] == []
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert named and [name for name in named if not (ROOT / "src" / "tensorkiln" / name).exists()] == []

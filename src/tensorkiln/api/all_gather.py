@@ -1,4 +1,4 @@
-"""`tk.all_gather`."""
+"""`tk.all_gather`: the rows of all workers, within a model or loss."""
 
 from typing import TypeVar
 
@@ -8,7 +8,7 @@ T = TypeVar("T")
 
 
 def all_gather(tensor: T) -> T:
-    """Within a model or loss, gives the rows of all workers, in the global batch's order and with gradients.
+    """Gathers the rows of all workers within a model or loss, in the global batch's order and with gradients.
 
     Write the code as for one worker: it computes the same with this call as without. The call says where the
     workers exchange rows, which is cheapest where a tensor is narrow. It also lets them share a step in which a
@@ -20,10 +20,13 @@ def all_gather(tensor: T) -> T:
     Returns:
         The same, for the global batch.
 
+    Raises:
+        Nothing of its own. A step that cannot be split among the workers runs whole.
+
     Example:
-        def in_batch_loss(users, items):
-            scores = ops.matmul(tk.all_gather(users), ops.transpose(tk.all_gather(items)))
-            return -ops.mean(ops.diagonal(ops.log_softmax(scores)))
+        >>> def in_batch_loss(users, items):
+        ...     scores = ops.matmul(tk.all_gather(users), ops.transpose(tk.all_gather(items)))
+        ...     return -ops.mean(ops.diagonal(ops.log_softmax(scores)))
     """
     batch = CURRENT_BATCH.get()
     return batch.whole(tensor) if batch and batch.is_current else tensor

@@ -20,7 +20,7 @@ def csv(
     skip: int | None = None,
     encoding: str | None = None,
 ) -> DelimitedFiles:
-    """Says how to read CSV or TSV files. What is not given is found out, as for a plain path.
+    """Makes CSV or TSV files into data. What is not given is found out, as for a plain path.
 
     Args:
         path: A file, a folder, a glob or a list of those.

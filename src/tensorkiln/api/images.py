@@ -22,11 +22,31 @@ def images(
     corrupt: Literal["raise", "skip"] = "raise",
     column: str | None = None,
 ) -> Images:
-    """Images that reach the model as float32 from 0 to 255, in the shape (height, width, channels).
+    """Makes image files, or a column of encoded images, into data.
 
-    They are as a viewer shows them: turned by their EXIF orientation, with transparency on white.
-    `path` is a folder, a glob or a list of those. With `column`, it is a DataFrame or any other data that
-    holds encoded images. `size` and `channels` default to those of the model's input.
+    Images reach the model as float32 from 0 to 255, in the shape (height, width, channels). They are as a
+    viewer shows them: turned by their EXIF orientation, with transparency on white.
+
+    Args:
+        path: A folder, a glob or a list of those. With `column`, a DataFrame, a table or files of rows.
+        size: The pixels of a side, or (height, width). By default that of the model's input.
+        channels: 1 or 3. By default those of the model's input.
+        labels: Where a file's class is named: "folders" for cat/12.jpg, "prefix" for cat.12.jpg, "auto" for
+            either, or None for no labels.
+        corrupt: Whether to "raise" at an image that cannot be used, or to "skip" it.
+        column: The binary column that holds the encoded images.
+
+    Returns:
+        Data for `fit`, `evaluate`, `predict` and `run`. Its `classes` are the class names in the order of
+        their numbers, and `skipped` lists the files that were left out.
+
+    Raises:
+        TensorkilnError: An argument is not valid, no image or no such column is found, or an image has a
+            format that cannot be decoded.
+
+    Example:
+        >>> pets = tk.images("pets/train", size=128)
+        >>> result = tk.fit(build, pets, epochs=5)
     """
     sides = [size, size] if not isinstance(size, Sequence) else list(size)
     require(len(sides) == 2, "size", size, "a number of pixels, or (height, width)")

@@ -20,11 +20,27 @@ def vocabulary(
     max_size: int | None = None,
     dtype: Literal["string", "int64"] | None = None,
 ) -> Vocabulary:
-    """A list of tokens for a Keras lookup layer, without the layer's mask and out-of-vocabulary tokens.
+    """Counts the tokens of a column, or reads them from a file, for a Keras lookup layer.
 
-    With `column`, or several, it counts their strings or integers: the most frequent come first, and equally
-    frequent ones in ascending order. Without, `data` is the path of a text file or of a Spark output folder
-    with one token a line, or of word2vec or GloVe text. Those tokens are strings unless `dtype` is "int64".
+    Args:
+        data: With `column`, a DataFrame, a table or files of rows. Without, the path of a text file or Spark
+            output folder with one token a line, or of word2vec or GloVe text.
+        column: The name of a column of strings or integers, or of lists of them; or a list of such names.
+        min_count: Leaves out the tokens that occur less often.
+        max_size: Keeps only so many tokens, from the start of the list.
+        dtype: "int64" reads a file's lines as integers. For a column, the type that its tokens must have.
+
+    Returns:
+        A list of tokens, without the layer's mask and out-of-vocabulary tokens. Counted ones come with the
+        most frequent first, and equally frequent ones in ascending order. The list also has `save(path)` and
+        `embeddings(path, lookup)`.
+
+    Raises:
+        TensorkilnError: An argument is not valid, there is no token, or a value or line cannot be one.
+
+    Example:
+        >>> cities = tk.vocabulary(frame, "city", min_count=5)
+        >>> lookup = keras.layers.StringLookup(vocabulary=cities)
     """
     require_count("min_count", min_count)
     require_count("max_size", max_size, optional=True)

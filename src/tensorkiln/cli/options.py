@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping
 
@@ -10,10 +11,13 @@ from tensorkiln.errors import ClusterError, TensorkilnError
 _FLAGS = {"`workers`": "-n", "gpus=True": "--gpus", "`spark` to train": "--spark to run"}
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
+    """Makes an argparse type for a whole number within these bounds."""
+    bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+
     def count(text: str) -> int:
-        if not text.isdecimal() or int(text) < least:
-            raise argparse.ArgumentTypeError(f"expected a whole number of at least {least}, but got {text!r}")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, but got {text!r}")
         return int(text)
 
     return count

@@ -1,22 +1,13 @@
 """Text for people and JSON for programs."""
 
 import json
-import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 
 def strict_json(value: Any) -> str:
     """JSON has no NaN or infinity, so they become null."""
-    return json.dumps(_finite(value), indent=2, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
 
 
 def section(title: str, rows: Iterable[Sequence[Any]]) -> str:

@@ -14,28 +14,20 @@ def add_parser(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") 
     parser.add_argument("path", metavar="PATH", help="a model_dir, a SavedModel or a folder of versions")
     parser.add_argument("--name", help="the model's name in requests (default: the folder's)")
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
-    limits = Limits()
-    for flag, kind, default, meaning in (
-        ("--port", _within(0, 65535), 8501, "the port for REST; 0 takes a free one"),
-        ("--grpc-port", _within(0, 65535), 8500, "the port for gRPC; 0 takes a free one"),
-        ("--max-body-mb", _within(1, 2047), limits.body_bytes >> 20, "the size of a request, in MiB"),
-        ("--max-queue", at_least(1), limits.requests, "the requests under way at once"),
-        (
-            "--batch-size",
-            at_least(1),
-            limits.batch_rows,
-            "the rows that may share a call; 1 turns batching off",
-        ),
-        (
-            "--timeout",
-            _within(1, 86400),
-            limits.seconds,
-            "seconds for headers, an upload, a call of the model, or draining",
-        ),
-    ):
+
+    def add(flag: str, kind: Callable[[str], int], default: int, meaning: str) -> None:
         parser.add_argument(
             flag, type=kind, default=default, metavar="N", help=f"{meaning} (default: {default})"
         )
+
+    limits, port, count = Limits(), at_least(0, most=65535), at_least(1)
+    add("--port", port, 8501, "the port for REST; 0 takes a free one")
+    add("--grpc-port", port, 8500, "the port for gRPC; 0 takes a free one")
+    add("--max-body-mb", at_least(1, most=2047), limits.body_bytes >> 20, "the size of a request, in MiB")
+    add("--max-queue", count, limits.requests, "the requests under way at once")
+    add("--batch-size", count, limits.batch_rows, "the rows that may share a call; 1 turns batching off")
+    waits = "seconds for headers, an upload, a call of the model, or draining"
+    add("--timeout", at_least(1, most=86400), limits.seconds, waits)
     parser.set_defaults(run=run)
 
 
@@ -51,14 +43,3 @@ def run(arguments: argparse.Namespace) -> None:
         log.propagate = False
     limits = Limits(arguments.max_body_mb << 20, arguments.max_queue, arguments.batch_size, arguments.timeout)
     serve(Folder(arguments.path), arguments.name, arguments.host, arguments.port, arguments.grpc_port, limits)
-
-
-def _within(least: int, most: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if not text.isdecimal() or not least <= int(text) <= most:
-            raise argparse.ArgumentTypeError(
-                f"expected a whole number from {least} to {most}, but got {text!r}"
-            )
-        return int(text)
-
-    return number

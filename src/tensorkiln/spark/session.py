@@ -128,35 +128,16 @@ def driver_python(spark: Any) -> Iterator[None]:
             context.pythonExec = previous
 
 
-def spark_type(kind: "pa.DataType") -> Any:
-    import pyarrow as pa
-    from pyspark.sql import types
+def spark_type(kind: "pa.DataType", keeps_local_times: bool = False) -> Any:
+    """Converts an Arrow type. With `keeps_local_times`, a timestamp that has no zone stays without one."""
+    from pyspark.sql.pandas.types import from_arrow_type
 
-    if pa.types.is_list(kind):
-        return types.ArrayType(spark_type(kind.value_type))
-    if pa.types.is_decimal(kind):
-        return types.DecimalType(kind.precision, kind.scale)
-    if pa.types.is_timestamp(kind):
-        return types.TimestampType()
-    if pa.types.is_struct(kind):
-        return types.StructType([types.StructField(field.name, spark_type(field.type)) for field in kind])
-    simple = {
-        pa.null(): types.NullType,
-        pa.bool_(): types.BooleanType,
-        pa.int8(): types.ByteType,
-        pa.int16(): types.ShortType,
-        pa.int32(): types.IntegerType,
-        pa.int64(): types.LongType,
-        pa.float32(): types.FloatType,
-        pa.float64(): types.DoubleType,
-        pa.string(): types.StringType,
-        pa.binary(): types.BinaryType,
-        pa.date32(): types.DateType,
-        pa.duration("us"): types.DayTimeIntervalType,
-    }
-    if kind not in simple:
-        raise DataError(f"Spark has no type for {kind}. Convert those values to numbers or strings.")
-    return simple[kind]()
+    try:
+        return from_arrow_type(kind, prefer_timestamp_ntz=keeps_local_times)
+    except TypeError:
+        raise DataError(
+            f"Spark has no type for {kind}. Convert those values to numbers or strings."
+        ) from None
 
 
 def _registered_slots(spark: Any) -> int | None:

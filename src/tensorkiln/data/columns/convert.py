@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tensorkiln.data.columns.markers import marker
-from tensorkiln.data.columns.nesting import STRING, Level, is_list, single, unnest, value_dtype
+from tensorkiln.data.columns.nesting import STRING, Level, leaf_type, single, unnest, value_dtype
 from tensorkiln.data.columns.numbers import Rounding, cast_numbers, holds, is_float, is_rounded_id
 from tensorkiln.data.columns.times import UNITS, Meaning, counted_as, meaning_of
 from tensorkiln.errors import ArgumentError, DataError
@@ -55,13 +55,12 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
     if value_dtype(array.type) is None:
         raise unusable_type(spec.column, str(array.type))
     levels, leaves = unnest(array)
-    if _is_untyped(array.type) and len(levels) < len(spec.shape) and (spec.varies or not levels):
+    is_untyped = pa.types.is_null(leaf_type(array.type))
+    if is_untyped and len(levels) < len(spec.shape) and (spec.varies or not levels):
         # Nothing but nulls and empty lists, whose type does not say how deep they would be nested.
         while len(levels) < (len(spec.shape) if spec.varies else 1):
-            levels, leaves = (
-                [*levels, Level(np.zeros(len(leaves), np.int64), np.ones(len(leaves), bool))],
-                leaves[:0],
-            )
+            levels.append(Level(np.zeros(len(leaves), np.int64), np.ones(len(leaves), bool)))
+            leaves = leaves[:0]
     null_lists = sum(level.null_count for level in levels)
     if null_lists and spec.fill is None:
         raise missing_values(spec.column, null_lists, "nulls")
@@ -126,10 +125,6 @@ def unusable_type(column: str, kind: str) -> DataError:
         f"Column {column!r} has type {kind}, which no tensor can hold. Use numbers, booleans, strings, "
         "binary, dates, timestamps, vectors or arrays of those, e.g. by selecting its fields as columns."
     )
-
-
-def _is_untyped(kind: pa.DataType) -> bool:
-    return _is_untyped(kind.value_type) if is_list(kind) else pa.types.is_null(kind)
 
 
 def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:

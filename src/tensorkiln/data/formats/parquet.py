@@ -1,7 +1,7 @@
 """Parquet files as one data set. Planning reads only their footers."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from tensorkiln.data.formats.parquet_sizes import batch_rows
 from tensorkiln.data.formats.partitions import Partitions
-from tensorkiln.data.formats.pieces import batch_bytes
+from tensorkiln.data.formats.pieces import batch_bytes, grouped
 from tensorkiln.data.sources.tables import require_unique, roomy
 from tensorkiln.errors import DataError
 from tensorkiln.storage import InputFile
@@ -36,7 +36,11 @@ class RowGroup:
             stored = [name for name in columns if name in present]
             rows, safe_rows = batch_rows(parquet, self.number, set(stored), budget, reopen)
             batches = (self._typed(b, fields) for b in parquet.iter_batches(safe_rows, [self.number], stored))
-            yield from batches if safe_rows == rows else _joined(batches, rows, budget)
+            if safe_rows == rows:
+                yield from batches
+            else:  # Those that turn out small are joined.
+                for group in grouped(batches, pa.RecordBatch.get_total_buffer_size, budget, rows):
+                    yield from pa.Table.from_batches(group).combine_chunks().to_batches()
 
     def _typed(self, batch: pa.RecordBatch, fields: Sequence[tuple[str, pa.DataType]]) -> pa.RecordBatch:
         stored, rows = dict(zip(batch.schema.names, batch.columns, strict=True)), batch.num_rows
@@ -88,19 +92,6 @@ def parquet_set(files: Sequence[InputFile]) -> ParquetSet:
         if rows
     ]
     return ParquetSet(schema, groups, list({repr(own.metadata): own for own, _ in footers}.values()))
-
-
-def _joined(batches: Iterable[pa.RecordBatch], most_rows: int, budget: int) -> Iterator[pa.RecordBatch]:
-    """Joins the batches that turn out small."""
-    waiting, rows, size = [], 0, 0
-    for batch in batches:
-        waiting.append(batch)
-        rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
-        if rows >= most_rows or size >= budget:
-            yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
-            waiting, rows, size = [], 0, 0
-    if waiting:
-        yield from pa.Table.from_batches(waiting).combine_chunks().to_batches()
 
 
 def _footer(file: InputFile) -> tuple[pa.Schema, list[tuple[int, int]]]:

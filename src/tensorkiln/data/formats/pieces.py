@@ -1,6 +1,7 @@
 """What every file format gives: a schema, and pieces that can be read apart, on any machine."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Protocol
 
 import pyarrow as pa
@@ -9,6 +10,24 @@ import pyarrow as pa
 def batch_bytes(columns: int) -> int:
     """The size of a batch. Each column of each batch costs time, so a wide table's batches must not get short."""
     return max(4 << 20, columns << 13)
+
+
+def grouped(
+    batches: Iterable[pa.RecordBatch],
+    size_of: Callable[[pa.RecordBatch], int],
+    size: int,
+    rows: float = math.inf,
+) -> Iterator[list[pa.RecordBatch]]:
+    """Gathers neighbouring batches until they have this size or this many rows."""
+    group, own_size, own_rows = [], 0, 0
+    for batch in batches:
+        group.append(batch)
+        own_size, own_rows = own_size + size_of(batch), own_rows + batch.num_rows
+        if own_size >= size or own_rows >= rows:
+            yield group
+            group, own_size, own_rows = [], 0, 0
+    if group:
+        yield group
 
 
 class Piece(Protocol):

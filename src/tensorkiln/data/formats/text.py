@@ -79,6 +79,10 @@ class TextFile:
                     f"{self.file.shown} is not {self.encoding.upper()} throughout: {fault}. {self.remedy}"
                 ) from None
 
+    def runs(self, blocks: Sequence[Block]) -> list[Sequence[Block]]:
+        """Divides the file's blocks into runs that can be read independently."""
+        return [[block] for block in blocks] if self.can_seek or not blocks else [blocks]
+
     def read(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:
         """Blocks that follow each other. In a file that cannot seek, the first is at or near its start."""
         with self.file.open() if self.can_seek else self.open() as stream:

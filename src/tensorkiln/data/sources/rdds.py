@@ -17,8 +17,6 @@ _ROWS_PER_BATCH = 512
 
 def rdd_frame(rdd: Any) -> Any:
     """Reads the RDD twice, because only all of its rows tell whether a column holds integers or floats."""
-    from pyspark.sql.types import StructField, StructType
-
     spark = session_of(rdd)
     with driver_python(spark):
         with reading_data():
@@ -30,7 +28,7 @@ def rdd_frame(rdd: Any) -> Any:
             raise DataError("The data set is empty: the RDD has no rows.")
         schema = _unified(found)
         packed = rdd.mapPartitions(lambda rows: ((pack(batch.cast(schema)),) for batch in _batches(rows)))
-        fields = StructType([StructField(field.name, spark_type(field.type)) for field in schema])
+        fields = spark_type(pa.struct(schema))
         return spark.createDataFrame(packed, "packed binary").mapInArrow(_unpacked, fields)
 
 

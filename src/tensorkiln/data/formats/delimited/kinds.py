@@ -47,9 +47,7 @@ class Column:
     has_gap_words: bool = False
     lengths: set[int] = field(default_factory=set)
     is_padded: bool = False  # A number starts with a needless zero, or an integer with a plus.
-    is_long: bool = (
-        False  # A number has more whole digits, or a larger exponent, than a float is sure to keep.
-    )
+    is_long: bool = False  # A number has more whole digits, or a larger exponent, than a float keeps.
     rounded: str = ""  # a whole number that a float would change
     marks: dict[str, str] = field(default_factory=dict)  # for "." and ",", a number that has it, and where
     is_no_list: bool = False

@@ -83,10 +83,8 @@ class DelimitedSet:
         pieces = []
         for scan in self.scans:
             constants = self.partitions.of(scan.table.text.file)
-            runs = [[block] for block in scan.blocks] if scan.table.text.can_seek else [list(scan.blocks)]
-            pieces += [
-                DelimitedPiece(scan.table, run, scan.columns, self.schema, constants) for run in runs if run
-            ]
+            for run in scan.table.text.runs(scan.blocks):
+                pieces.append(DelimitedPiece(scan.table, run, scan.columns, self.schema, constants))
         return pieces
 
     def with_text(self, names: Iterable[str]) -> "DelimitedSet":

@@ -1,5 +1,6 @@
 """The type of a key's values, judged by all of them, and their conversion."""
 
+import collections
 import decimal
 import itertools
 import json
@@ -115,13 +116,10 @@ class Evidence:
 
 def by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
     """The values that are present, with the keys in the order of their first appearance."""
-    columns: dict[str, list[Any]] = {}
+    columns = collections.defaultdict(list)
     for row in rows:
         for name, value in row.items():
-            if name in columns:
-                columns[name].append(value)
-            else:
-                columns[name] = [value]
+            columns[name].append(value)
     return columns
 
 

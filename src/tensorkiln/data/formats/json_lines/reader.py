@@ -77,10 +77,8 @@ class JsonSet:
         for text, blocks in self.blocks.items():
             found = self.partitions.of(text.file)
             constants = {name: value for name, value in found.items() if name not in self.keys}
-            runs = [[block] for block in blocks] if text.can_seek else [list(blocks)]
-            pieces += [
-                JsonPiece(text, run, self.schema, self.coerced, constants, self.width) for run in runs if run
-            ]
+            for run in text.runs(blocks):
+                pieces.append(JsonPiece(text, run, self.schema, self.coerced, constants, self.width))
         return pieces
 
 

@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tensorkiln.data.columns.nesting import leaf_type
 from tensorkiln.data.formats.tfrecord.features import FeatureLists, MapEntries, ParsedRecords, parsing
 from tensorkiln.data.formats.tfrecord.framing import BadRecord, Records
-from tensorkiln.data.formats.tfrecord.kinds import can_read, depth_of, from_stored, leaf_of
+from tensorkiln.data.formats.tfrecord.kinds import can_read, depth_of, from_stored
 from tensorkiln.data.formats.tfrecord.messages import NO_EXAMPLE, is_example
 from tensorkiln.data.formats.tfrecord.wire import Irregular, gather, offsets_of
 
@@ -100,7 +101,7 @@ def _cells(
 
 
 def _values(lists: FeatureLists, field: pa.Field) -> pa.Array:
-    leaf, values = leaf_of(field.type), lists.values
+    leaf, values = leaf_type(field.type), lists.values
     if lists.kind and len(values) and not can_read(leaf, lists.kind):
         raise _misfit(lists.row_of(0), field, lists.kind.label)
     try:

@@ -4,10 +4,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.data.columns.nesting import Level, is_list, is_vector, take_apart
+from tensorkiln.data.columns.nesting import Level, unnest
 from tensorkiln.data.formats.tfrecord import wire
 from tensorkiln.data.formats.tfrecord.framing import LIMIT, MAX_RECORD_BYTES, framed
-from tensorkiln.data.formats.tfrecord.kinds import FeatureKind, depth_of, leaf_of, stored_kind, to_stored
+from tensorkiln.data.formats.tfrecord.kinds import FeatureKind, depth_of, stored_kind, to_stored
 from tensorkiln.data.formats.tfrecord.precision import misfits, unfit_columns
 from tensorkiln.data.formats.tfrecord.wire import FIRST, SECOND, delimited
 from tensorkiln.errors import DataError
@@ -63,18 +63,12 @@ def _features(field: pa.Field, column: pa.Array) -> pa.Array:
 
 
 def _levels(column: pa.Array) -> tuple[list[Level], pa.Array]:
-    """As `take_apart`, but the values keep their type, and a single value is a list of one."""
-    if is_vector(leaf_of(column.type)):
-        return take_apart(column)
-    if not is_list(column.type):
-        nulls = column.is_null().to_numpy(zero_copy_only=False)
-        return [Level((~nulls).astype(np.int64), nulls if nulls.any() else None)], column.drop_null()
-    levels = []
-    while is_list(column.type):
-        nulls = column.is_null().to_numpy(zero_copy_only=False) if column.null_count else None
-        levels.append(Level(pc.list_value_length(column).fill_null(0).to_numpy(), nulls))
-        column = column.flatten()
-    return levels, column
+    """Takes a column apart as `unnest` does, but a single value counts as a list of one."""
+    levels, values = unnest(column)
+    if levels:
+        return levels, values
+    nulls = values.is_null().to_numpy(zero_copy_only=False)
+    return [Level((~nulls).astype(np.int64), nulls if nulls.any() else None)], values.drop_null()
 
 
 def _lists(name: str, kind: FeatureKind, values: pa.Array, counts: np.ndarray) -> pa.Array:

@@ -5,8 +5,9 @@ import enum
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.data.columns.nesting import is_list, is_vector
+from tensorkiln.data.columns.nesting import is_list, is_vector, leaf_type
 from tensorkiln.data.columns.numbers import exact_up_to
+from tensorkiln.data.columns.times import UNITS, meaning_of
 from tensorkiln.data.formats.tfrecord import wire
 from tensorkiln.errors import DataError
 
@@ -31,10 +32,6 @@ def depth_of(kind: pa.DataType) -> int:
     return 1 + depth_of(kind.value_type) if is_list(kind) else 0
 
 
-def leaf_of(kind: pa.DataType) -> pa.DataType:
-    return leaf_of(kind.value_type) if is_list(kind) else kind
-
-
 def with_leaf(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
     if not is_list(kind):
         return leaf
@@ -44,7 +41,7 @@ def with_leaf(kind: pa.DataType, leaf: pa.DataType) -> pa.DataType:
 def kind_of(leaf: pa.DataType) -> FeatureKind | None:
     if types.is_floating(leaf):
         return FeatureKind.FLOAT
-    if types.is_integer(leaf) or types.is_boolean(leaf) or _is_time(leaf):
+    if types.is_integer(leaf) or types.is_boolean(leaf) or meaning_of(leaf) in UNITS:
         return FeatureKind.INT64
     return FeatureKind.BYTES if leaf in (pa.string(), pa.binary()) or types.is_decimal(leaf) else None
 
@@ -62,13 +59,13 @@ def stored_kind(field: pa.Field) -> FeatureKind:
     if chosen := (field.metadata or {}).get(_CHOSEN):
         return FeatureKind[chosen.decode()]
     # A list of no type is always empty, but needs some kind to be told from a null.
-    return kind_of(leaf_of(field.type)) or FeatureKind.BYTES
+    return kind_of(leaf_type(field.type)) or FeatureKind.BYTES
 
 
 def column_type(name: str, kind: pa.DataType) -> pa.DataType:
     """The type with which such a column is read back. Raises if no feature can hold it."""
     plain = _plain(kind)
-    leaf = leaf_of(plain)
+    leaf = leaf_type(plain)
     if depth_of(plain) > 2 or not (kind_of(leaf) or types.is_null(leaf)):
         raise unfit(name, str(kind))
     return plain
@@ -101,14 +98,8 @@ def decimal_type(precision: int, scale: int) -> pa.DataType:
     return (pa.decimal128 if precision <= 38 else pa.decimal256)(precision, scale)
 
 
-def _is_time(leaf: pa.DataType) -> bool:
-    return types.is_date(leaf) or types.is_timestamp(leaf) or types.is_duration(leaf)
-
-
 def to_stored(values: pa.Array, kind: FeatureKind) -> pa.Array:
     """As int64, float32 or large_binary."""
-    if types.is_dictionary(values.type):
-        values = values.dictionary_decode()
     leaf = values.type
     if types.is_decimal(leaf) or (types.is_floating(leaf) and kind is FeatureKind.BYTES):
         values = values.cast(pa.string())

@@ -12,11 +12,11 @@ from tensorkiln.data.formats.tfrecord.dataset import Given, RecordPiece, tfrecor
 from tensorkiln.data.formats.tfrecord.kinds import FeatureKind
 from tensorkiln.data.formats.tfrecord.precision import Misfit
 from tensorkiln.data.formats.tfrecord.ranges import divide
-from tensorkiln.data.formats.tfrecord.spark_types import for_spark, to_spark
+from tensorkiln.data.formats.tfrecord.spark_types import for_spark
 from tensorkiln.data.formats.tfrecord.survey import Seen, Survey, survey
 from tensorkiln.data.formats.tfrecord.writer import write_parts
 from tensorkiln.spark.jobs import reading_data
-from tensorkiln.spark.session import driver_python, session_of, slots_now
+from tensorkiln.spark.session import driver_python, session_of, slots_now, spark_type
 from tensorkiln.storage import Draft, InputFile, Part
 
 Batches = Iterable[pa.RecordBatch]
@@ -28,8 +28,6 @@ _MARK = "tensorkiln reports "
 
 
 def read_frame(spark: Any, files: Sequence[InputFile], given: Given) -> Any:
-    from pyspark.sql.types import StructField, StructType
-
     records = tfrecord_set(files, given, lambda foreign: _surveys(spark, foreign))
     schema = pa.schema([(field.name, for_spark(field.type)) for field in records.schema])
     tasks = _task_count(spark, files)
@@ -38,7 +36,7 @@ def read_frame(spark: Any, files: Sequence[InputFile], given: Given) -> Any:
     def read(numbers: Batches) -> Iterator[pa.RecordBatch]:
         return (batch for number in _ids(numbers) for batch in _read_as(pieces[number], schema))
 
-    fields = StructType([StructField(field.name, to_spark(field.type)) for field in schema])
+    fields = spark_type(pa.struct(schema), keeps_local_times=True)
     with driver_python(spark):
         return _numbers(spark, len(pieces), tasks).mapInArrow(read, fields)
 

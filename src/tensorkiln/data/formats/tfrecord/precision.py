@@ -8,12 +8,11 @@ from collections.abc import Iterable
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.data.columns.nesting import is_list, is_vector, take_apart
+from tensorkiln.data.columns.nesting import leaf_type, unnest
 from tensorkiln.data.columns.numbers import exact_up_to, rounded_id
 from tensorkiln.data.formats.tfrecord.kinds import (
     FeatureKind,
     from_stored,
-    leaf_of,
     stored_as,
     stored_kind,
     to_stored,
@@ -26,15 +25,15 @@ Misfit = tuple[str, str]
 def misfits(batch: pa.RecordBatch, schema: pa.Schema) -> set[Misfit]:
     found = set()
     for field, column in zip(schema, batch.columns, strict=True):
-        leaf = leaf_of(field.type)
+        leaf = leaf_type(field.type)
         if leaf == pa.float64():
-            values = _leaves(column).to_numpy(zero_copy_only=False)
+            values = unnest(column)[1].drop_null().to_numpy(zero_copy_only=False)
             if rounded_double(values) is not None:
                 found.add((field.name, FeatureKind.FLOAT.name))
             if not ((values == np.trunc(values)).all() and (np.abs(values) <= exact_up_to("float64")).all()):
                 found.add((field.name, FeatureKind.INT64.name))
         is_narrowed = pa.types.is_decimal(leaf) and stored_kind(field) is FeatureKind.FLOAT
-        if is_narrowed and not _survives_as_floats(_leaves(column).cast(leaf)):
+        if is_narrowed and not _survives_as_floats(unnest(column)[1].drop_null().cast(leaf)):
             found.add((field.name, FeatureKind.FLOAT.name))
     return found
 
@@ -55,7 +54,7 @@ def with_kinds(schema: pa.Schema, found: set[Misfit]) -> pa.Schema:
     """Gives each column of doubles or decimals the first kind that holds it. Text holds any."""
 
     def chosen(field: pa.Field) -> pa.Field:
-        leaf = leaf_of(field.type)
+        leaf = leaf_type(field.type)
         if not (leaf == pa.float64() or pa.types.is_decimal(leaf)):
             return field
         kinds = [FeatureKind.FLOAT, FeatureKind.INT64] if leaf == pa.float64() else [FeatureKind.FLOAT]
@@ -64,14 +63,6 @@ def with_kinds(schema: pa.Schema, found: set[Misfit]) -> pa.Schema:
         )
 
     return pa.schema(map(chosen, schema))
-
-
-def _leaves(column: pa.Array) -> pa.Array:
-    if is_vector(leaf_of(column.type)):
-        column = take_apart(column)[1]
-    while is_list(column.type):
-        column = column.flatten()
-    return (column.dictionary_decode() if pa.types.is_dictionary(column.type) else column).drop_null()
 
 
 def _survives_as_floats(decimals: pa.Array) -> bool:

@@ -6,7 +6,6 @@ import pyarrow as pa
 
 from tensorkiln.data.columns.nesting import is_list
 from tensorkiln.data.formats.tfrecord.kinds import column_type, unfit
-from tensorkiln.spark.session import spark_type
 
 _FROM_SPARK = {
     "void": pa.null(),
@@ -56,11 +55,3 @@ def for_spark(kind: pa.DataType) -> pa.DataType:
     if pa.types.is_timestamp(kind):
         return pa.timestamp("us", kind.tz and "UTC")
     return pa.duration("us") if pa.types.is_duration(kind) else _WIDENED.get(kind, kind)
-
-
-def to_spark(kind: pa.DataType) -> Any:
-    from pyspark.sql import types
-
-    if is_list(kind):
-        return types.ArrayType(to_spark(kind.value_type))
-    return types.TimestampNTZType() if kind == pa.timestamp("us") else spark_type(kind)

@@ -12,11 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tensorkiln.data.columns.nesting import STRING, listed, value_dtype
+from tensorkiln.data.columns.nesting import STRING, leaf_type, listed, value_dtype
 from tensorkiln.data.formats.delimited.kinds import NUMBER
+from tensorkiln.data.formats.pieces import grouped
 from tensorkiln.data.formats.tfrecord.compression import CODECS
 from tensorkiln.data.formats.tfrecord.encode import encode
-from tensorkiln.data.formats.tfrecord.kinds import column_type, leaf_of
+from tensorkiln.data.formats.tfrecord.kinds import column_type
 from tensorkiln.data.formats.writing.cells import TEXT, as_json, as_text, joined, key
 from tensorkiln.errors import ArgumentError, DataError
 
@@ -105,52 +106,25 @@ def _lines(rows: pa.Array) -> memoryview:
     return memoryview(pc.binary_join(lines, pa.scalar("", TEXT))[0].as_buffer())
 
 
-class _Outlet(io.RawIOBase):
-    """A file that keeps what is written only until it is taken."""
-
-    def __init__(self) -> None:
-        self._waiting: list[memoryview] = []
-
-    def writable(self) -> bool:
-        return True
-
-    def write(self, content: bytes) -> int:  # type: ignore[override]
-        self._waiting.append(memoryview(bytes(content)))
-        return len(content)
-
-    def take(self) -> list[memoryview]:
-        taken, self._waiting = self._waiting, []
-        return taken
-
-
 def _parquet(schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
-    outlet = _Outlet()
+    # The writer counts its own offsets, so the buffer can be emptied after each row group.
+    outlet = io.BytesIO()
     with pq.ParquetWriter(outlet, schema) as writer:
-        for group in _row_groups(batches):
+        for group in grouped(batches, lambda batch: batch.nbytes, _ROW_GROUP_BYTES):
             try:
                 writer.write_table(pa.Table.from_batches(group, schema))
             except pa.ArrowException as error:
                 raise DataError(f"The rows cannot be written as Parquet: {error}. Use .jsonl.") from None
             group.clear()
-            yield from outlet.take()
-    yield from outlet.take()
-
-
-def _row_groups(batches: Batches) -> Iterator[list[pa.RecordBatch]]:
-    group, size = [], 0
-    for batch in batches:
-        group.append(batch)
-        size += batch.nbytes
-        if size >= _ROW_GROUP_BYTES:
-            yield group
-            group, size = [], 0
-    if group:
-        yield group
+            yield memoryview(outlet.getvalue())
+            outlet.seek(0)
+            outlet.truncate()
+    yield memoryview(outlet.getvalue())
 
 
 def _tfrecord(schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
     stored = pa.schema([(field.name, column_type(field.name, field.type)) for field in schema])
-    if doubles := [field.name for field in stored if leaf_of(field.type) == pa.float64()]:
+    if doubles := [field.name for field in stored if leaf_type(field.type) == pa.float64()]:
         warnings.warn(
             f"TFRecords hold 32-bit floats, so the doubles in {listed(doubles)} are rounded to about 7 digits. "
             "Any other format keeps them.",

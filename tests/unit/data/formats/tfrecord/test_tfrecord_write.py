@@ -17,8 +17,8 @@ from paths import FIXTURES
 from s3_server import s3_uri  # noqa: F401
 
 import tensorkiln as tk
+from tensorkiln.data.columns.nesting import leaf_type
 from tensorkiln.data.formats.tfrecord import encode, writer
-from tensorkiln.data.formats.tfrecord.kinds import leaf_of
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, drafting
 
@@ -128,7 +128,7 @@ def test_doubles_and_decimals_are_floats_only_where_no_id_time_or_decimal_change
     tk.write_tfrecords(pa.table({"x": column}), tmp_path)
     assert tk.read_tfrecords(tmp_path).equals(pa.table({"x": column}))
     (tmp_path / "_tensorkiln.json").unlink()
-    assert leaf_of(tk.read_tfrecords(tmp_path)["x"].type) == plain
+    assert leaf_type(tk.read_tfrecords(tmp_path)["x"].type) == plain
 
 
 def test_records_with_no_schema_beside_them_refuse_to_round_an_id():

@@ -1,4 +1,4 @@
-"""Names for NumPy's types, as checkpoints and messages between nodes spell them."""
+"""Names NumPy's types for checkpoints and messages between nodes."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ _EXTENDED = "ml_dtypes."
 
 
 def dtype_name(dtype: np.dtype, kinds: str) -> str | None:
-    """None unless it is of one of NumPy's `kinds`, or is bfloat16 or its kin, which NumPy has no code for."""
+    """Returns the type's name if it is of one of NumPy's `kinds`, or is bfloat16 or its kin. Else None."""
     if dtype.type.__module__ == "ml_dtypes":
         return _EXTENDED + dtype.name
     return dtype.str if dtype.kind in kinds else None

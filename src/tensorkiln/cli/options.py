@@ -35,7 +35,7 @@ def add_spark(parser: argparse.ArgumentParser) -> None:
 
 
 def with_flags(message: str) -> str:
-    """The gang's errors name Python's arguments, and a command's user knows flags."""
+    """Rewords a message that names Python's arguments, so that it names the command's flags."""
     for argument, flag in _FLAGS.items():
         message = message.replace(argument, flag)
     return message
@@ -51,7 +51,7 @@ def in_flags() -> Iterator[None]:
 
 @contextlib.contextmanager
 def reworded(phrases: Mapping[str, str | Callable[[re.Match[str]], str]]) -> Iterator[None]:
-    """The same for any of our errors, with a command's own patterns and what replaces them."""
+    """Rewords any of our errors, with a command's own patterns and what replaces them."""
     try:
         yield
     except TensorkilnError as error:

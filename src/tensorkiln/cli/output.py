@@ -1,4 +1,4 @@
-"""Text for people and JSON for programs."""
+"""Formats reports as text for people and as JSON for programs."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -6,12 +6,12 @@ from typing import Any
 
 
 def strict_json(value: Any) -> str:
-    """JSON has no NaN or infinity, so they become null."""
+    """Encodes a value as JSON, in which NaN and infinity become null."""
     return json.dumps(json.loads(json.dumps(value), parse_constant=lambda _: None), indent=2)
 
 
 def section(title: str, rows: Iterable[Sequence[Any]]) -> str:
-    """A title over aligned columns."""
+    """Formats a title over aligned columns."""
     cells = [[f"{cell:.6g}" if isinstance(cell, float) else str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

@@ -1,4 +1,4 @@
-"""How far scoring has come, on stderr: a bar on a terminal, and elsewhere a plain line now and then."""
+"""Shows how far scoring has come, on stderr: a bar on a terminal, and elsewhere a plain line now and then."""
 
 import os
 import sys

@@ -65,7 +65,7 @@ class TFNodeContext:
 
 
 class DataFeed:
-    """Under `cluster.inference` a batch may be short, whatever `train_mode` says: its rows' task is waiting."""
+    """Reads the rows that Spark feeds to this node. Under `cluster.inference` any batch may be short."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ class DataFeed:
         self._inbox = inboxes.get(qname_in)
 
     def next_batch(self, batch_size: int) -> Any:
-        """A list of rows or, with an `input_mapping`, a dict of lists. It is short or empty at the end."""
+        """Takes a list of rows or, with an `input_mapping`, a dict of lists. It is short or empty at the end."""
         if self._inbox is None:
             raise ArgumentError("This node is not fed. Only workers are, and only under InputMode.SPARK.")
         if batch_size < 1:
@@ -121,7 +121,7 @@ class DataFeed:
 
 
 def hdfs_path(ctx: Any, path: str) -> str:
-    """`path` as a URI on Hadoop's default file system."""
+    """Converts `path` to a URI on Hadoop's default file system."""
     if re.match(r"[A-Za-z][\w+.-]*://", path):
         return path
     if path.startswith("/"):
@@ -139,7 +139,7 @@ def release_port(ctx: Any) -> None:
 
 
 def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> tuple[Any, Any]:
-    """The cluster and this node's server. It uses at most `num_gpus` of the GPUs that the node was given."""
+    """Starts this node's server, on at most `num_gpus` of its GPUs. Returns the cluster and the server."""
     if rdma:
         logger.warning("TensorFlow no longer has the RDMA transport, so gRPC is used.")
     import tensorflow.compat.v1 as tf
@@ -153,7 +153,7 @@ def start_cluster_server(ctx: Any, num_gpus: int = 1, rdma: bool = False) -> tup
 
 
 def export_saved_model(sess: Any, export_dir: str, tag_set: str, signatures: Mapping[str, Any]) -> None:
-    """Each signature is a dict of "inputs", "outputs" and, if it is not its key, "method_name"."""
+    """Exports the session. A signature is a dict of "inputs", "outputs" and, if it is not its key, "method_name"."""
     from tensorkiln.compat._graph import export
     from tensorkiln.storage import Folder
 

@@ -47,7 +47,7 @@ class Experiment:
                 raise ArgumentError(f"An Experiment exports a new graph, so its export takes no `{name}`.")
 
     def run(self) -> dict[str, Any]:
-        """The chief returns the metrics."""
+        """Trains, evaluates and exports. The chief returns the metrics."""
         spec = self.model_export_spec if cfg.is_chief else None
         if spec:
             require_apart(spec.export_dir, self.estimator.model_dir)

@@ -1,10 +1,10 @@
-"""How a name that is not offered says so."""
+"""Makes the error for a name of TensorFlow that is not offered."""
 
 from tensorkiln.errors import TensorkilnError
 
 
 class NotOfferedError(TensorkilnError, AttributeError):
-    """Also an AttributeError, so that `hasattr` still answers."""
+    """Raised for a name that is not offered. It is an AttributeError too, so that `hasattr` still answers."""
 
 
 def not_offered(name: str, remedy: str = "") -> NotOfferedError:

@@ -8,7 +8,7 @@ Kind = TypeVar("Kind", bound=type)
 
 
 def safe_repr(kind: Kind) -> Kind:
-    """A class decorator, for a class whose `repr` may show a URI."""
+    """Decorates a class whose `repr` may show a URI, so that it shows no credentials."""
     plain: Any = kind.__repr__
     kind.__repr__ = lambda self: without_credentials(plain(self))  # type: ignore[method-assign, assignment, misc]
     return kind

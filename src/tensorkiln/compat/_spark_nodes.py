@@ -32,7 +32,7 @@ def require_executors(spark: Any, count: int) -> None:
 
 
 def uses_gpus(spark: Any, tf_args: Any) -> bool:
-    """As `num_gpus` among the arguments says, or else Spark's own setting."""
+    """Returns whether nodes take a GPU, as `num_gpus` among the arguments says, or else Spark's own setting."""
     wanted = tf_args.get("num_gpus") if isinstance(tf_args, Mapping) else getattr(tf_args, "num_gpus", None)
     if wanted not in (None, 0, 1):
         raise ArgumentError(f"num_gpus is {wanted!r}, but a worker takes one GPU. Start a worker for each.")
@@ -62,7 +62,7 @@ class NodeFunction:
 
 
 def bound(rdd: Any) -> Any:
-    """Has an RDD choose its Python now, by `driver_python`, and not when it is first acted on."""
+    """Makes an RDD choose its Python now, by `driver_python`, and not when it is first acted on."""
     with driver_python(session_of(rdd)):
         rdd.id()
     return rdd

@@ -20,7 +20,7 @@ def _count(variable: str, default: int) -> int:
 
 
 class TaasConfig:
-    """Read from the environment once. A program may change the last four before it runs."""
+    """The settings, read from the environment once. A program may change the last four before it runs."""
 
     def __init__(self) -> None:
         platform = detect(os.environ)

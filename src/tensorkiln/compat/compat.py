@@ -9,7 +9,7 @@ __all__ = ["disable_auto_shard", "export_saved_model", "is_gpu_available"]
 
 
 def export_saved_model(model: Any, export_dir: str, is_chief: bool = False) -> None:
-    """Every worker calls it, because reading a distributed variable takes them all. The chief's copy is kept."""
+    """Exports a Keras model from the chief. Every worker calls it, because reading a variable may take them all."""
     from tensorkiln.compat._graph.export import publish_in_place
 
     with tempfile.TemporaryDirectory() as folder:

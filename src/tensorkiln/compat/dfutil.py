@@ -33,7 +33,7 @@ def saveAsTFRecords(df: Any, output_dir: str) -> None:
 
 
 def loadTFRecords(sc: Any, input_dir: str, binary_features: Sequence[str] = ()) -> Any:
-    """The columns are in the order of their names, as of old."""
+    """Reads TFRecords as a DataFrame, with the columns in the order of their names, as of old."""
     frame = read_tfrecords(input_dir, sc, schema=dict.fromkeys(binary_features, "binary") or None)
     frame = frame.select([quoted(name) for name in sorted(frame.columns)])
     loadedDF[frame] = input_dir
@@ -45,7 +45,7 @@ def isLoadedDF(df: Any) -> bool:
 
 
 def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], list[tuple[bytearray, None]]]:
-    """For `mapPartitions`, from `df.dtypes`. `saveAsTFRecords` is much faster."""
+    """Makes a function for `mapPartitions` that serialises rows of `df.dtypes`. `saveAsTFRecords` is much faster."""
     fields = {name: _LISTS.get(kind.removeprefix("array<").removesuffix(">")) for name, kind in dtypes}
     for name, kind in dtypes:
         if fields[name] is None:
@@ -73,7 +73,7 @@ def toTFExample(dtypes: Sequence[tuple[str, str]]) -> Callable[[Iterable[Any]], 
 
 
 def fromTFExample(iter: Iterable[Any], binary_features: Sequence[str] = ()) -> list[Any]:
-    """Rows from pairs whose first item is a serialised Example. A list of one becomes its value."""
+    """Makes Rows from pairs whose first item is a serialised Example. A list of one becomes its value."""
     import tensorflow as tf
 
     def row_of(record: Any) -> Any:

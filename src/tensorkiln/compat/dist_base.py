@@ -110,7 +110,7 @@ class DistTensorflowRunner:
 
 
 def _global_step() -> Any:
-    """TensorFlow finds one by name only if it is a reference variable, and then gives a tensor."""
+    """Finds or creates the global step. TensorFlow finds only a reference variable by name, and gives a tensor."""
     named = [each for each in tf.global_variables() if each.op.name == "global_step"]
     return named[0] if named else tf.train.get_or_create_global_step()
 

@@ -51,7 +51,7 @@ def _input_mode(value: Any) -> int:
 
 
 def _has(title: str, name: str, convert: Callable[[Any], Any], meaning: str, *bases: type) -> Any:
-    """A mixin with the parameter `name`, and `set` and `get` methods for `title`."""
+    """Makes a mixin with the parameter `name`, and `set` and `get` methods for `title`."""
     members = {
         name: Param(Params._dummy(), name, meaning, convert),
         **accessors(title, name),
@@ -99,7 +99,7 @@ class TFParams(Params):
     args: Any = None
 
     def merge_args_params(self) -> Any:
-        """A copy of the arguments, in which each parameter has its value."""
+        """Returns a copy of the arguments, in which each parameter has its value."""
         merged = copy.copy(self.args)
         vars(merged).update(
             {each.name: self.getOrDefault(each) for each in self.params if self.isDefined(each)}

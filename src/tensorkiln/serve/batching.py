@@ -1,4 +1,4 @@
-"""Requests that wait at the same time share a call, where that cannot change their answers. None waits for company."""
+"""Joins waiting requests into one call, where that cannot change their answers. None is delayed to fill a batch."""
 
 import asyncio
 import math
@@ -44,7 +44,7 @@ class PendingCall:
             return error
 
     def results_for(self, inputs: Arrays, rows: int, seconds: int) -> Arrays:
-        """For inputs of this call's kind. A long text is kept from the short ones, which the model may pad to it."""
+        """Calls the model on inputs like this call's. Long texts go apart from short ones, which it may pad to them."""
         if rows > 1 and len(parts := _by_text_size(inputs, rows)) > 1 and not self.may_mix_rows():
             return self._in_parts(inputs, parts, seconds)
         return self.signature(inputs, self.outputs, seconds)
@@ -62,7 +62,7 @@ class PendingCall:
 
 
 def outcomes_of(calls: Sequence[PendingCall], seconds: int) -> Iterator[Sequence[Outcome]]:
-    """What each of these calls of one kind would get alone, in order, and as soon as it is known."""
+    """Runs calls of one kind, and yields what each would get alone, in order and as soon as it is known."""
     if len(calls) > 1 and not calls[0].may_mix_rows() and (shares := _together(calls, seconds)):
         yield shares
     else:
@@ -70,7 +70,7 @@ def outcomes_of(calls: Sequence[PendingCall], seconds: int) -> Iterator[Sequence
 
 
 class Batcher:
-    """For the event loop. The model runs in a thread, and meanwhile the next batch gathers."""
+    """Queues calls from the event loop. The model runs in a thread, and meanwhile the next batch gathers."""
 
     def __init__(self, limits: Limits) -> None:
         self._most_rows, self._seconds = limits.batch_rows, limits.seconds
@@ -158,7 +158,7 @@ def _rows(signature: Signature, inputs: Arrays, outputs: Sequence[str]) -> int:
 
 
 def _together(calls: Sequence[PendingCall], seconds: int) -> list[Arrays] | None:
-    """None if the shared call fails, which may be the fault of one request."""
+    """Runs the calls as one and splits the results. None if that fails, which may be the fault of one request."""
     first = calls[0]
     inputs = {name: np.concatenate([call.inputs[name] for call in calls]) for name in first.inputs}
     ends = np.cumsum([call.rows for call in calls]).tolist()
@@ -173,7 +173,7 @@ def _together(calls: Sequence[PendingCall], seconds: int) -> list[Arrays] | None
 
 
 def _by_text_size(inputs: Arrays, rows: int) -> Sequence[slice | np.ndarray]:
-    """The rows of each call. Empty if there is too little text to matter."""
+    """Groups the rows into calls by the size of their text. Empty if there is too little text to matter."""
     texts = [values for values in inputs.values() if values.dtype == object and values.size]
     if sum(values.size * max(map(len, values.flat)) for values in texts) <= _LITTLE_TEXT:
         return ()
@@ -185,7 +185,7 @@ def _by_text_size(inputs: Arrays, rows: int) -> Sequence[slice | np.ndarray]:
 
 
 def _joined(parts: Sequence[np.ndarray], name: str) -> np.ndarray:
-    """One tensor of the rows' results. Shorter ones, such as the tags of a shorter text, are filled up."""
+    """Joins the parts' results into one tensor. Shorter ones, such as the tags of a shorter text, are padded."""
     if all(part.shape[1:] == parts[0].shape[1:] for part in parts):
         return np.concatenate(parts)
     shape = (sum(map(len, parts)), *np.max([part.shape for part in parts], axis=0)[1:].tolist())

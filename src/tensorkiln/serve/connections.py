@@ -11,7 +11,7 @@ from tensorkiln.serve.limits import HEADER_BYTES
 
 
 class LimitedProtocol(HttpToolsProtocol):
-    """One connection. A request whose headers come in one piece sets no timer."""
+    """Serves one connection, and limits its headers. A request whose headers come in one piece sets no timer."""
 
     def __init__(self, *arguments: Any, seconds: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -82,7 +82,7 @@ class LimitedProtocol(HttpToolsProtocol):
         self.transport.close()
 
     def _refuse(self, status: HTTPStatus, message: str) -> None:
-        """What the client still sends is read and dropped, or it would get a reset in place of the answer."""
+        """Answers with an error. What the client still sends is read and dropped, or it would get a reset instead."""
         self._is_refused = True
         if self._is_in_body or self._is_answering():
             return self.transport.close()

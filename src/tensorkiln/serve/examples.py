@@ -1,4 +1,4 @@
-"""Classify and Regress: Examples in, and labelled scores or one number out."""
+"""Answers Classify and Regress, which take Examples and give labelled scores or one number."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -20,7 +20,7 @@ _LISTS = {STRING: "bytes_list", "float32": "float_list", "int64": "int64_list"}
 
 
 def outputs_for(method: str, signature: Signature) -> list[str]:
-    """As in TensorFlow Serving, the tensors' names decide, and not the signature's method."""
+    """Chooses the outputs for a method. As in TensorFlow Serving, their names decide, not the signature's method."""
     outputs = [name for name in _OUTPUTS[method] if name in signature.outputs]
     if not outputs or list(signature.inputs) != ["inputs"] or signature.inputs["inputs"].dtype != STRING:
         raise Refusal(
@@ -63,7 +63,7 @@ def serialised(examples: Iterable[Any], count: int, context: Any, limits: Limits
 async def results_of(
     service: ModelService, method: str, signature: Signature, examples: np.ndarray
 ) -> Arrays:
-    """For classify, "classes" and "scores" of one shape. For regress, "outputs" with a value for each example."""
+    """Calls the model. Classify gives "classes" and "scores" of one shape, and regress "outputs", one an example."""
     results = dict(await service.call(signature, {"inputs": examples}, outputs_for(method, signature)))
     count, shape = len(examples), next(iter(results.values())).shape
     shapes = [(count,), (count, 1)] if method == "regress" else [(count, *shape[1:2])] * (len(shape) == 2)

@@ -1,4 +1,4 @@
-"""Tensors as TensorFlow Serving's REST API writes them."""
+"""Converts between tensors and the JSON of TensorFlow Serving's REST API."""
 
 import base64
 import functools
@@ -42,7 +42,7 @@ def parse(body: bytes) -> dict[str, Any]:
 
 
 def dump(answer: Any, results: Arrays) -> bytes:
-    """Floats are written as the doubles that they equal, so that any client reads the same value."""
+    """Encodes an answer. Floats are written as the doubles that they equal, so any client reads the same value."""
     if all(each.dtype.kind not in "fV" or np.isfinite(each).all() for each in results.values()):
         return orjson.dumps(answer)
     return json.dumps(answer, separators=(",", ":")).encode()
@@ -70,7 +70,7 @@ def inputs_of(request: dict[str, Any], signature: Signature) -> Arrays:
 
 
 def answer_of(request: dict[str, Any], results: Arrays) -> dict[str, Any]:
-    """In the form of the request."""
+    """Lays the results out as the request was: by row for "instances", and by name for "inputs"."""
     values = {name: to_json(each, name) for name, each in results.items()}
     if "inputs" in request:
         return {"outputs": next(iter(values.values())) if len(values) == 1 else values}
@@ -96,7 +96,7 @@ def filled_list(request: dict[str, Any], key: str) -> list[Any]:
 
 
 def to_array(value: Any, what: str, dtype: str, rounding: Callable[[], Rounding]) -> np.ndarray:
-    """`rounding` is asked only if a number is large."""
+    """Converts nested JSON lists to an array of `dtype`. `rounding` is asked only if a number is large."""
     shape: list[int] = []
     items = [value]
     while items and type(items[0]) is list:
@@ -180,12 +180,12 @@ def _typed(items: list[Any], what: str, dtype: str, rounding: Callable[[], Round
 
 
 def _is_exact_integer(item: Any) -> bool:
-    """Whether it is a whole double, such as 7.0, that no other integer would have been parsed as."""
+    """Returns whether it is a whole double, such as 7.0, that no other integer would have been parsed as."""
     return type(item) is float and item.is_integer() and abs(item) < exact_up_to("float64")
 
 
 def _floats(items: list[Any], dtype: str) -> tuple[np.ndarray, bool]:
-    """The numbers in a float type, and whether they are too small for an id to have changed."""
+    """Casts numbers to a float type, and also returns whether they are too small for an id to have changed."""
     if dtype == "float32":  # The usual case, and struct and bytes are the quickest at it.
         packed = struct.pack(f"<{len(items)}f", *items)
         return np.frombuffer(packed, "<f4"), not packed[3::4].translate(None, _SMALL_EXPONENTS)

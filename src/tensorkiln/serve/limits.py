@@ -1,4 +1,4 @@
-"""How much the server takes on."""
+"""Limits the number and the size of the requests that the server takes on."""
 
 from dataclasses import dataclass
 
@@ -21,14 +21,14 @@ class Limits:
 
 
 class Load:
-    """The requests in the server, and their bytes. Only the event loop touches it."""
+    """Counts the requests in the server, and their bytes. Only the event loop touches it."""
 
     def __init__(self, limits: Limits) -> None:
         self.limits, self.requests, self.size = limits, 0, 0
 
 
 class Admission:
-    """One request's share of the load."""
+    """Holds one request's share of the load, and refuses the request if there is no room."""
 
     def __init__(self, load: Load) -> None:
         self._load, self._size = load, 0

@@ -1,4 +1,4 @@
-"""Why a request gets no result, in the terms of both protocols."""
+"""Defines the errors of requests, with their HTTP and gRPC statuses."""
 
 import enum
 import reprlib
@@ -44,7 +44,7 @@ def code_of(error: Exception) -> Code:
 
 
 def brief(value: Any) -> str:
-    """A client's value, however long or deep, for a message."""
+    """Shortens a client's value, however long or deep, for a message."""
     shortener = reprlib.Repr()
     shortener.maxlevel, shortener.maxstring = 2, 80
     return shortener.repr(value)

@@ -1,4 +1,4 @@
-"""TensorFlow Serving's REST API, as an ASGI application. A framework would cost more than a small model's call."""
+"""Serves TensorFlow Serving's REST API over ASGI. A framework would cost more than a small model's call."""
 
 import asyncio
 import re
@@ -112,7 +112,7 @@ class Rest:
 
 
 async def _worked_out(size: int, function: Callable[..., Any], *arguments: Any) -> Any:
-    """A large request is converted in a thread, so that small ones are answered meanwhile."""
+    """Calls the function: in a thread for a large request, so that small ones are answered meanwhile."""
     return await asyncio.to_thread(function, *arguments) if size > _LARGE else function(*arguments)
 
 

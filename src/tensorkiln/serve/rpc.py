@@ -1,4 +1,4 @@
-"""TensorFlow Serving's gRPC API."""
+"""Serves TensorFlow Serving's gRPC API."""
 
 import functools
 import math
@@ -162,7 +162,7 @@ def _array(proto: Any, name: str, signature: Signature, ticket: Admission, limit
 
 
 def _fill(proto: Any, values: np.ndarray) -> None:
-    """In the typed fields, where TensorFlow Serving puts them and clients look."""
+    """Writes an array into a TensorProto's typed fields, where TensorFlow Serving puts it and clients look."""
     proto.dtype = tf.as_dtype(values.dtype).as_datatype_enum
     proto.tensor_shape.CopyFrom(tf.TensorShape(values.shape).as_proto())
     field, flat = _FIELDS.get(values.dtype.name, "int_val"), values.ravel()

@@ -1,4 +1,4 @@
-"""What REST and gRPC have in common: finding the model, checking tensors, and calling it."""
+"""Finds the model, checks tensors and calls it, for both REST and gRPC."""
 
 import asyncio
 import logging
@@ -58,7 +58,7 @@ class ModelService:
         )
 
     async def call(self, signature: Signature, inputs: Arrays, outputs: Sequence[str] = ()) -> Arrays:
-        """Without `outputs`, all of them."""
+        """Checks the inputs' shapes and calls the signature. Without `outputs`, it returns all of them."""
         shaped = {name: _shaped(inputs[name], name, signature) for name in signature.inputs if name in inputs}
         for group in signature.stacked:
             if len({shaped[name].shape[1:] for name in group}) > 1:
@@ -69,7 +69,7 @@ class ModelService:
         )
 
     async def status(self, name: str, number: int | None, label: str | None = None) -> Any:
-        """The version that serves comes first."""
+        """Reports each version's status, with the one that serves first."""
         response = get_model_status_pb2.GetModelStatusResponse()
         failures = self.versions.failures if name == self.name and not label else {}
         loaded = [] if number in failures else [(await self.version(name, number, label)).number]

@@ -1,4 +1,4 @@
-"""Which version of the model is served, as versions come and go. One thread at a time may change it."""
+"""Chooses which version of the model is served, as versions come and go. One thread at a time may change it."""
 
 import functools
 import logging
@@ -56,7 +56,7 @@ class Versions:
         raise ModelError(f"No version in {path.shown} can be loaded. {reasons}")
 
     def refresh(self) -> None:
-        """A version is loaded once two looks in a row find the same files."""
+        """Looks for a new version, and loads it once two looks in a row find the same files."""
         self._looks += 1
         try:
             self._look()
@@ -110,7 +110,7 @@ class Versions:
                 return
 
     def _stored(self) -> dict[int, Folder]:
-        """Newest first."""
+        """Lists the versions' folders, newest first."""
         base = self._base
         return {int(name): base / name for name in reversed(versions(base))} if base else self._only
 
@@ -131,7 +131,7 @@ class Versions:
 
 
 def _ready_model(folder: Folder) -> LoadedModel:
-    """No signature is called to warm it up, since one may change the model's variables."""
+    """Loads and analyses a model. No signature is called to warm it up, since one may change its variables."""
     model = LoadedModel(functools.partial(write_files, read_saved_model(folder)), folder.shown)
     if not model.names:
         raise ModelError(f"The SavedModel {folder.shown} has no signature. Export it with one.")
@@ -151,7 +151,7 @@ def _ready_model(folder: Folder) -> LoadedModel:
 
 
 def _mixing(signature: Signature) -> str | None:
-    """For a request with every input. A signature that states no ranks is judged when requests show them."""
+    """Says why a request with every input may mix rows. A signature without ranks is judged at its requests."""
     ranks = {name: len(tensor.shape) for name, tensor in signature.inputs.items() if tensor.shape}
     is_dense = all(each.kind == "dense" for each in (*signature.inputs.values(), *signature.outputs.values()))
     if not (is_dense and ranks and len(ranks) == len(signature.inputs)):

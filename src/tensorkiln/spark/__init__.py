@@ -1,1 +1,1 @@
-"""What differs between classic Spark and Spark Connect. PySpark is imported only inside functions."""
+"""Talks to Spark, and hides what differs between classic Spark and Spark Connect."""

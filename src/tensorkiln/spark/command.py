@@ -1,4 +1,4 @@
-"""The Spark session of a command."""
+"""Starts and stops the Spark session of a command."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ _PROXIES = ("grpc_proxy", "https_proxy", "http_proxy")
 
 @contextlib.contextmanager
 def command_session(master: str | None) -> Iterator[Any]:
-    """The session for a command's --spark, if any. One that is started here is stopped at the end."""
+    """Opens the session for a command's --spark, if any. One that is started here is stopped at the end."""
     if master is None:
         yield None
         return
@@ -43,12 +43,12 @@ def command_session(master: str | None) -> Iterator[Any]:
 
 
 def without_options(master: str) -> str:
-    """A Connect URL may hold a token."""
+    """Removes a Connect URL's options, which may hold a token."""
     return master.partition(";")[0]
 
 
 def _require_listening(master: str) -> None:
-    """Spark itself tries for a minute, and a Connect client for ten."""
+    """Raises at once if the master does not answer. Spark would try for a minute, and a Connect client for ten."""
     url = re.match(r"(spark|sc)://([^/;]+)", master)
     if not url or (url[1] == "sc" and any(map(os.environ.get, _PROXIES))):
         return

@@ -1,10 +1,10 @@
-"""How a module that is built on PySpark says that it is missing."""
+"""Makes the error of a module that needs PySpark where it is not installed."""
 
 from tensorkiln.errors import TensorkilnError
 
 
 class NoPySparkError(TensorkilnError, ModuleNotFoundError):
-    """Also an ImportError, for programs that catch one around the import."""
+    """Raised when PySpark is missing. It is an ImportError too, for programs that catch one."""
 
 
 def no_pyspark(module: str) -> NoPySparkError:

@@ -1,4 +1,4 @@
-"""A Spark job that runs in the background, and can be watched and cancelled."""
+"""Runs a Spark job in the background, where it can be watched and cancelled."""
 
 import contextlib
 import threading
@@ -36,12 +36,12 @@ class BackgroundJob:
         self._thread.start()
 
     def wait(self, seconds: float) -> bool:
-        """Whether the job has ended."""
+        """Waits at most this long, and returns whether the job has ended."""
         self._thread.join(seconds)
         return not self._thread.is_alive()
 
     def active_tasks(self) -> int | None:
-        """None if the server does not tell."""
+        """Counts the job's running tasks. None if the server does not tell."""
         if is_connect(self._spark):
             return self._tasks_in_flight
         tracker = self._spark.sparkContext.statusTracker()
@@ -86,7 +86,7 @@ class BackgroundJob:
 
 @contextlib.contextmanager
 def reading_data() -> Iterator[None]:
-    """Around an ordinary Spark action on the user's data."""
+    """Turns the failure of a Spark action on the user's data into a short ClusterError."""
     try:
         yield
     except Exception as error:
@@ -94,7 +94,7 @@ def reading_data() -> Iterator[None]:
 
 
 def summary_of(error: BaseException) -> str:
-    """A failed job's message without its Java frames, and with the remedy for a Java that is too new."""
+    """Strips the Java frames from a failed job's message, and adds the remedy for a Java that is too new."""
     lines = [line for line in str(error).splitlines() if not line.lstrip().startswith(("at ", "... "))]
     summary = "\n".join(lines).split("Driver stacktrace")[0].split("JVM stacktrace")[0].strip()[-4000:]
     return f"{JAVA_FOR_SPARK_3}\n{summary}" if _JAVA_TOO_NEW in summary else summary

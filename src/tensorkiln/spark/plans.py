@@ -79,7 +79,7 @@ class _Operator(NamedTuple):
 def select_as_collected(
     frame: Any, aliases: Mapping[str, str], for_union: bool = False, then: Callable[[Any], Any] | None = None
 ) -> Any:
-    """The rows that `frame.collect()` gives, with only the columns in `aliases`, under their new names.
+    """Selects the rows that `frame.collect()` gives, with only the columns in `aliases`, under their new names.
 
     Args:
         for_union: Whether the result will be united with other frames.
@@ -112,7 +112,7 @@ def quoted(name: str) -> str:
 
 
 def _operators(frame: Any) -> list[_Operator]:
-    """Those of the physical plan and its subqueries, down to the files or to a cache."""
+    """Lists the operators of the physical plan and its subqueries, down to the files or to a cache."""
     # `explain` only prints, and to catch that would take the output of other threads too.
     if is_connect(frame):
         text = frame._explain_string(mode="formatted")

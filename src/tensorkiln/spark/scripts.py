@@ -1,4 +1,4 @@
-"""The files that a script needs on an executor that shares no disk with the driver."""
+"""Gathers the files that a script needs on an executor that shares no disk with the driver."""
 
 import contextlib
 from pathlib import Path
@@ -7,7 +7,7 @@ from tensorkiln.spark.code import imports_in
 
 
 def files_of(script: Path) -> dict[str, bytes]:
-    """By path from its folder: the script, the modules beside it, and the packages there that it leads to."""
+    """Reads the script, the modules beside it and the packages there that it imports, by relative path."""
     folder = script.parent
     files = {script.name: script.read_bytes()}
     waiting, seen = list(files), {""}  # a relative import stays in a package that is sent whole

@@ -1,4 +1,4 @@
-"""Questions to a Spark session."""
+"""Finds or starts a Spark session, and reads its settings and its number of slots."""
 
 import contextlib
 import os
@@ -38,7 +38,7 @@ def session_of(data: Any) -> Any:
 
 
 def session_from(spark: Any, settings: Mapping[str, str] | None = None) -> Any:
-    """The session for a `spark=` argument: a session, a SparkContext, or the URL of a master or a server.
+    """Returns the session for a `spark=` argument: a session, a SparkContext, or the URL of a master or a server.
 
     `settings` are for a classic session that has to be started.
     """
@@ -83,13 +83,13 @@ def is_dynamic(spark: Any) -> bool:
 
 
 def slots_now(spark: Any) -> int | None:
-    """The most tasks that the present executors can run at once, where Spark tells."""
+    """Returns the most tasks that the present executors can run at once, where Spark tells."""
     slots = fixed_slots(spark)
     return _registered_slots(spark) if slots is None else slots
 
 
 def most_slots(spark: Any) -> int | None:
-    """How many tasks could ever run at once, where the master's URL or dynamic allocation's limit settles it."""
+    """Returns how many tasks could ever run at once, where the master's URL or dynamic allocation settles it."""
     slots = fixed_slots(spark)
     executors, cores = (
         setting(spark, f"spark.{key}") for key in ("dynamicAllocation.maxExecutors", "executor.cores")
@@ -100,7 +100,7 @@ def most_slots(spark: Any) -> int | None:
 
 
 def fixed_slots(spark: Any) -> int | None:
-    """How many tasks can run at once, where the master's URL settles it."""
+    """Returns how many tasks can run at once, where the master's URL settles it."""
     master = setting(spark, "spark.master")
     task_cpus = _task_cpus(spark)
     if match := re.fullmatch(r"local(?:\[(\d+)(?:\s*,\s*\d+)?\])?", master):
@@ -112,7 +112,7 @@ def fixed_slots(spark: Any) -> int | None:
 
 @contextlib.contextmanager
 def driver_python(spark: Any) -> Iterator[None]:
-    """Has an embedded Spark run the functions defined in here with this Python, unless told another.
+    """Makes an embedded Spark run the functions defined in here with this Python, unless told another.
 
     Its default is the `python3` on PATH, which misses a virtual environment that was not activated.
     """
@@ -151,7 +151,7 @@ def _task_cpus(spark: Any) -> float:
 
 
 def find_java() -> tuple[str | None, str]:
-    """The program that Spark would start, and what to say if there is none."""
+    """Returns the program that Spark would start, and what to say if there is none."""
     home = os.environ.get("JAVA_HOME")
     if home:
         return shutil.which(os.path.join(home, "bin", "java")), f"JAVA_HOME ({home}) has no bin/java"

@@ -1,1 +1,1 @@
-"""The one runtime for graph-and-session programs: alone, or with variables on parameter servers."""
+"""Runs graph-and-session programs: alone, or with variables on parameter servers."""

@@ -1,4 +1,4 @@
-"""A table of names and numbers on the node that holds the variables. It is all that the nodes tell each other.
+"""Shares the nodes' status, as a table of names and numbers on the node that holds the variables.
 
 It lives in TensorFlow's own server, so a node needs no second port.
 """
@@ -64,7 +64,7 @@ class Board:
             self._seen = seen
 
     def ask_chief_to_stop(self) -> bool:
-        """For a signal handler, so the next beat posts it. Returns whether training is under way."""
+        """Asks for a stop with the next heartbeat, as a signal handler may. Returns whether training is under way."""
         if self.is_training:
             self._standing = {"stop": self["ready"]}
         return self.is_training

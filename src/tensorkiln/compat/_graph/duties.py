@@ -1,4 +1,4 @@
-"""What the chief does beside training: checkpoints, their listeners, and summaries."""
+"""Writes the chief's checkpoints and summaries, and calls the checkpoints' listeners."""
 
 import time
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ _PREFIX = "model.ckpt"
 
 @dataclass(frozen=True)
 class ChiefSchedule:
-    """None switches a duty off."""
+    """Says how often the chief saves, summarises and logs. None switches one off."""
 
     checkpoint_steps: int | None = None
     checkpoint_seconds: float | None = None
@@ -32,7 +32,7 @@ class ChiefSchedule:
 
 
 class Every:
-    """Due at once, and then after so many steps or seconds."""
+    """A timer that is due at once, and then after so many steps or seconds."""
 
     def __init__(self, steps: int | None, seconds: float | None = None) -> None:
         self._steps, self._seconds = steps, seconds
@@ -47,7 +47,7 @@ class Every:
         return bool(self._seconds) and time.monotonic() >= self._time + (self._seconds or 0)
 
     def done(self, step: int) -> float | None:
-        """The steps a second since the last time."""
+        """Restarts the timer, and returns the steps a second since the last time."""
         now = time.monotonic()
         rate = None if self.step is None else (step - self.step) / max(now - self._time, 1e-9)
         self.step, self._time = step, now
@@ -84,7 +84,7 @@ class Duties:
             self._writer.add_summary(summary, step)
 
     def after_step(self, step: int) -> bool:
-        """Whether a listener asks to stop."""
+        """Logs and saves if that is due. Returns whether a listener asks to stop."""
         self._is_saved = False
         if self._rates.is_due(step) and (rate := self._rates.done(step)):
             self._writer.add_summary(summary_of({"global_step/sec": rate}), step)
@@ -99,7 +99,7 @@ class Duties:
             listener.end(self._session, step)
 
     def save_before_stopping(self, step: int) -> None:
-        """What follows a checkpoint, such as an evaluation, is left out: a kill may be near."""
+        """Saves a checkpoint without what follows one, such as an evaluation: a kill may be near."""
         self._is_saved = self._is_saved and step == self._checkpoints.step
         self._write(step)
 

@@ -64,7 +64,7 @@ class FileWriter(tf.summary.FileWriter):
 
 
 def summary_of(values: Mapping[str, Any]) -> Any:
-    """Numbers become scalars, arrays tensors, and serialised summaries are taken in."""
+    """Builds a Summary: numbers become scalars, arrays tensors, and serialised summaries are taken in."""
     summary = tf.Summary()
     for tag, value in values.items():
         if isinstance(value, bytes):
@@ -79,7 +79,7 @@ def summary_of(values: Mapping[str, Any]) -> Any:
 
 
 def scalars_in(file: InputFile) -> Iterator[tuple[int, dict[str, float]]]:
-    """Each event's step and numbers, up to where a killed writer broke off."""
+    """Yields each event's step and numbers, up to where a killed writer broke off."""
     path = scratch_folder() / "events"
     download(file.folder, file.name, path)
     try:

@@ -66,7 +66,7 @@ def saved_model_files(
 
 
 def files_from_a_copy(session: Any, signatures: Mapping[str, Any], tags: Sequence[str]) -> dict[str, bytes]:
-    """For a graph that may be finalised, and whose variables may be on other nodes."""
+    """Exports a copy of the session, whose graph may be finalised and whose variables may be on other nodes."""
     variables = session.graph.get_collection(tf.GraphKeys.GLOBAL_VARIABLES)
     values = dict(zip((each.name for each in variables), session.run(variables), strict=True))
     stored = tf.train.export_meta_graph(graph=session.graph)
@@ -80,14 +80,14 @@ def files_from_a_copy(session: Any, signatures: Mapping[str, Any], tags: Sequenc
 
 
 def publish_version(files: Mapping[str, bytes], base: Folder) -> Folder:
-    """Under the time, or a higher number if the newest version has that already."""
+    """Publishes an export named for the time, or for a higher number if the newest version has that already."""
     target = base / str(max([int(time.time()), *(int(name) + 1 for name in versions(base))]))
     _publish(files, target)
     return target
 
 
 def require_apart(export_dir: Any, model_dir: Any) -> None:
-    """Called before training, so that a bad folder costs none."""
+    """Raises unless the export has a folder of its own. Call it before training, so that a bad one costs none."""
     target = Folder(text_of(export_dir))
     if is_within(Folder(text_of(model_dir)), target):
         raise ArgumentError(
@@ -106,7 +106,7 @@ def require_room(target: Folder) -> None:
 
 
 def publish_in_place(files: Mapping[str, bytes], target: Folder) -> None:
-    """An export that is there already is kept beside the new one."""
+    """Publishes an export at `target`. One that is there already is kept beside the new one."""
     require_room(target)
     if old := target.read_all():
         kept = next(

@@ -1,4 +1,4 @@
-"""An evaluator's view of the training: each new checkpoint, until there will be no more."""
+"""Lets an evaluator follow the training's checkpoints, until there will be no more."""
 
 import threading
 import time
@@ -21,7 +21,7 @@ followers: set[threading.Thread] = set()
 def checkpoints_as_they_come(
     model_dir: Any, max_steps: int | None, delay: float, pause: float
 ) -> Iterator[tuple[str, int, bool]]:
-    """A private copy of each, its step, and whether it is the last. Neither wait outlasts the training."""
+    """Yields a private copy of each checkpoint, its step, and whether it is the last. No wait outlasts training."""
     nodes, mirror = team(), mirror_of(model_dir)
     assert nodes
     nodes.turns += 1
@@ -52,7 +52,7 @@ def checkpoints_as_they_come(
 
 
 def _copied(model_dir: Any, name: str) -> Path | None:
-    """The chief may drop a checkpoint while it is evaluated. None if it has done so already."""
+    """Copies a checkpoint, which the chief may drop while it is evaluated. None if it has done so already."""
     mirror, copy = mirror_of(model_dir), scratch_folder()
     try:
         for file in [

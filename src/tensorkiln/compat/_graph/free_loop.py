@@ -1,4 +1,4 @@
-"""The loop for programs that call `session.run` themselves."""
+"""Runs the training loop for programs that call `session.run` themselves."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -37,14 +37,14 @@ def needs_of(roots: Sequence[Any], fed: Sequence[Any] = ()) -> Needs:
 
 
 def after(elements: Sequence[Any], device: str = "") -> Any:
-    """An operation that waits for these. `tf.group` would change them, which a running session complains of."""
+    """Makes an operation that waits for these. `tf.group` would change them, which a running session complains of."""
     graph = elements[0].graph
     node = tf.NodeDef(name=graph.unique_name("after"), op="NoOp", device=device)
     return tf.Operation.from_node_def(node, graph, control_inputs=[getattr(e, "op", e) for e in elements])
 
 
 class SteppingSession(Session):
-    """A run that changes variables also fetches the global step and, when they are due, the summaries.
+    """A session that also fetches the global step, and any due summaries, in each run that changes variables.
 
     So a step costs no second call, and a summary sees the values that the program fed to that step.
     """
@@ -72,7 +72,7 @@ class SteppingSession(Session):
         return results
 
     def possible(self, fed: set[str], consumed: frozenset[str]) -> list[Any]:
-        """The summaries that need no other feed, and would take no input away from training."""
+        """Returns the summaries that need no other feed, and would take no input away from training."""
         return [
             each
             for each, needs in self._summaries

@@ -1,4 +1,4 @@
-"""The loops for programs that hand over operations and hooks: training, evaluation and prediction."""
+"""Runs training, evaluation and prediction for programs that hand over operations and hooks."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 5
 
 
 class _Once(tf.train.SessionCreator):
-    """MonitoredSession would wait for a lost node for ever, and then go on with whatever variables it found."""
+    """Creates one session only. MonitoredSession would wait for a lost node for ever, then use any variables."""
 
     def __init__(self, create: Callable[[], Any]) -> None:
         self._create, self._is_used = create, False
@@ -30,7 +30,7 @@ class _Once(tf.train.SessionCreator):
 
 
 class _Pace(tf.train.SessionRunHook):
-    """The first hook, so that the others' `end` comes after the last checkpoint."""
+    """Ends the run. It is the first hook, so that the others' `end` comes after the last checkpoint."""
 
     def __init__(self, run: Run) -> None:
         self._run, self.ran_out = run, False
@@ -50,7 +50,7 @@ def train(
     max_steps: int | None,
     log_steps: int | None,
 ) -> Any:
-    """Returns the last loss. One fetch gives the step, the loss and any summaries, so only the program's hooks cost."""
+    """Trains, and returns the last loss. One fetch gives the step, the loss and any summaries."""
     with tf.control_dependencies([train_op]):
         step_after = tf.train.get_global_step().read_value()
     summaries: list[Any] = []
@@ -86,7 +86,7 @@ def train(
 
 
 def restored(scaffold: Any, checkpoint: str | None, config: Any) -> Any:
-    """A session creator for this process alone. With no checkpoint, the variables are initialised."""
+    """Makes a session creator for this process alone. With no checkpoint, the variables are initialised."""
 
     def create() -> Any:
         scaffold.finalize()
@@ -102,7 +102,7 @@ def restored(scaffold: Any, checkpoint: str | None, config: Any) -> Any:
 def evaluate(
     creator: Any, updates: Any, values: Mapping[str, Any], hooks: Sequence[Any], steps: int | None
 ) -> tuple[dict[str, Any], int]:
-    """The metrics, and how many batches they cover."""
+    """Runs the updates on each batch. Returns the metrics, and how many batches they cover."""
     final, done = tf.train.FinalOpsHook(dict(values)), 0
     with tf.train.MonitoredSession(creator, [*hooks, final], _GRACE_SECONDS) as session:
         while done != steps and not session.should_stop():
@@ -112,7 +112,7 @@ def evaluate(
 
 
 def predict(session: Any, predictions: Any) -> Iterator[Any]:
-    """Hooks find the session's graph as the default, and the caller between batches does not."""
+    """Yields batches of predictions. The session's graph is the default for hooks, and not for the caller."""
 
     def run() -> Iterator[Any]:
         with session:

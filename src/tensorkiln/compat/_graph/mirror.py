@@ -1,4 +1,4 @@
-"""A folder as TensorFlow can use it: itself if it is local, and otherwise a local copy that is kept in step."""
+"""Lets TensorFlow use any folder: itself if it is local, and otherwise a local copy that is kept in step."""
 
 import functools
 import os
@@ -18,7 +18,7 @@ STATE = "checkpoint"
 
 
 def text_of(path: Any) -> str:
-    """TensorFlow takes paths as bytes too."""
+    """Converts a path to text. TensorFlow takes paths as bytes too."""
     return str(path) if isinstance(path, Folder) else os.fsdecode(path)
 
 
@@ -31,7 +31,7 @@ def mirror_of(path: Any) -> "Mirror":
 
 
 def latest_checkpoint(model_dir: Any) -> str | None:
-    """The newest checkpoint's prefix, as the user would write it."""
+    """Returns the newest checkpoint's prefix, as the user would write it."""
     mirror = mirror_of(model_dir)
     if not (names := mirror.checkpoint_names()):
         return None
@@ -43,7 +43,7 @@ def latest_checkpoint(model_dir: Any) -> str | None:
 
 
 def local_checkpoint(path: Any) -> str:
-    """A prefix that TensorFlow can read, from a checkpoint's prefix or from its folder."""
+    """Returns a prefix that TensorFlow can read, from a checkpoint's prefix or from its folder."""
     place = Folder(text_of(path))
     if place.parent.has(f"{place.name}.index") or (place.is_local and place.size() is not None):
         return mirror_of(place.parent).fetch(place.name)
@@ -69,7 +69,7 @@ class Mirror:
         self._lock = threading.RLock()
 
     def checkpoint_names(self) -> list[str]:
-        """Oldest first. Only the names count, so a folder that was moved or copied stands on its own."""
+        """Lists the checkpoints, oldest first. Only names count, so a folder that was moved stands on its own."""
         state = tf.train.generate_checkpoint_state_proto("/", "/", ["/"])
         state.Clear()
         try:

@@ -19,7 +19,7 @@ def export_by_names(
     inputs: Sequence[str],
     outputs: Sequence[str],
 ) -> dict[str, bytes]:
-    """From a SavedModel's files or, with none, from the newest checkpoint and its graph."""
+    """Exports named tensors of a SavedModel's files or, with none, of the newest checkpoint and its graph."""
     with tempfile.TemporaryDirectory() as folder, tf.Graph().as_default() as graph, tf.Session() as session:
         if saved is not None:
             for name, content in saved.items():

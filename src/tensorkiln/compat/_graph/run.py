@@ -1,4 +1,4 @@
-"""A training session's life, the same for every front: place, initialise or restore, step, end."""
+"""Runs a training session for every front: places, initialises or restores, steps, and ends it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,7 +34,7 @@ def saved_step(model_dir: Any) -> int:
 def taking_part(
     model_dir: Any, schedule: ChiefSchedule, config: Any, max_steps: int | None
 ) -> Iterator["Run"]:
-    """Within it, a new graph is the default and variables go where they belong. A parameter server never gets there."""
+    """Joins a training run, with a new default graph that places variables. A parameter server never returns."""
     nodes = team()
     if nodes and nodes.own.role == "ps":
         nodes.serve(config, schedule.saves)
@@ -111,18 +111,18 @@ class Run:
         return self.turn.is_over or (self.last_step is not None and self.step >= self.last_step)
 
     def request_stop(self) -> bool:
-        """On SIGTERM. Returns whether a checkpoint will follow."""
+        """Handles SIGTERM. Returns whether a checkpoint will follow."""
         self.is_signalled = True
         return self._is_training and self._schedule.saves and self.turn.request_stop()
 
     @contextmanager
     def here(self) -> Iterator[None]:
-        """For operations that touch files, which only this node may be able to reach."""
+        """Places operations on this node. It is for those that touch files, which others may not reach."""
         with tf.device(None), tf.device(f"{device_of(self._nodes.own) if self._nodes else ''}/cpu:0"):
             yield
 
     def equip(self, global_step: Any, listeners: Sequence[Any] = (), optimizer: Any = None) -> None:
-        """Once the model is built. `optimizer` is one that the program named."""
+        """Sets up synchronising and saving, once the model is built. `optimizer` is one that the program named."""
         self._read_step = tf.identity(global_step)
         found = list(Steering.current().synchronisers)
         if isinstance(optimizer, tf.train.SyncReplicasOptimizer) and optimizer not in found:
@@ -145,7 +145,7 @@ class Run:
             self.resources.callback(self.duties.close)
 
     def make_saver(self) -> Any:
-        """Not sharded: a shard is written by the node that holds it, which may have another disk."""
+        """Makes a saver that is not sharded: a shard is written by its own node, which may have another disk."""
         if given := tf.get_collection(tf.GraphKeys.SAVERS):
             return given[0]
         with self.here():
@@ -158,7 +158,7 @@ class Run:
         return saver
 
     def open(self, scaffold: Any, steps: int | None, max_steps: int | None, kind: type = Session) -> Any:
-        """A session whose variables are ready, unless the turn is over."""
+        """Opens a session whose variables are ready, unless the turn is over."""
         session = self._session = self._new_session(kind)
         self.resources.callback(session.close)
         self.saver = scaffold.saver
@@ -176,7 +176,7 @@ class Run:
         return session
 
     def begin(self) -> None:
-        """After `open` and whatever else sets variables: the first checkpoint, and then the others may start."""
+        """Saves the first checkpoint and lets the others start. Call it after all that sets variables."""
         if self.duties:
             self.duties.start(self._session, self.saver, self.step, self._was_restored)
             if self._synchroniser:
@@ -190,7 +190,7 @@ class Run:
         return int(tf.Session.run(self._session, self._read_step))
 
     def after_step(self, step: int) -> bool:
-        """Whether to stop."""
+        """Does what is due after a step, and returns whether to stop."""
         self.step = step
         if self._synchroniser and self._synchroniser.error:
             raise self._synchroniser.error
@@ -201,7 +201,7 @@ class Run:
         return (self.duties is not None and self.duties.after_step(step)) or self.is_done
 
     def end(self, ran_out: bool = False) -> None:
-        """`ran_out`: this worker's input has ended, which says nothing about the others'."""
+        """Ends the run and saves it. With `ran_out`, this worker's input has ended, but the others' may not have."""
         if self._has_ended:
             return
         self._has_ended = True
@@ -239,7 +239,7 @@ class Run:
         return True
 
     def _interrupt(self) -> None:
-        """From the board's thread: a step may be waiting for a node that will never answer."""
+        """Frees a step that waits for a node which will never answer. The board's thread calls it."""
         if self.turn.has_lost_variables and self._session is not None:
             self._session.close()
         elif self._synchroniser:

@@ -21,7 +21,7 @@ class Server(tf.train.Server):
         *,
         clients: Iterable[str] = (),
     ) -> None:
-        """`clients` are further hosts, which run no server of this cluster."""
+        """Creates the server. `clients` are further hosts, which run no server of this cluster."""
         given = server_or_cluster_def
         if not isinstance(given, tf.train.ServerDef):
             cluster = tf.train.ClusterSpec(given)

@@ -13,7 +13,7 @@ class Session(tf.Session):
     _is_closing = False
 
     def close(self) -> None:
-        """TensorFlow tells every node that the session used, and waits for ever for one that is dead."""
+        """Closes without waiting long. TensorFlow tells every node that it used, and waits for ever for a dead one."""
         if not (self._is_closing or sys.is_finalizing()):
             self._is_closing = True
             closer = threading.Thread(target=self._close, daemon=True)

@@ -1,4 +1,4 @@
-"""Optimizers that learn from their graph how it is being trained, so that a model_fn needs no change for it."""
+"""Adapts optimizers to mirrored or synchronous training, so that a model_fn needs no change for it."""
 
 import functools
 import inspect
@@ -36,7 +36,7 @@ class Steering:
 
 
 class SyncReplicasOptimizer(tf.train.SyncReplicasOptimizer):
-    """The runtime drives it itself, since its own hook can hang when the session closes."""
+    """A SyncReplicasOptimizer that the runtime drives, since its own hook can hang when the session closes."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class SyncReplicasOptimizer(tf.train.SyncReplicasOptimizer):
 
 @functools.cache
 def steered(optimizer: type) -> type:
-    """The same optimizer, which averages over mirrored replicas and, under --sync, over the workers."""
+    """Subclasses an optimizer to average over mirrored replicas and, under --sync, over the workers."""
 
     class Steered(optimizer):
         def compute_gradients(self, loss: Any, *arguments: Any, **options: Any) -> Any:

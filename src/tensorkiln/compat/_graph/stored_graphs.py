@@ -25,7 +25,7 @@ def remove_credentials(graph_def: Any) -> Any:
 
 
 class RedactingSaver(tf.train.Saver):
-    """Its checkpoints' `.meta` files, and the SavedModels that are built with it, hold no credentials."""
+    """A Saver that leaves credentials out of checkpoints' `.meta` files and of SavedModels."""
 
     def export_meta_graph(
         self,

@@ -47,7 +47,7 @@ class Synchroniser:
         threading.Thread(target=self._update, args=(self._updating, last_step), daemon=True).start()
 
     def await_the_others(self, is_done: Callable[[], bool]) -> None:
-        """Or a quick worker would take a slow one's token too, and the next update would have its gradient twice."""
+        """Waits until each worker has its token, or a quick one would take two and its gradient would count twice."""
         while self._tokens_left is not None and not is_done() and self._session.run(self._tokens_left):
             time.sleep(_POLL_SECONDS)
 

@@ -1,4 +1,4 @@
-"""This process's place among the nodes: its server, where variables go, and when it may exit."""
+"""Manages this process's place among the nodes: its server, where variables go, and when it may exit."""
 
 import atexit
 import functools
@@ -51,7 +51,7 @@ def stopped_at(step: int) -> ClusterError:
 
 
 def team() -> "TaskGroup | None":
-    """None for a process on its own. A lone worker counts as a team if an evaluator must learn when it ends."""
+    """Returns this process's group, or None if it is on its own. A lone worker with an evaluator has one."""
     platform = detect(os.environ, even_alone=has_evaluator())
     return _team(platform) if platform else None
 
@@ -126,7 +126,7 @@ class TaskGroup:
         return self._board
 
     def serve(self, config: Any, saves: bool) -> NoReturn:
-        """A parameter server's whole life. As of old it never returns to the program, but it does end."""
+        """Runs a parameter server until the workers are gone, then exits. As of old it never returns."""
         self.start(config)
         board = self.board()
         assert board
@@ -152,7 +152,7 @@ class TaskGroup:
         return time.monotonic() > self._started + min(self.silence, patience() / 2)
 
     def is_gone(self, board: Board, task: Task) -> bool:
-        """The chief may be deep in code that holds the GIL, so it gets longer."""
+        """Returns whether a node has left or is silent. The chief gets longer, since its code may hold the GIL."""
         if not board.has_arrived(task):
             return time.monotonic() > self._started + patience()
         limit = max(self.silence, patience()) if task == self.chief else self.silence

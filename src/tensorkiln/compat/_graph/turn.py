@@ -1,4 +1,4 @@
-"""One call of training, as the workers agree on it: when the variables are ready, and when it is over.
+"""Coordinates one call of training among the workers: when the variables are ready, and when it is over.
 
 Every node runs the same program, so their n-th calls belong together.
 """
@@ -13,7 +13,7 @@ from tensorkiln.errors import ClusterError
 
 
 class Turn:
-    """Of a process on its own."""
+    """One call of training, in a process on its own."""
 
     is_chief = True
     workers = 1
@@ -26,23 +26,23 @@ class Turn:
     """Called once, from another thread, when another node has ended the turn."""
 
     def announce(self, last_step: int | None) -> None:
-        """The chief says that the variables are ready."""
+        """Tells the other workers, from the chief, that the variables are ready."""
 
     def await_variables(self) -> int | None:
-        """Another worker waits for that, unless the turn ends. Returns the last step."""
+        """Waits until the chief's variables are ready, unless the turn ends. Returns the last step."""
         return None
 
     def await_workers(self, meanwhile: Callable[[], object]) -> None:
-        """The chief waits until the others have used up their input."""
+        """Waits, in the chief, until the others have used up their input."""
 
     def end(self) -> None:
-        """This worker stops. When the chief's call returns, no other is changing the variables."""
+        """Stops this worker. When the chief's call returns, no other is changing the variables."""
 
     def announce_saved(self) -> None:
-        """The chief says that the last checkpoint is written."""
+        """Tells the others, from the chief, that the last checkpoint is written."""
 
     def request_stop(self) -> bool:
-        """On SIGTERM, once training has begun. Returns whether this node is needed for a last checkpoint."""
+        """Handles SIGTERM once training has begun. Returns whether this node is needed for a last checkpoint."""
         self._must_stop = True
         return True
 
@@ -52,10 +52,10 @@ class Turn:
         return self._must_stop
 
     def announce_stopped(self, step: int) -> None:
-        """The chief says that it has done so."""
+        """Tells the others, from the chief, that it has saved and stopped."""
 
     def fail(self, leaves: bool = False) -> None:
-        """Instead of `end`. With `leaves`, the process is about to end by a signal."""
+        """Ends the turn after an error. With `leaves`, the process is about to end by a signal."""
 
     def check(self) -> None:
         """Raises if the turn is over because a node was lost."""
@@ -169,7 +169,7 @@ class SharedTurn(Turn):
 
 
 class MissedTurn(Turn):
-    """Of a node that trains nothing in it: the evaluator, or a worker that came after everyone had gone."""
+    """A turn in which this node trains nothing: it is the evaluator, or came after everyone had gone."""
 
     is_chief = False
     is_over = True

@@ -47,7 +47,7 @@ class _IteratorHook(tf.train.SessionRunHook):
 
 
 class RequireGpus(tf.train.SessionRunHook):
-    """Soft placement moves the replicas of absent GPUs to the CPU, where they wait for each other for ever."""
+    """Raises if the strategy names an absent GPU, whose replicas would move to the CPU and wait for ever."""
 
     def __init__(self, strategy: Any) -> None:
         self._wanted = self._gpus(strategy.extended.worker_devices)
@@ -69,7 +69,7 @@ class RequireGpus(tf.train.SessionRunHook):
 def batches_of(
     input_fn: Callable[..., Any], count: int, **offered: Any
 ) -> tuple[list[tuple[Any, Any]], list[Any]]:
-    """`count` successive pairs of features and labels, and the hooks that they need."""
+    """Calls `input_fn`. Returns `count` successive pairs of features and labels, and the hooks that they need."""
     if not callable(input_fn):
         raise ArgumentError(
             f"`input_fn` is {input_fn!r}. Pass a function that makes the input: it gets a new graph."
@@ -101,7 +101,7 @@ def _pair(batch: Any) -> tuple[Any, Any]:
 def mirrored_spec(
     strategy: Any, batches: list[tuple[Any, Any]], call: Callable[[Any, Any], EstimatorSpec]
 ) -> EstimatorSpec:
-    """Each replica takes a batch of its own, and one step applies all their gradients."""
+    """Calls the model on each replica with a batch of its own, so that one step applies all their gradients."""
     steering, specs = Steering.current(), {}
     steering.replicas = len(batches)
 

@@ -21,7 +21,7 @@ _SMALLEST_INPUT_PART = 64 << 20
 
 
 def _signature(is_linear: bool, is_classifier: bool, is_v1: bool) -> inspect.Signature:
-    """The originals' arguments, in their order."""
+    """Builds the original estimator's signature, with its arguments in their order."""
     first = {
         "feature_columns": _REQUIRED,
         "model_dir": None,
@@ -165,23 +165,23 @@ class Canned(Estimator):
 
 
 class DNNRegressor(Canned):
-    """Dense layers, on the squared error."""
+    """Trains dense layers on the squared error."""
 
 
 class DNNClassifier(Canned):
-    """Dense layers, on the cross-entropy."""
+    """Trains dense layers on the cross-entropy."""
 
     _is_classifier = True
 
 
 class LinearRegressor(Canned):
-    """Linear regression."""
+    """Trains a linear regression."""
 
     _is_linear = True
 
 
 class LinearClassifier(Canned):
-    """Logistic regression."""
+    """Trains a logistic regression."""
 
     _is_linear = _is_classifier = True
 

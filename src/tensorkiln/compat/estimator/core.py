@@ -211,7 +211,7 @@ class Estimator:
         checkpoint_path: Any = None,
         strip_default_attrs: bool = False,
     ) -> bytes | None:
-        """On a worker other than the chief it writes nothing, and returns None."""
+        """Exports a new version. On a worker other than the chief it writes nothing, and returns None."""
         if not (self._config.is_chief or self._config.task_type == "evaluator"):
             return None
         options = {"as_text": as_text, "strip_default_attrs": strip_default_attrs}
@@ -288,7 +288,7 @@ class Estimator:
 
 
 def add_metrics(estimator: Estimator, metric_fn: Callable[..., Mapping[str, Any]]) -> Estimator:
-    """`metric_fn` may take features, labels, predictions and config."""
+    """Returns an estimator with more metrics. `metric_fn` may take features, labels, predictions and config."""
 
     def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> EstimatorSpec:
         spec = estimator.model_fn(features, labels, mode, config)

@@ -1,4 +1,4 @@
-"""The optimizers of heads and canned estimators, of either generation, behind one interface."""
+"""Puts TensorFlow 1's and Keras's optimizers behind one interface, for heads and canned estimators."""
 
 import importlib
 from typing import Any
@@ -49,7 +49,7 @@ def _require_instance(given: Any) -> None:
 
 
 def optimizer_of(given: Any, is_v1: bool = True, rate: float | None = None) -> Any:
-    """`rate` is for one that is given by name."""
+    """Makes an optimizer from a name, a function or an instance. `rate` is for one that is given by name."""
     if isinstance(given, str):
         require_optimizer(given)
         if is_v1:
@@ -79,7 +79,7 @@ class _Applier(tf.train.Optimizer):
 
 
 def gradients(optimizer: Any, loss: Any, variables: Any = None, **options: Any) -> list[tuple[Any, Any]]:
-    """This replica's share, whether or not the optimizer is a steered one."""
+    """Computes this replica's share of the gradients, whether or not the optimizer is a steered one."""
     steering = Steering.current()
     is_sum, steering.loss_is_sum = steering.loss_is_sum, True  # so that it does not divide again
     share = loss if is_sum or steering.replicas == 1 else loss / steering.replicas

@@ -33,7 +33,7 @@ def _named(tensors: Any, name: str, argument: str) -> dict[str, Any]:
 
 
 class TensorServingInputReceiver(_Receiver):
-    """The model_fn gets `features` as it is."""
+    """An export's inputs, from which the model_fn gets `features` as it is."""
 
     def __new__(cls, features: Any, receiver_tensors: Any, receiver_tensors_alternatives: Any = None) -> Any:
         others = {
@@ -46,7 +46,7 @@ class TensorServingInputReceiver(_Receiver):
 
 
 class ServingInputReceiver(TensorServingInputReceiver):
-    """The model_fn gets a dict: a single tensor is named "feature"."""
+    """An export's inputs, from which the model_fn gets a dict. A single tensor is named "feature"."""
 
     def __new__(cls, features: Any, receiver_tensors: Any, receiver_tensors_alternatives: Any = None) -> Any:
         features = _named(features, "feature", "features")
@@ -80,7 +80,7 @@ def build_raw_serving_input_receiver_fn(
 class ExportOutput(abc.ABC):
     @abc.abstractmethod
     def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
-        """Raises ValueError if these inputs do not suit this kind of signature."""
+        """Builds the signature. Raises ValueError if these inputs do not suit its kind."""
 
 
 class PredictOutput(ExportOutput):

@@ -1,4 +1,4 @@
-"""Exports that follow an evaluation."""
+"""Exports an estimator after an evaluation."""
 
 import abc
 import contextlib
@@ -18,7 +18,7 @@ class Exporter(abc.ABC):
     @property
     @abc.abstractmethod
     def name(self) -> str:
-        """Of its folder under model_dir/export."""
+        """The name of its folder under model_dir/export."""
 
     @abc.abstractmethod
     def export(
@@ -94,7 +94,7 @@ def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> 
 
 
 class BestExporter(LatestExporter):
-    """Earlier runs' evaluations count too, so a resumed run exports nothing worse than it has."""
+    """Exports when the evaluation is the best so far, counting those of earlier runs too."""
 
     def __init__(
         self,

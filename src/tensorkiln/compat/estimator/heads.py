@@ -1,4 +1,4 @@
-"""Heads: from logits to predictions, a loss, metrics and export signatures."""
+"""Turns logits into predictions, a loss, metrics and export signatures."""
 
 import abc
 from collections.abc import Callable, Mapping, Sequence
@@ -114,14 +114,14 @@ class Head(abc.ABC):
 
     @abc.abstractmethod
     def _losses(self, labels: Any, logits: Any, features: Any) -> tuple[Any, Any]:
-        """The labels as numbers, and a loss for each."""
+        """Returns the labels as numbers, and a loss for each."""
 
     @abc.abstractmethod
     def _metrics(self, labels: Any, predictions: Tensors, weights: Any) -> dict[str, Any]: ...
 
 
 def _shaped(labels: Any, logits: Any, width: int) -> Any:
-    """Never broadcast: [batch] against [batch, 1] would compare every row with every other."""
+    """Reshapes the labels to the logits' rows. Broadcasting would compare every row with every other."""
     if isinstance(labels, tf.SparseTensor | Mapping):
         raise DataError(f"The labels must be one dense tensor, but they are {labels!r}.")
     labels, rows = tf.convert_to_tensor(labels), logits.shape[:-1]
@@ -172,7 +172,7 @@ class RegressionHead(Head):
 
 
 class ClassificationHead(Head):
-    """Two classes share one logit."""
+    """The head of a classifier. Two classes share one logit."""
 
     def __init__(
         self, n_classes: int, weight_column: Any, loss_reduction: str, vocabulary: Any, is_v1: bool
@@ -260,7 +260,7 @@ class ClassificationHead(Head):
         }
 
     def _area(self, curve: str, labels: Any, scores: Any, weights: Any) -> Any:
-        """The generations interpolate the curve differently."""
+        """Measures the area under a curve, which TensorFlow 1 and 2 interpolate differently."""
         if self._is_v1:
             return tf.metrics.auc(labels, scores, weights, curve=curve)
         metric = descent.legacy_keras().metrics.AUC(curve=curve)

@@ -22,7 +22,7 @@ def numpy_input_fn(
     queue_capacity: int = 1000,
     num_threads: int = 1,
 ) -> Callable[[], Any]:
-    """There is no queue: `queue_capacity` rows are read ahead, and `num_threads` gather the batches."""
+    """Makes an input_fn of arrays. `queue_capacity` rows are read ahead, and `num_threads` gather the batches."""
     require_steps(batch_size=batch_size)
     if not isinstance(shuffle, bool):
         raise ArgumentError(

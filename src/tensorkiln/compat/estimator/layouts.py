@@ -1,4 +1,4 @@
-"""What a canned estimator learns from the names in its folder's checkpoint."""
+"""Learns a canned estimator's layout from the names in its folder's checkpoint."""
 
 import re
 from collections.abc import Sequence
@@ -23,13 +23,13 @@ def stored_names(config: RunConfig) -> list[str]:
 
 
 def parts_in(names: Sequence[str]) -> int:
-    """TensorFlow 1 split large variables over the servers, and named each part's optimizer state apart."""
+    """Counts the parts into which TensorFlow 1 split large variables, from their optimizer state's names."""
     found = (re.search(r"/(?:par)?t_(\d+)/[^/]+$", name) for name in names)
     return 1 + max((int(each[1]) for each in found if each and not each[0].endswith("weights")), default=0)
 
 
 def require_same_generation(names: Sequence[str], optimizer: Any, estimator: str, model_dir: Any) -> None:
-    """The weights would fit, but the optimizer's state, its rate and the scale of the loss would not."""
+    """Raises if the checkpoint's optimizer is of the other TensorFlow, whose state, rate and loss scale differ."""
     was_keras = any(name.startswith(KERAS_SCOPE) for name in names)
     if names and was_keras != is_keras(optimizer):
         version, remedy = (

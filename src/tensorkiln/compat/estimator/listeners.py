@@ -1,4 +1,4 @@
-"""Evaluation at each checkpoint, with moving averages if there are any."""
+"""Evaluates at each checkpoint, with moving averages if there are any."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +12,7 @@ _AVERAGE = "/ExponentialMovingAverage"
 
 
 class EvalListener(tf.train.CheckpointSaverListener):
-    """`results` holds each evaluation's metrics."""
+    """Evaluates after each checkpoint, and keeps the metrics in `results`."""
 
     def __init__(
         self, estimator: Any, input_fn: Callable[..., Any], name: str | None = None, hook: Any = None

@@ -1,4 +1,4 @@
-"""The canned estimators' logits. The scopes give the variables the names that old checkpoints have."""
+"""Builds the canned estimators' logits. The scopes give the variables the names that old checkpoints have."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ def dnn_logits(
     is_training: bool,
     input_partitioner: Any,
 ) -> Any:
-    """The last of `widths` is the logits'."""
+    """Builds the dense layers. The last of `widths` is that of the logits."""
     with tf.variable_scope("input_from_feature_columns", partitioner=input_partitioner):
         values = tf.feature_column.input_layer(features, columns)
     for number, width in enumerate(widths[:-1]):

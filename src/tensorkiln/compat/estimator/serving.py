@@ -1,4 +1,4 @@
-"""From a prediction graph to rows, or to a SavedModel's files."""
+"""Turns a prediction graph into rows, or into a SavedModel's files."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

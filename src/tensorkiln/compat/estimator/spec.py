@@ -1,4 +1,4 @@
-"""What a model_fn returns."""
+"""Defines and checks `EstimatorSpec`, which a model_fn returns."""
 
 from collections import namedtuple
 from typing import Any
@@ -66,7 +66,7 @@ def checked_hooks(name: str, hooks: Any) -> tuple[Any, ...]:
 
 
 def metric_operations(spec: EstimatorSpec) -> tuple[dict[str, Any], list[Any]]:
-    """The values to fetch at the end, and the updates to run on each batch."""
+    """Returns the values to fetch at the end, and the updates to run on each batch."""
     metrics = dict(spec.eval_metric_ops)
     for name in ("loss", "global_step"):
         if name in metrics:

@@ -65,7 +65,7 @@ class _EvaluationListener(tf.train.CheckpointSaverListener):
         self.run(self._estimator.latest_checkpoint(), True, global_step_value)
 
     def run(self, checkpoint: str | None, is_last: bool, step: int | None = None) -> None:
-        """Whatever ends the training, its last checkpoint is the final one."""
+        """Evaluates a checkpoint and runs the exporters. The last one is final, whatever ends the training."""
         estimator, spec = self._estimator, self._spec
         if self.metrics is None or self.metrics["global_step"] != step:
             self.metrics = estimator.evaluate(spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name)
@@ -89,7 +89,7 @@ class _EvaluationListener(tf.train.CheckpointSaverListener):
 def train_and_evaluate(
     estimator: Estimator, train_spec: TrainSpec, eval_spec: EvalSpec
 ) -> tuple[Any, list[Any]]:
-    """The last evaluation and its exports, on the node that made them. Elsewhere (None, [])."""
+    """Trains and evaluates. Returns the last metrics and exports on the node that made them, else (None, [])."""
     if not (isinstance(train_spec, TrainSpec) and isinstance(eval_spec, EvalSpec)):
         raise ArgumentError("train_and_evaluate takes an Estimator, a TrainSpec and an EvalSpec.")
     config = estimator.config

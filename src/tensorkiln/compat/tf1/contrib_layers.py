@@ -1,4 +1,4 @@
-"""What is offered of `tf.contrib.layers`, and `tf.contrib.estimator.regression_head`."""
+"""Offers parts of `tf.contrib.layers`, and `tf.contrib.estimator.regression_head`."""
 
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
@@ -54,7 +54,7 @@ def optimize_loss(
     colocate_gradients_with_ops: bool = False,
     increment_global_step: bool = True,
 ) -> Any:
-    """The loss, as a tensor whose evaluation takes a step."""
+    """Builds a training step. Returns the loss, as a tensor whose evaluation takes the step."""
     summaries = _SUMMARIES[:3] if summaries is None else summaries
     if unknown := set(summaries) - set(_SUMMARIES):
         raise ArgumentError(f"`summaries` has {min(unknown)!r}. Choose from {', '.join(_SUMMARIES)}.")

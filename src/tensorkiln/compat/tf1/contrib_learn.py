@@ -1,4 +1,4 @@
-"""What is offered of `tf.contrib.learn`."""
+"""Offers parts of `tf.contrib.learn`."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -34,7 +34,7 @@ def RunConfig(
     session_config: Any = None,
     **settings: Any,
 ) -> estimator.RunConfig:
-    """`settings` are those of tf.estimator.RunConfig."""
+    """Makes a tf.estimator.RunConfig from tf.contrib.learn's arguments. `settings` are passed on to it."""
     if master or evaluation_master:
         raise ArgumentError("`master` and `evaluation_master` are not offered. Use `tensorkiln run --ps`.")
     if num_cores or log_device_placement or gpu_memory_fraction != 1:
@@ -63,7 +63,7 @@ class _ScoresHead(heads.RegressionHead):
 
 
 class _OnceIfConstant(tf.train.SessionRunHook):
-    """These programs often hand over all their rows as constants, which never run out."""
+    """Stops after one batch if the input is constants, which never run out."""
 
     def begin(self) -> None:
         kinds = {operation.type for operation in tf.get_default_graph().get_operations()}
@@ -88,7 +88,7 @@ def _refuse(others: Mapping[str, Any], input_fn: Any = True) -> None:
 
 
 class DNNRegressor(canned.DNNRegressor):
-    """Unlike tf.estimator's, it descends the mean loss, and predicts "scores"."""
+    """Trains dense layers. Unlike tf.estimator's, it descends the mean loss, and predicts "scores"."""
 
     _is_v1 = True
 
@@ -167,7 +167,7 @@ class DNNRegressor(canned.DNNRegressor):
         as_iterable: bool = True,
         **others: Any,
     ) -> Any:
-        """Each row's score, or with `outputs` a dict of those."""
+        """Predicts each row's score, or with `outputs` a dict of those."""
         _refuse(others, input_fn)
         rows: Iterator[Any] = super().predict(input_fn, outputs, [_OnceIfConstant()])
         if as_iterable:

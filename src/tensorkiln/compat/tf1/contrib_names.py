@@ -1,4 +1,4 @@
-"""The parts of `tf.contrib` that are offered."""
+"""Assembles the parts of `tf.contrib` that are offered."""
 
 from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType

@@ -40,7 +40,7 @@ def _read(place: Folder) -> bytes:
 
 
 class _Upload(io.BytesIO):
-    """The file appears whole, at each flush and on closing."""
+    """A file open for writing, which is uploaded whole at each flush and on closing."""
 
     def __init__(self, place: Folder, content: bytes) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ def _is_folder(path: Any) -> bool:
 
 
 def matching(pattern: Any) -> list[str]:
-    """As in TensorFlow, a wildcard matches folders too, and `?` is one."""
+    """Lists the paths that match a pattern. As in TensorFlow, a wildcard matches folders too, and `?` is one."""
     if not is_uri(pattern):
         return tf.gfile.Glob(pattern)
     text = text_of(pattern)

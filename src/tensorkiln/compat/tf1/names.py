@@ -1,4 +1,4 @@
-"""Which names of `tf.compat.v1` are replaced or added."""
+"""Lists the names of `tf.compat.v1` that are replaced or added."""
 
 import inspect
 from typing import Any

@@ -1,4 +1,4 @@
-"""Modules that show another module's names, with some replaced, and leave that module alone."""
+"""Makes modules that show another module's names, with some replaced, and leave that module alone."""
 
 import sys
 from collections.abc import Callable
@@ -13,7 +13,7 @@ _ROOT = "tensorkiln.compat.tf1"
 def overlay(
     path: str, below: Any, missing: Callable[[str], Exception] = not_offered, **names: Any
 ) -> ModuleType:
-    """It can be imported as `tensorkiln.compat.tf1.PATH`. With nothing `below`, any other name raises `missing`."""
+    """Makes the module `tensorkiln.compat.tf1.PATH`. With nothing `below`, any other name raises `missing`."""
     module = sys.modules[f"{_ROOT}.{path}"] = ModuleType(f"{_ROOT}.{path}")
 
     def other(name: str) -> Any:

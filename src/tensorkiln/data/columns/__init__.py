@@ -1,1 +1,1 @@
-"""The rules by which a column's values become a tensor's."""
+"""Converts a column's values into a tensor's, by fixed rules."""

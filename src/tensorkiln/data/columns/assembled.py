@@ -1,4 +1,4 @@
-"""Columns that are made from several others: a stack, or serialised Examples."""
+"""Builds a model's input from several columns: a stack of them, or serialised Examples."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -64,7 +64,7 @@ class Examples:
 
 
 def _flat_lists(column: pa.Array, spec: ColumnSpec) -> pa.Array:
-    """Each row's values as one list of the feature's type. A null row stays null, and leaves the feature out."""
+    """Flattens each row's values into one list of the feature's type. A null row stays null."""
     levels, values = unnest(column)
     nulls = column.is_null().to_numpy(zero_copy_only=False)
     offsets = np.arange(len(column) + 1)

@@ -1,4 +1,4 @@
-"""The only converter from a column to a tensor's values, for training and scoring alike."""
+"""Converts a column to a tensor's values, in the same way for training and scoring."""
 
 import datetime
 import decimal
@@ -22,7 +22,7 @@ Shape = tuple[int | None, ...]
 
 @message
 class ColumnSpec:
-    """How one column becomes an array of `dtype`, whose rows have `shape`.
+    """Says how one column becomes an array of `dtype`, whose rows have `shape`.
 
     None in the shape is the longest list at hand. Lists may differ in length only if there is a `pad`.
     """
@@ -50,7 +50,7 @@ class ColumnSpec:
 
 
 def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray:
-    """The column as one array with a leading row axis. Whatever would change a value is an error."""
+    """Converts a column to one array with a leading row axis. Whatever would change a value is an error."""
     array = single(column)
     if value_dtype(array.type) is None:
         raise unusable_type(spec.column, str(array.type))
@@ -73,7 +73,7 @@ def to_numpy(column: pa.Array | pa.ChunkedArray, spec: ColumnSpec) -> np.ndarray
 
 
 def as_scalar(value: Any, spec: ColumnSpec, argument: str) -> Scalar:
-    """A user's `fill` or `pad` value as a plain value of the column's type."""
+    """Converts a user's `fill` or `pad` value to a plain value of the column's type."""
     column, dtype, given = spec.column, spec.dtype, value
     if isinstance(value, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
         times = pa.array(np.array([value]) if isinstance(value, np.generic) else [value], from_pandas=True)
@@ -96,14 +96,14 @@ def as_scalar(value: Any, spec: ColumnSpec, argument: str) -> Scalar:
 
 
 def as_number(value: Any) -> Any:
-    """NumPy's numbers and decimals as Python's integers or floats. Anything else stays as it is."""
+    """Converts NumPy's numbers and decimals to Python's integers or floats. Anything else stays as it is."""
     if isinstance(value, decimal.Decimal):
         return int(value) if value.is_finite() and value == int(value) else float(value)
     return value.item() if isinstance(value, np.generic) and value.dtype.kind not in "mM" else value
 
 
 def rounded_filler(spec: ColumnSpec) -> str | None:
-    """The name of `fill` or `pad`, if its value is an id that the spec's type would round."""
+    """Returns the name of `fill` or `pad`, if its value is an id that the spec's type would round."""
     for argument, value in (("fill", spec.fill), ("pad", spec.pad)):
         if not isinstance(value, int | float) or not is_float(spec.dtype):
             continue
@@ -158,7 +158,7 @@ def _values(leaves: pa.Array, spec: ColumnSpec) -> np.ndarray:
 
 
 def _full(count: int, value: Any, dtype: np.dtype) -> np.ndarray:
-    """Unlike `np.full`, this keeps the NULs at the end of a text."""
+    """Fills an array with one value. Unlike `np.full`, it keeps the NULs at the end of a text."""
     values = np.empty(count, dtype)
     values.fill(value)
     return values
@@ -205,7 +205,7 @@ def _size(level: Level, wanted: int | None, spec: ColumnSpec) -> int:
 
 
 def _refold(values: np.ndarray, levels: list[Level], rows: int, spec: ColumnSpec) -> np.ndarray:
-    """Flat lists may fill a shape of the same size, and axes of length 1 come and go."""
+    """Reshapes values whose nesting differs from the spec's: flat lists fold, and axes of length 1 are added."""
     depth = len(levels)
     if all(size == 1 for size in spec.shape[depth:]) and depth < len(spec.shape):
         nested = _nest(values, levels, spec.shape[:depth], rows, spec)

@@ -1,4 +1,4 @@
-"""Reserved values that pad lists where the padding must be told from the items, which may equal `pad`."""
+"""Reserves values to pad lists with, where the padding must be told from items that equal `pad`."""
 
 from tensorkiln.data.columns.nesting import STRING
 
@@ -7,7 +7,7 @@ MARKABLE = (STRING, "int32", "int64", "bfloat16", "float32", "float64")
 
 
 def marker(dtype: str, level: int = 0) -> int | str:
-    """The value that stands for what the lists at `level` lack. The outermost list is at level 0."""
+    """Returns the value that pads the lists at `level`. The outermost list is at level 0."""
     if dtype == STRING:
         return f"[tensorkiln padding {level}]" if level else "[tensorkiln padding]"
     return (level - 119) * 2**24

@@ -20,12 +20,12 @@ def is_list(kind: pa.DataType) -> bool:
 
 
 def is_vector(kind: pa.DataType) -> bool:
-    """Whether this is how Spark ML's dense and sparse vectors look in Arrow."""
+    """Returns whether this is how Spark ML's dense and sparse vectors look in Arrow."""
     return pa.types.is_struct(kind) and [field.name for field in kind] == _VECTOR_FIELDS
 
 
 def value_dtype(kind: pa.DataType) -> str | None:
-    """The NumPy type (or "string") of a column's values, or None if no tensor can hold them."""
+    """Returns the NumPy type (or "string") of a column's values, or None if no tensor can hold them."""
     types = pa.types
     if is_list(kind) or types.is_dictionary(kind):
         return value_dtype(kind.value_type)
@@ -58,13 +58,13 @@ class Level:
         return 0 if self.nulls is None else int(self.nulls.sum())
 
     def positions(self) -> np.ndarray:
-        """Each item's place within its list."""
+        """Returns each item's place within its list."""
         starts = np.cumsum(self.lengths) - self.lengths
         return np.arange(self.lengths.sum()) - np.repeat(starts, self.lengths)
 
 
 def take_apart(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.Array]:
-    """A column's list levels, outermost first, and its values as numbers, booleans or text.
+    """Returns a column's list levels, outermost first, and its values as numbers, booleans or text.
 
     Without `densify`, a sparse vector has its full length but gives only the values it stores.
     """
@@ -75,7 +75,7 @@ def take_apart(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.A
 
 
 def unnest(array: pa.Array, densify: bool = True) -> tuple[list[Level], pa.Array]:
-    """As `take_apart`, but decimals and times keep their types."""
+    """Splits a column into list levels and values, as `take_apart` does, but decimals and times keep their types."""
     levels = []
     while is_list(array.type):
         levels.append(Level(_lengths(array), _nulls(array)))
@@ -93,7 +93,7 @@ def leaf_type(kind: pa.DataType) -> pa.DataType:
 
 
 def list_lengths(array: pa.Array) -> np.ndarray:
-    """The length of each list or vector. A null has length 0."""
+    """Returns the length of each list or vector. A null has length 0."""
     return _vector_values(array, False)[0].lengths if is_vector(array.type) else _lengths(array)
 
 
@@ -104,7 +104,7 @@ def single(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def with_fixed_lengths(array: pa.Array) -> pa.Array:
-    """The same values as fixed-size lists where they allow it: Arrow picks rows of those by memcpy."""
+    """Converts equally long lists to fixed-size ones, whose rows Arrow picks by memcpy."""
     if not is_list(array.type) or array.null_count or not len(array):
         return array
     lengths = _lengths(array)
@@ -118,7 +118,7 @@ def variable_lists(kind: pa.DataType) -> pa.DataType:
 
 
 def longest_lists(array: pa.Array, groups: np.ndarray, group_count: int) -> np.ndarray:
-    """For each group of rows (`groups` names each row's), its longest list at each level."""
+    """Returns each group's longest list at each level. `groups` names each row's group."""
     levels, _ = take_apart(array, densify=False)
     longest = np.zeros((group_count, len(levels)), np.int64)
     for depth, level in enumerate(levels):
@@ -129,7 +129,7 @@ def longest_lists(array: pa.Array, groups: np.ndarray, group_count: int) -> np.n
 
 
 def nearest(name: str, known: Iterable[str]) -> str:
-    """The sentences that follow a name that was not found."""
+    """Suggests the closest known name and lists them all, for an error about a name that was not found."""
     names = list(known)
     by_lower = {known_name.lower(): known_name for known_name in names}
     close = difflib.get_close_matches(name.lower(), by_lower, n=1)

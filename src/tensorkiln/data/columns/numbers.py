@@ -1,4 +1,4 @@
-"""What may happen to a number on its way into another type: a fraction may round, and an id never does.
+"""Casts numbers to another type, in which a fraction may round but an id never does.
 
 An id is any whole number but a float beyond the 64-bit integers. It is no id if the model
 is shown to take it as a quantity: see `model.analysis.quantities`.
@@ -24,12 +24,12 @@ def is_float(dtype: str) -> bool:
 
 
 def exact_up_to(dtype: str) -> int:
-    """The float type holds every whole number up to this one."""
+    """Returns the number up to which the float type holds every whole number."""
     return 1 << _SIGNIFICANT_BITS[dtype]
 
 
 def holds(dtype: str, low: float, high: float) -> bool:
-    """Whether the type holds every whole number from `low` to `high`."""
+    """Returns whether the type holds every whole number from `low` to `high`."""
     if is_float(dtype):
         return max(-low, high) <= exact_up_to(dtype)
     least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
@@ -37,14 +37,14 @@ def holds(dtype: str, low: float, high: float) -> bool:
 
 
 def is_rounded_id(number: int | float | Decimal, narrowed: float) -> bool:
-    """Whether `number` is an id, and differs from `narrowed`, its cast to a float type."""
+    """Returns whether `number` is an id, and differs from `narrowed`, its cast to a float type."""
     if isinstance(number, float) and not abs(number) <= LARGEST_ID:
         return False
     return narrowed != number and number == int(number)
 
 
 def rounded_id(values: np.ndarray, narrowed: np.ndarray) -> int | None:
-    """The first id among the integers or floats `values` that differs in `narrowed`, their cast to floats."""
+    """Returns the first id among the integers or floats `values` that differs in `narrowed`, their cast to floats."""
     if is_small(narrowed):
         return None
     wide = narrowed.astype(np.float64, copy=False)
@@ -64,7 +64,7 @@ def doubles_of(decimals: pa.Array) -> pa.Array:
 
 
 def cast_numbers(numbers: pa.Array, dtype: str, rounding: Rounding, column: str) -> np.ndarray | None:
-    """Numbers without nulls as an array of `dtype`, or None if there is a NaN. Raises if one may not change so."""
+    """Casts numbers without nulls to `dtype`, or returns None if there is a NaN. Raises if one may not change so."""
     if pa.types.is_decimal(numbers.type):
         return _cast_decimals(numbers, dtype, rounding, column)
     values = numbers.to_numpy(zero_copy_only=False)
@@ -94,7 +94,7 @@ def require_integers(low: int, high: int, dtype: str, column: str) -> None:
 
 
 def is_small(floats: np.ndarray) -> bool:
-    """Whether all lie where their type holds every whole number. NaN does not."""
+    """Returns whether all floats lie where their type holds every whole number. NaN does not."""
     limit = exact_up_to(floats.dtype.type.__name__)
     return not floats.size or (-limit < float(floats.min()) and float(floats.max()) < limit)
 

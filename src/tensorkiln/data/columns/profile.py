@@ -1,4 +1,4 @@
-"""What a whole column is like, so that every worker refuses or accepts it before the first step."""
+"""Sums up whole columns, so that every worker refuses or accepts them before the first step."""
 
 import dataclasses
 import functools
@@ -83,7 +83,7 @@ class ColumnProfile:
         )
 
     def may_change_in(self, spec: ColumnSpec) -> bool:
-        """Whether only the values themselves can tell if the spec keeps the column's ids and times."""
+        """Returns whether only the values themselves can tell if the spec keeps the column's ids and times."""
         if spec.dtype == STRING:
             return False
         if self.meaning in UNITS and spec.meaning not in (None, self.meaning):
@@ -106,7 +106,7 @@ class ColumnProfile:
 
 @message
 class Profile:
-    """A shard's rows and columns or, once the workers' are added up, a data set's."""
+    """The row count and column profiles of a shard or, once the workers' are added up, of a data set."""
 
     rows: int = 0
     columns: Mapping[str, ColumnProfile] = field(default_factory=dict)
@@ -132,7 +132,7 @@ class Profile:
         return self.columns[name]
 
     def natural_spec(self, name: str, *fillers: Mapping[str, Any]) -> ColumnSpec:
-        """A type that holds the column's values, and its values in `fillers`, which are `fill` and `pad`."""
+        """Chooses a type that holds the column's values, and its values in `fillers`, which are `fill` and `pad`."""
         column = self.column(name)
         dtype = column.dtype
         if column.is_integral and exact_up_to("float64") <= column.reach < 2**63:

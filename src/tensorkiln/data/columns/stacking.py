@@ -1,4 +1,4 @@
-"""Lists that are stacked item by item must be equally long, or an item would get another's values."""
+"""Checks that lists which are stacked item by item are equally long, so that no item gets another's values."""
 
 from collections.abc import Iterable, Mapping, Sequence
 

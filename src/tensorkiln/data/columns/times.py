@@ -1,4 +1,4 @@
-"""Timestamps, dates and durations as the numbers that a model was trained on."""
+"""Converts timestamps, dates and durations to the numbers that a model was trained on."""
 
 from typing import Literal
 
@@ -13,7 +13,7 @@ _MICROSECONDS_A_DAY = 86_400_000_000
 
 
 def meaning_of(kind: pa.DataType) -> Meaning | None:
-    """What values of this type count. None for text, and for nulls of no type."""
+    """Returns what values of this type count. None for text, and for nulls of no type."""
     types = pa.types
     if types.is_timestamp(kind):
         return "timestamps"
@@ -26,7 +26,7 @@ def meaning_of(kind: pa.DataType) -> Meaning | None:
 
 
 def counted(times: pa.Array, checked: bool = False) -> pa.Array:
-    """Times as int64 in the unit of their own type. If `checked`, an overflow raises ArrowInvalid."""
+    """Converts times to int64 in the unit of their own type. If `checked`, an overflow raises ArrowInvalid."""
     kind = times.type
     if pa.types.is_date32(kind):
         return times.cast(pa.int32()).cast(pa.int64())
@@ -38,7 +38,7 @@ def counted(times: pa.Array, checked: bool = False) -> pa.Array:
 
 
 def counted_as(times: pa.Array, wanted: Meaning | None, column: str) -> pa.Array:
-    """Times as int64 in the unit of the `wanted` type, or of their own if that is not known."""
+    """Converts times to int64 in the unit of the `wanted` type, or of their own if that is not known."""
     found = meaning_of(times.type)
     require_meaning(found, wanted, column)
     try:
@@ -61,7 +61,7 @@ def counted_as(times: pa.Array, wanted: Meaning | None, column: str) -> pa.Array
 
 
 def require_meaning(found: Meaning | None, wanted: Meaning | None, column: str) -> None:
-    """Plain numbers are taken to be in the model's unit, and a date stands for its midnight."""
+    """Raises unless the values can count what the model's did. Plain numbers can, and a date is its midnight."""
     if wanted is None or found in (None, "numbers", wanted) or {found, wanted} == {"dates", "timestamps"}:
         return
     raise DataError(

@@ -1,4 +1,4 @@
-"""Image files as rows of a path, the encoded image and a class name. Nothing is decoded here."""
+"""Reads image files as rows of a path, the encoded image and a class name. Nothing is decoded here."""
 
 import re
 import warnings
@@ -121,7 +121,7 @@ def image_set(paths: Paths, labels: str | None = "auto", skips_corrupt: bool = F
 
 
 def _listed(paths: Paths) -> tuple[list[InputFile], list[InputFile]]:
-    """The files, and those in hidden folders. Unlike among a table's parts, a leading `_` hides no folder."""
+    """Lists the files, and apart from them those in hidden folders. A leading `_` hides no folder here."""
 
     def is_of_a_tool(name: str) -> bool:
         return any(map(_TOOLS_FOLDER.fullmatch, name.split("/")))
@@ -164,7 +164,7 @@ def _require_every_class(
 
 
 def _folder_of(file: InputFile) -> str:
-    """The first folder below the path that was given or, if there is none, the file's own."""
+    """Returns the first folder below the path that was given or, if there is none, the file's own."""
     return file.name.split("/")[0] if "/" in file.name else file.folder.name
 
 

@@ -1,4 +1,4 @@
-"""Parquet files as one data set. Planning reads only their footers."""
+"""Reads Parquet files as one data set. Planning reads only their footers."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""How many rows of a Parquet row group make a batch. Its encodings may store gigabytes in a few bytes."""
+"""Chooses how many rows of a Parquet row group make a batch. Its encodings may store gigabytes in a few bytes."""
 
 import itertools
 from collections.abc import Callable, Collection
@@ -22,7 +22,7 @@ def batch_rows(
     budget: int,
     reopen: Callable[..., pq.ParquetFile],
 ) -> tuple[int, int]:
-    """The rows that take `budget` bytes as the footer has it, and those that are safe to decode at once.
+    """Returns the rows that take `budget` bytes as the footer has it, and those that are safe to decode at once.
 
     The second allows for every row to repeat the longest value of its column's dictionary.
     """
@@ -51,7 +51,7 @@ def batch_rows(
 
 
 def _longest_repeatable(coded: pq.ParquetFile, group: int, chunk: Any) -> int | None:
-    """The bytes of the longest value that the chunk may repeat without storing it again. None if Arrow can't tell."""
+    """Measures the longest value that the chunk may repeat without storing it again. None if Arrow can't tell."""
     encodings = set(chunk.encodings)
     is_coded = bool(encodings & {"RLE_DICTIONARY", "PLAIN_DICTIONARY"})
     # The first repeats the start of the value before. Arrow reads neither into a dictionary.

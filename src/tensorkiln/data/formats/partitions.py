@@ -1,4 +1,4 @@
-"""The columns that folder names such as `day=2024-01-31` stand for."""
+"""Derives columns from folder names such as `day=2024-01-31`."""
 
 import re
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Partitions:
         return pa.schema([*schema, *(pair for pair in self._types.items() if pair[0] not in schema.names)])
 
     def of(self, file: InputFile) -> dict[str, pa.Scalar]:
-        """As text, to be cast: a model may want 02134 as it is written."""
+        """Returns the file's value of each column as text, to be cast: a model may want 02134 as it is written."""
         values = _written(file)
         return {name: pa.scalar(values.get(name), pa.string()) for name in self._types}
 
@@ -35,7 +35,7 @@ def _written(file: InputFile) -> dict[str, str | None]:
 
 
 def _type_of(values: list[str | None]) -> pa.DataType:
-    """As Spark infers it."""
+    """Infers a partition column's type as Spark does."""
     for kind, pattern in _PATTERNS.items():
         try:
             pa.array(values, pa.string()).cast(kind)

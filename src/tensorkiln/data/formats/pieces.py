@@ -1,4 +1,4 @@
-"""What every file format gives: a schema, and pieces that can be read apart, on any machine."""
+"""Defines what every file format gives: a schema, and pieces that can be read apart, on any machine."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,7 +8,7 @@ import pyarrow as pa
 
 
 def batch_bytes(columns: int) -> int:
-    """The size of a batch. Each column of each batch costs time, so a wide table's batches must not get short."""
+    """Returns a batch's size in bytes. Each column of each batch costs time, so wide tables get larger batches."""
     return max(4 << 20, columns << 13)
 
 
@@ -38,7 +38,7 @@ class Piece(Protocol):
         """About how many bytes reading it costs."""
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """These columns, with the types of the data set's schema, in batches of a few megabytes."""
+        """Yields these columns, with the types of the data set's schema, in batches of a few megabytes."""
 
 
 class FileSet(Protocol):
@@ -46,4 +46,4 @@ class FileSet(Protocol):
     def schema(self) -> pa.Schema: ...
 
     def pieces(self, count: int) -> Sequence[Piece]:
-        """Every row once and in order, in about `count` pieces or more, if there are that many rows."""
+        """Divides all rows, in order, into about `count` pieces or more, if there are that many rows."""

@@ -25,7 +25,7 @@ _COMPRESSIONS = {
 
 @dataclass(frozen=True)
 class Block:
-    """Whole rows. The start and the size count bytes of UTF-8."""
+    """A run of whole rows in a text file. The start and the size count bytes of UTF-8."""
 
     start: int
     size: int
@@ -45,7 +45,7 @@ class TextFile:
 
     @classmethod
     def of(cls, file: InputFile, encoding: str | None = None) -> "TextFile":
-        """With no `encoding` the file is UTF-8, or the UTF-16 or UTF-32 that its first bytes announce."""
+        """Examines a file's start. With no `encoding` it is UTF-8, or the UTF-16 or UTF-32 that its bytes announce."""
         head = file.head(8)
         compression = next((name for magic, name in _COMPRESSIONS.items() if re.match(magic, head)), None)
         with _unpacked(file, compression) as stream:
@@ -66,7 +66,7 @@ class TextFile:
 
     @contextmanager
     def open(self) -> Iterator[IO[bytes]]:
-        """The text as UTF-8. Bytes that are not valid in the file's encoding are an error."""
+        """Opens the text as UTF-8. Bytes that are not valid in the file's encoding are an error."""
         source = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         with _unpacked(self.file, self.compression) as stream:
             try:
@@ -84,7 +84,7 @@ class TextFile:
         return [[block] for block in blocks] if self.can_seek or not blocks else [blocks]
 
     def read(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:
-        """Blocks that follow each other. In a file that cannot seek, the first is at or near its start."""
+        """Reads blocks that follow each other. In a file that cannot seek, the first is at or near its start."""
         with self.file.open() if self.can_seek else self.open() as stream:
             if self.can_seek:
                 stream.seek(self.mark + blocks[0].start)

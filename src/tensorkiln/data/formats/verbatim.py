@@ -1,4 +1,4 @@
-"""Rows on their way from one file to another. A model gets 7 for `007`, but the copy keeps what was written."""
+"""Copies rows from one file to another as they were written. A model gets 7 for `007`, but the copy keeps it."""
 
 import dataclasses
 import functools
@@ -26,7 +26,7 @@ class Copy:
 
 
 def copy_of(files: FileSet, form: Form) -> Copy | None:
-    """None where the typed columns are all there is to keep."""
+    """Returns the rows as written, for output in this form. None where the typed columns are all there is to keep."""
     if isinstance(files, DelimitedSet):
         return _of_delimited(files.with_index(), form)
     if isinstance(files, JsonSet) and form != "typed":

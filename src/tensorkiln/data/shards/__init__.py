@@ -1,1 +1,1 @@
-"""A worker's rows on its disk, their order in an epoch, and their batches."""
+"""Keeps a worker's rows on its disk, orders them for an epoch, and cuts them into batches."""

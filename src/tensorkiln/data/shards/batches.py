@@ -1,4 +1,4 @@
-"""A shard as NumPy arrays: large chunks, and the batches that are views of them."""
+"""Reads a shard as NumPy arrays: large chunks, and the batches that are views of them."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ CHUNK_BYTES = 4 << 20
 
 
 def rows_per_chunk(specs: Mapping[str, ColumnSpec], profile: Profile) -> int:
-    """How many rows fit in a chunk, even if each is padded to its column's longest list."""
+    """Returns how many rows fit in a chunk, even if each is padded to its column's longest list."""
     size = 0
     for spec in specs.values():
         column = profile.columns[spec.column]
@@ -27,7 +27,7 @@ def rows_per_chunk(specs: Mapping[str, ColumnSpec], profile: Profile) -> int:
 
 
 def batch_widths(array: pa.Array, spec: ColumnSpec, sizes: np.ndarray) -> np.ndarray:
-    """The row shape that each of several batches needs, as [batch, axis]. `sizes` are their row counts."""
+    """Returns the row shape that each of several batches needs, as [batch, axis]. `sizes` are their row counts."""
     longest = longest_lists(array, np.repeat(np.arange(len(sizes)), sizes), len(sizes))
     widths = np.ones((len(sizes), len(spec.shape)), np.int64)
     for axis, size in enumerate(spec.shape):
@@ -43,7 +43,7 @@ def padded_to(array: pa.Array, spec: ColumnSpec, widths: np.ndarray) -> np.ndarr
 def chunks(
     shard: Shard, specs: Mapping[str, ColumnSpec], batch_size: int, seed: tuple[int, ...] | None
 ) -> Iterator[dict[str, pa.Array]]:
-    """One epoch, in pieces that hold whole batches."""
+    """Yields one epoch, in pieces that hold whole batches."""
     if not shard.rows:
         return
     cursor = shard.cursor((spec.column for spec in specs.values()), seed)
@@ -55,7 +55,7 @@ def chunks(
 def batches(
     shard: Shard, specs: Mapping[str, ColumnSpec], batch_size: int, seed: tuple[int, ...] | None
 ) -> Iterator[dict[str, np.ndarray]]:
-    """One epoch. Lists of varying length are padded to the longest of their batch."""
+    """Yields one epoch's batches. Lists of varying length are padded to the longest of their batch."""
     for chunk in chunks(shard, specs, batch_size, seed):
         rows = len(next(iter(chunk.values())))
         starts = range(0, rows, batch_size)

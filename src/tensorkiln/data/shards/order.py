@@ -1,4 +1,4 @@
-"""The order in which an epoch visits a shard: a function of seed and epoch alone, in bounded memory."""
+"""Orders a shard's rows for an epoch, from the seed and the epoch alone and in bounded memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def window_rows(rows: int, size: int) -> int:
 
 
 def windows(rows: int, capacity: int, seed: tuple[int, ...] | None, start: int = 0) -> Iterator[Window]:
-    """The epoch from its `start`-th row on. With no seed the rows keep their order."""
+    """Yields the epoch's windows from its `start`-th row on. With no seed the rows keep their order."""
     if seed is None:
         for first in range(start, rows, capacity):
             stop = min(first + capacity, rows)
@@ -37,7 +37,7 @@ def windows(rows: int, capacity: int, seed: tuple[int, ...] | None, start: int =
 
 
 def _shuffled_blocks(rows: int, capacity: int, rng: np.random.Generator) -> Iterator[list[tuple[int, int]]]:
-    """Each window takes a random block from every stretch of the shard, so it resembles the whole.
+    """Gives each window a random block from every stretch of the shard, so that it resembles the whole.
 
     That matters for long runs of identical rows, which sorting by a hash keeps together.
     """

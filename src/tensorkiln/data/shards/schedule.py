@@ -1,4 +1,4 @@
-"""How many of each step's rows come from each worker."""
+"""Decides how many of each step's rows come from each worker."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Schedule:
-    """Every step but the last has exactly `batch_size` rows, drawn from the shards in proportion to their size.
+    """Draws `batch_size` rows for every step but the last, from the shards in proportion to their size.
 
     So all workers take the same number of steps and use up their rows together, however uneven the shards.
     """
@@ -30,12 +30,12 @@ class Schedule:
         return all(rows == len(range(rank, self.rows, workers)) for rank, rows in enumerate(self.shard_rows))
 
     def leads(self, first_step: int, steps: int) -> np.ndarray:
-        """The worker that has each step's first row, or -1 if the rows were not dealt in turn."""
+        """Returns the worker that has each step's first row, or -1 if the rows were not dealt in turn."""
         firsts = np.arange(first_step, first_step + steps, dtype=np.int64) * self.batch_size
         return firsts % len(self.shard_rows) if self.is_in_turn else np.full(steps, -1)
 
     def positions(self, first_step: int, steps: int) -> np.ndarray:
-        """The rows that each worker has used before each of `steps + 1` steps, as [step, worker]."""
+        """Returns the rows that each worker has used before each of `steps + 1` steps, as [step, worker]."""
         workers, total = len(self.shard_rows), self.rows
         # Python's integers, because rows times rows can overflow 64 bits.
         used = np.minimum(np.arange(first_step, first_step + steps + 1) * self.batch_size, total).astype(

@@ -1,4 +1,4 @@
-"""One worker's rows: spilled once to an Arrow file with no name, then memory-mapped for every epoch."""
+"""Spills one worker's rows to an Arrow file with no name, and memory-maps it for every epoch."""
 
 import bisect
 import functools
@@ -33,7 +33,7 @@ class Spill:
         self._starts.append(self._profile.rows)
 
     def finish(self) -> tuple[Profile, list[int]]:
-        """What `Shard` needs besides the file."""
+        """Ends the file, and returns what `Shard` needs besides it."""
         if self._writer:
             self._writer.close()
         self._file.flush()
@@ -51,7 +51,7 @@ class Shard:
             self._batch = cache(pa.ipc.open_file(mapped).get_batch)
 
     def batches(self) -> Iterator[pa.RecordBatch]:
-        """As they were spilled."""
+        """Yields the batches as they were spilled."""
         return (self._batch(index) for index in range(len(self._starts) - 1))
 
     def cursor(self, columns: Iterable[str], seed: tuple[int, ...] | None = None, start: int = 0) -> "Cursor":
@@ -79,7 +79,7 @@ class Cursor:
         self._used = 0
 
     def take(self, count: int) -> dict[str, pa.Array]:
-        """The next `count` rows, at least one, by column."""
+        """Returns the next `count` rows, at least one, by column."""
         pieces = []
         while count:
             if self._window is None:

@@ -1,1 +1,1 @@
-"""What users pass as data: tables, DataFrames, RDDs and files."""
+"""Takes in what users pass as data: tables, DataFrames, RDDs and files."""

@@ -1,4 +1,4 @@
-"""Data that lives in files, of which each worker reads its own share."""
+"""Takes files as data, of which each worker reads its own share."""
 
 import dataclasses
 import heapq
@@ -44,7 +44,7 @@ class FileSource:
         return dataclasses.replace(self, columns=names)
 
     def with_text(self, names: Iterable[str]) -> "FileSource":
-        """A text file has no types, so where a model is known to take text, digits are text too."""
+        """Reads these columns of a delimited file as text, even digits, because the model takes text."""
         if isinstance(self.files, DelimitedSet):
             return dataclasses.replace(self, files=self.files.with_text(names))
         return self
@@ -54,7 +54,7 @@ class FileSource:
         return self.files.remarks if isinstance(self.files, DelimitedSet | JsonSet) else {}
 
     def require_unambiguous(self) -> None:
-        """For rows that go to no model, whose inputs would tell text from numbers."""
+        """Raises if a column could be text or numbers. It is for rows that go to no model, whose inputs would tell."""
         for scan in self.files.scans if isinstance(self.files, DelimitedSet) else ():
             for name, column in scan.columns.items():
                 if column.is_ambiguous:
@@ -64,7 +64,7 @@ class FileSource:
 
     @property
     def row_count(self) -> int | None:
-        """None for TFRecords, whose rows only reading can count."""
+        """The number of rows. None for TFRecords, whose rows only reading can count."""
         if isinstance(self.files, parquet.ParquetSet):
             return sum(group.rows for group in self.files.groups)
         if isinstance(self.files, ImageSet):
@@ -72,12 +72,12 @@ class FileSource:
         return self.files.rows if isinstance(self.files, DelimitedSet | JsonSet) else None
 
     def read(self, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        """Every row, in order."""
+        """Yields every row, in order."""
         for piece in self.files.pieces(1):
             yield from piece.read(columns)
 
     def deal(self, rank: int, workers: int, seed: int | None) -> Iterator[pa.RecordBatch]:
-        """One worker's rows. With no seed they are every `workers`-th, which means reading all of them."""
+        """Yields one worker's rows. With no seed they are every `workers`-th, which means reading all of them."""
         pieces = self.files.pieces(_PIECES_PER_WORKER * workers if workers > 1 and seed is not None else 1)
         owners = [None] * len(pieces) if seed is None else owners_of(pieces, workers)
         passed = 0
@@ -90,7 +90,7 @@ class FileSource:
 
 
 def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
-    """Each piece's worker. None: it is too large for one, so all read it and take rows in turn."""
+    """Assigns each piece to a worker. None: it is too large for one, so all read it and take rows in turn."""
     sizes = [piece.size for piece in pieces]
     largest_first = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     shared = 0
@@ -107,7 +107,7 @@ def owners_of(pieces: Sequence[Piece], workers: int) -> Sequence[int | None]:
 
 
 def file_source(paths: Paths, skips_corrupt: bool = False, options: CsvOptions | None = None) -> FileSource:
-    """The format is told by content, since part files often have no extension."""
+    """Lists the files and tells their format by content, since part files often have no extension."""
     found = find_files(paths)
     _refuse_tables(found)
     files = [file for file in found if not _is_empty(file)]
@@ -125,7 +125,7 @@ def file_source(paths: Paths, skips_corrupt: bool = False, options: CsvOptions |
 
 
 def _refuse_tables(files: Sequence[InputFile]) -> None:
-    """A table's log is in the folder above its partitions, which may be above or below the one that was named."""
+    """Raises for a Delta Lake or Hudi table. Its log may be above or below the folder that was named."""
     holders = {(file.folder / file.name).parent for file in files if file.name.endswith(".parquet")}
     roots = {file.folder for file in files if file.name.endswith(".parquet")}
     for folder in holders:
@@ -169,7 +169,7 @@ def image_set_of(source: object) -> ImageSet | None:
 
 
 def _is_empty(file: InputFile) -> bool:
-    """Spark writes empty parts, and compresses them too. A gzip file ends with its content's checksum and length."""
+    """Returns whether a file, even a gzip one, holds nothing. Gzip ends with its content's checksum and length."""
     content = file.head(file.size) if 0 < file.size < 64 else b""
     return not file.size or (content.startswith(b"\x1f\x8b") and content.endswith(bytes(8)))
 

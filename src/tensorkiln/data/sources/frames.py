@@ -1,4 +1,4 @@
-"""Data that lives in Spark, and the one shuffle that gives each worker its shard of every data set."""
+"""Takes a Spark DataFrame as data, and gives each worker its shard of every data set in one shuffle."""
 
 import functools
 import itertools
@@ -53,7 +53,7 @@ def frame_source(frame: Any, pairs: bool = False) -> FrameSource:
 
 @dataclass(frozen=True)
 class FrameLayout:
-    """Where the shuffled frame keeps each data set's columns, or else what unpacks its cells into batches."""
+    """Says where the shuffled frame keeps each data set's columns, or else what unpacks its cells into batches."""
 
     slots: Sequence[Mapping[str, str] | Unpack]
 
@@ -73,7 +73,7 @@ def gang_frame(
     workers: int,
     nodes: int,
 ) -> tuple[Any, FrameLayout]:
-    """A frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
+    """Builds a frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
 
     The first `workers` partitions get the rows. A set comes with the seed that mixes it, or with None to
     keep its order.
@@ -176,7 +176,7 @@ def _packed(spark: Any, keys: list[int], cells: Sequence[Iterable[bytes]]) -> An
 
 
 def _keys_by_partition(spark: Any, partitions: int) -> list[int]:
-    """For each partition, a key that `repartition` sends there."""
+    """Finds, for each partition, a key that `repartition` sends there."""
     # Spark works this out while planning, so it needs no free slot.
     query = f"SELECT transform(sequence(0L, {64 * partitions}L), key -> pmod(hash(key), {partitions})) FROM VALUES (0)"
     targets = spark.sql(query).collect()[0][0]

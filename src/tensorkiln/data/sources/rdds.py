@@ -33,7 +33,7 @@ def rdd_frame(rdd: Any) -> Any:
 
 
 def _schemas(rows: Iterable[Any]) -> list[pa.Schema | str]:
-    """An error comes back as text: Spark would retry an exception, then bury it in a Java trace."""
+    """Returns a partition's schemas, or an error as text: Spark would retry an exception, then bury it in a trace."""
     try:
         found = {pa.schema([(f.name, _for_spark(f.type)) for f in batch.schema]) for batch in _batches(rows)}
         return list(found)

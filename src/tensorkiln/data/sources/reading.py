@@ -1,4 +1,4 @@
-"""What a worker must know about a data set besides its rows."""
+"""Tells a worker how to read a data set's images and zero-padded integers."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -36,12 +36,12 @@ class Reading:
             )
 
     def with_path(self, wanted: list[str], columns: list[str]) -> list[str]:
-        """An image's path travels with it, to be named if it is corrupt."""
+        """Adds the path column to those wanted, so that a corrupt image can be named."""
         return list(dict.fromkeys([*wanted, PATH])) if self.image and PATH in columns else wanted
 
 
 class Images:
-    """What `tk.images` returns. Pass it as data."""
+    """Images as data, which `tk.images` returns."""
 
     classes: list[str]
     """The class names of files, in the order of their numbers. Empty without labels."""

@@ -24,7 +24,7 @@ class FunctionSource:
 
 @dataclass(frozen=True, repr=False)
 class DelimitedFiles:
-    """What `tk.csv` returns. Pass it as data."""
+    """CSV or TSV files as data, which `tk.csv` returns."""
 
     paths: Paths
     options: CsvOptions

@@ -1,4 +1,4 @@
-"""Data that lives in the driver's memory, as an Arrow table."""
+"""Takes data in the driver's memory, and holds it as an Arrow table."""
 
 import datetime
 import functools
@@ -39,7 +39,7 @@ class TableSource:
             raise missing_values(name, profile.nulls + profile.nans, gap_name(profile), _first_gap(array))
 
     def deal(self, rank: int, workers: int, seed: int | None) -> Iterator[pa.RecordBatch]:
-        """One worker's rows: every `workers`-th of the table, which is first mixed if there is a seed."""
+        """Yields one worker's rows: every `workers`-th of the table, which is first mixed if there is a seed."""
         rows = self.table.num_rows
         mine = (np.arange(rows) if seed is None else np.random.default_rng(seed).permutation(rows))[
             rank::workers
@@ -58,7 +58,7 @@ def is_table(data: Any) -> bool:
 
 
 def table_source(data: Any) -> TableSource:
-    """Columns that no tensor can hold are set aside: they are an error only if they are used."""
+    """Converts data to a table. Columns that no tensor can hold are set aside, and are an error only if used."""
     if isinstance(data, pa.Table | pa.RecordBatch):
         pairs = list(zip(data.schema.names, data.columns, strict=True))
     else:
@@ -90,7 +90,7 @@ def require_unique(names: list[str], holder: str = "The data") -> None:
 
 
 def to_arrow(values: Any) -> pa.Array:
-    """One contiguous array from a column in any usual form. Picking rows from chunks would copy them all."""
+    """Converts a column in any usual form to one contiguous array. Picking rows from chunks would copy them all."""
     if isinstance(values, str | bytes | Mapping):
         raise TypeError("not a sequence of rows")
     if hasattr(values, "to_numpy") and getattr(values, "dtype", None) == np.dtype(object):
@@ -115,7 +115,7 @@ def to_arrow(values: Any) -> pa.Array:
 
 
 def nested(values: pa.Array, shape: tuple[int, ...]) -> pa.Array:
-    """The column whose rows lie along the first axis of `shape`."""
+    """Nests flat values into the column whose rows lie along the first axis of `shape`."""
     for axis in range(len(shape) - 1, 0, -1):
         if shape[axis]:
             values = pa.FixedSizeListArray.from_arrays(values, shape[axis])
@@ -156,7 +156,7 @@ def _from_cells(cells: Any) -> pa.Array:
 
 
 def _can_stack(cells: list[Any]) -> bool:
-    """Whether they are arrays of numbers of one shape, and have a common type that holds all of them."""
+    """Returns whether they are arrays of numbers of one shape, and have a common type that holds all of them."""
     if not all(isinstance(cell, np.ndarray) and cell.shape == cells[0].shape and cell.size for cell in cells):
         return False
     dtypes = {cell.dtype for cell in cells}
@@ -174,7 +174,7 @@ def _has_datetime(cells: Any) -> bool:
 
 
 def roomy(kind: pa.DataType) -> pa.DataType:
-    """A type whose single array can outgrow 2 GiB, and whose rows Arrow can pick."""
+    """Widens a type so that a single array can outgrow 2 GiB, and Arrow can pick its rows."""
     if pa.types.is_dictionary(kind):
         return roomy(kind.value_type)
     if pa.types.is_string(kind) or pa.types.is_string_view(kind):

@@ -29,7 +29,7 @@ _LEAST_TO_MERGE = 1 << 16
 
 
 def counted_tokens(source: Any, names: list[str], min_count: int, max_size: int | None) -> list[Any]:
-    """The most frequent first, then in ascending order. There is at least one."""
+    """Counts tokens, and returns at least one: the most frequent first, and ties in ascending order."""
     require_columns(names, source.columns, source.unusable)
     if isinstance(source, FrameSource):
         tokens = _on_spark(source.frame, names, min_count, max_size)
@@ -93,7 +93,7 @@ def _locally(batches: Iterable[pa.RecordBatch], min_count: int, max_size: int | 
 
 
 def _local_kind(name: str, held: pa.DataType) -> str | None:
-    """None for a column that holds nothing but nulls and empty lists."""
+    """Returns the kind of a column's tokens, or None if it holds nothing but nulls and empty lists."""
     while is_list(held) or pa.types.is_dictionary(held):
         held = held.value_type
     if pa.types.is_null(held):

@@ -19,7 +19,7 @@ _EXPECTED = "Expected a token and its numbers on each line, apart by spaces and 
 
 
 def matrix_for(tokens: Sequence[str], files: Sequence[InputFile]) -> np.ndarray:
-    """A row for each token: its first vector in the files, or zeros. Only those rows are parsed and kept."""
+    """Reads a row for each token: its first vector in the files, or zeros. Only those rows are parsed and kept."""
     missing = {token: row for row, token in enumerate(tokens)}
     matrix = None
     some: list[str] = []
@@ -45,7 +45,7 @@ def matrix_for(tokens: Sequence[str], files: Sequence[InputFile]) -> np.ndarray:
 
 
 def entries(files: Sequence[InputFile]) -> Iterator[tuple[Line, str, str]]:
-    """Each vector's line, token and numbers. A file that is cut short or uneven is an error."""
+    """Yields each vector's line, token and numbers. A file that is cut short or uneven is an error."""
     width = None
     for file in files:
         promised, own_width, lines = _opened(file)
@@ -62,7 +62,7 @@ def entries(files: Sequence[InputFile]) -> Iterator[tuple[Line, str, str]]:
 
 
 def holds_vectors(files: Sequence[InputFile]) -> bool:
-    """Whether the files start as word vectors do, and not as a list of tokens that may end in a number."""
+    """Returns whether the files start as word vectors do, and not as a list of tokens that may end in a number."""
     start = [_tidied(line) for line in itertools.islice(lines_of(files), 4)]
     if len(start) > 1 and _HEADER.fullmatch(start[0]):
         del start[0]
@@ -70,7 +70,7 @@ def holds_vectors(files: Sequence[InputFile]) -> bool:
 
 
 def _opened(file: InputFile) -> tuple[int | None, int, Iterator[Line]]:
-    """The number of vectors if word2vec's header gives it, their width, and their lines."""
+    """Returns the number of vectors if word2vec's header gives it, their width, and their lines."""
     lines = (line._replace(text=text) for line in lines_of([file]) if (text := _tidied(line)))
     start = list(itertools.islice(lines, 2))
     header = _HEADER.fullmatch(start[0].text) if start else None

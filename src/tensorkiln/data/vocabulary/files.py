@@ -20,7 +20,7 @@ _INTEGER = re.compile(r"\s*[+-]?\d{1,19}\s*", re.ASCII)
 def stored_tokens(
     files: Sequence[InputFile], min_count: int, max_size: int | None, as_integers: bool
 ) -> list[Any]:
-    """In the order of the files and their lines."""
+    """Reads the tokens, in the order of the files and their lines."""
     for file in files:
         if _TABLE.search(file.name):
             raise ArgumentError(
@@ -54,7 +54,7 @@ def stored_tokens(
 
 
 def _frequent(lines: Iterator[Line], min_count: int) -> Iterator[Line]:
-    """The lines that are frequent enough, without their counts. Either every line has one, or none."""
+    """Yields the lines that are frequent enough, without their counts. Either every line has one, or none."""
     first = None
     for line in lines:
         first, counted = first or line, _COUNTED.fullmatch(line.text)
@@ -84,7 +84,7 @@ def _integer(line: Line) -> int:
 
 
 def _warn_of_doubts(lines: list[Line]) -> None:
-    """The whole line is the token, as for TensorFlow. But such lines are seldom meant that way."""
+    """Warns of tokens with outer spaces or a count. As for TensorFlow, the whole line is the token."""
     if spaced := next((line for line in lines if line.text != line.text.strip(" ")), None):
         line, remedy = spaced, "with its spaces. Remove them if the data's tokens have none"
     elif len(lines) > 1 and all(_LOOKS_COUNTED.fullmatch(line.text) for line in lines):

@@ -1,4 +1,4 @@
-"""The lines of vocabulary and embedding files, each with its place for messages."""
+"""Reads the lines of vocabulary and embedding files, each with its place for messages."""
 
 import functools
 import io
@@ -26,12 +26,12 @@ class Line(NamedTuple):
 
 
 def is_blank(text: str) -> bool:
-    """One space is a token, in a vocabulary of characters."""
+    """Returns whether a line holds no token. One space is a token, in a vocabulary of characters."""
     return text != " " and not text.strip(" \t")
 
 
 def lines_of(files: Iterable[InputFile]) -> Iterator[Line]:
-    """Without line endings and blank lines. Only LF, CRLF and CR end a line: U+2028 may be a token."""
+    """Yields the lines that are not blank, without endings. Only LF, CRLF and CR end one: U+2028 may be a token."""
     for file in files:
         with TextFile.of(file).open() as stream:
             decoded = io.TextIOWrapper(stream, "utf-8")

@@ -1,4 +1,4 @@
-"""What `tk.vocabulary` returns."""
+"""Holds the tokens that `tk.vocabulary` returns, saves them, and finds their word vectors."""
 
 import os
 import re
@@ -19,7 +19,7 @@ class Vocabulary(list[Any]):
     """A list of strings or of integers. Keras copies a list into its layer, so an export needs no file."""
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        """Keras makes an array of the list, in which strings must keep their own lengths."""
+        """Converts the list for Keras, to an array in which strings keep their own lengths."""
         return np.asarray(token_array(self), dtype)
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -40,7 +40,7 @@ class Vocabulary(list[Any]):
             )
 
     def embeddings(self, path: Paths, lookup: Any) -> np.ndarray:
-        """The vectors in word2vec or GloVe text, as a float32 matrix with a row for each index of `lookup`.
+        """Reads the vectors in word2vec or GloVe text, as a float32 matrix with a row for each index of `lookup`.
 
         `lookup` is a StringLookup, IntegerLookup or TextVectorization that was made with this vocabulary. The
         rows of its mask and out-of-vocabulary indices, and of tokens that the file lacks, are zero.

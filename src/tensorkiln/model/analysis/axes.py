@@ -95,7 +95,7 @@ def entries_in(axes: Iterable[Axis] | None) -> list[Entries]:
 
 
 def leaks_of(axes: Iterable[Axis] | None, reason: str) -> dict[Symbol, str]:
-    """What leaks if the lengths of these axes are used as data."""
+    """Returns the padding that leaks if the lengths of these axes are used as data."""
     leaks: dict[Symbol, str] = {}
     for length in lengths_in(axes):
         leaks |= length.symbol.leaks

@@ -1,4 +1,4 @@
-"""One operation with what is known of its inputs, and the axis bookkeeping that all rules share."""
+"""Gives a rule one operation with what is known of its inputs, and keeps track of their axes."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -36,12 +36,12 @@ def unknown(fills: list[Any]) -> None:
 
 
 def common(fills: list[Any]) -> Any:
-    """For operations that only move items."""
+    """Returns the fill that all operands share, if any. It is for operations that only move items."""
     return fills[0] if all(fill is not None and fill == fills[0] for fill in fills) else None
 
 
 class Call:
-    """An input that a rule does not ask for must be shared, so a rule that overlooks one is still safe."""
+    """An operation as a rule sees it. Inputs that the rule does not ask for must be shared, so overlooking is safe."""
 
     def __init__(self, node: GraphNode, inputs: list[Value], scope: "Scope") -> None:
         self.node, self.inputs, self.scope = node, inputs, scope
@@ -58,13 +58,13 @@ class Call:
         return self.inputs[number]
 
     def handled(self, number: int) -> Value:
-        """An input whose kind and leaks the rule answers for."""
+        """Claims an input whose kind and leaks the rule answers for."""
         self.unclaimed.discard(number % len(self.inputs))
         self.data.discard(number % len(self.inputs))
         return self.inputs[number]
 
     def formed(self, number: int, kind: type[F]) -> F:
-        """An input that must have a form."""
+        """Claims an input that must have this form, and returns the form."""
         form = self.inputs[number].form
         if not isinstance(form, kind):
             raise Unproven
@@ -76,7 +76,7 @@ class Call:
         return Value(Kind.MIXED, axes, reason=reason, form=form)
 
     def source(self, number: int, *ops: str) -> GraphNode:
-        """The operation that makes an input, which must be one of `ops`."""
+        """Returns the operation that makes an input, which must be one of `ops`."""
         node = self.scope.source(self.node.inputs[number], *ops)
         if node is None:
             raise Unproven
@@ -89,11 +89,11 @@ class Call:
         return value.content
 
     def axes(self, number: int, rank: int) -> list[int]:
-        """An input that names axes."""
+        """Reads an input that names axes."""
         return [int(axis) % max(rank, 1) for axis in self.constant(number).flat]
 
     def extents(self, number: int) -> list[Any]:
-        """An input that gives lengths, as numbers and Extents."""
+        """Reads an input that gives lengths, as numbers and Extents."""
         content = as_extents(self.inputs[number])
         if content is None:
             raise Unproven
@@ -101,7 +101,7 @@ class Call:
         return [item if isinstance(item, Extent) else int(item) for item in content.flat]
 
     def length(self, number: int) -> Axis:
-        """An input that gives one length."""
+        """Reads an input that gives one length."""
         (size,) = self.extents(number)
         return as_axis(size)
 
@@ -125,7 +125,7 @@ class Call:
                 self.consume((length,))
 
     def new_entries(self, **traits: bool) -> Entries:
-        """Entries whose number follows from the inputs. Call it after `regroup`."""
+        """Makes Entries whose number follows from the inputs. Call it after `regroup`."""
         leaks = {symbol: reason for n in self.data for symbol, reason in self.inputs[n].leaks.items()}
         return Entries(leaks | self.leaks, **traits)
 
@@ -135,7 +135,7 @@ class Call:
             raise Unproven
 
     def fresh(self, position: int, output: int = 0) -> Axis:
-        """An axis of the result that is none of the inputs'."""
+        """Makes an axis of the result that is none of the inputs'."""
         shape = self.node.shape(output)
         size = shape[position] if shape else None
         if size is not None:
@@ -160,7 +160,7 @@ class Call:
         broadcasts: bool = True,
         output: int = 0,
     ) -> Value:
-        """The result of an operation whose axes are labelled as for einsum.
+        """Returns the result of an operation whose axes are labelled as for einsum.
 
         Args:
             operands: Each value with a label for each of its axes.
@@ -201,7 +201,7 @@ class Call:
         return replace(value, kind=Kind.TOTAL) if is_total else value
 
     def along(self, value: Value, axes: Sequence[int], fill: Fills = unknown, output: int = 0) -> Value:
-        """The result of an operation that works along some axes, and keeps the others."""
+        """Returns the result of an operation that works along some axes, and keeps the others."""
         kept = range(value.rank)
         return self.combine(
             [(value, kept)], [("new", n) if n in axes else n for n in kept], fill, output=output
@@ -210,7 +210,7 @@ class Call:
     def _meet(
         self, met: list[Axis | None], values: list[Value], broadcasts: bool
     ) -> tuple[Any, dict[int, list[Any]]]:
-        """The axis that several share, and the operands' fills for each of its padded factors."""
+        """Returns the axis that several share, and the operands' fills for each of its padded factors."""
         present = [axis for axis in met if axis is not None and (axis or not broadcasts)]
         if not present:
             return (), {}
@@ -237,7 +237,7 @@ Rule = Callable[[Call], Value | list[Value]]
 
 
 def as_extents(value: Value) -> np.ndarray | None:
-    """A shape vector's items. Those of a shared one that is computed as the graph runs become new symbols."""
+    """Returns a shape vector's items. Those of a shared one that is computed as the graph runs become new symbols."""
     if value.content is not None or value.kind is not Kind.SHARED or value.axes is None:
         return value.content
     shape: list[Any] = [Extent.of(axis) for axis in value.axes]
@@ -252,7 +252,7 @@ def _fill(factor: Any) -> Any:
 
 
 def paired(first: Axis, second: Axis) -> bool:
-    """Whether two axes have the same factors, given that lists which meet item by item are equally long."""
+    """Returns whether two axes have the same factors, given that lists which meet item by item are equally long."""
     if len(first) != len(second):
         return False
     pairs: list[Any] = [pair for pair in zip(first, second, strict=True) if pair[0] != pair[1]]

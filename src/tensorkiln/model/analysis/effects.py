@@ -1,4 +1,4 @@
-"""Whether what an operation does, besides giving results, is the same for a batch as for its parts."""
+"""Judges whether an operation's side effects are the same for a batch as for its parts."""
 
 from typing import TYPE_CHECKING
 
@@ -23,7 +23,7 @@ _WRITES = (
 
 
 def is_known(node: GraphNode) -> bool:
-    """Whether the operation's results depend on its inputs, on variables and on random numbers alone."""
+    """Returns whether the operation's results depend on its inputs, on variables and on random numbers alone."""
     return not node.is_stateful or node.op in READS or node.op in DRAWS or node.op in _REPORTS
 
 
@@ -44,7 +44,7 @@ def objection(node: GraphNode, inputs: list[Value], scope: "Scope") -> str | Non
 
 
 def is_guarded_assertion(node: GraphNode, scope: "Scope") -> bool:
-    """tf.Assert builds its message within a branch."""
+    """Returns whether the operation is the branch within which tf.Assert builds its message."""
     if node.op != "If":
         return False
     branches = [
@@ -55,7 +55,7 @@ def is_guarded_assertion(node: GraphNode, scope: "Scope") -> bool:
 
 
 def holds_by_row(condition: str, scope: "Scope") -> bool:
-    """Whether a condition holds for a batch just if it holds for each of its parts."""
+    """Returns whether a condition holds for a batch just if it holds for each of its parts."""
     value = scope.value(condition)
     if value.kind in (Kind.SHARED, Kind.ROWS):
         return not value.mixing

@@ -1,4 +1,4 @@
-"""Arithmetic on the items of shape vectors, which may be symbolic."""
+"""Does arithmetic on the items of shape vectors, which may be symbolic."""
 
 import math
 from collections.abc import Iterable

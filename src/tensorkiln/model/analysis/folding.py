@@ -22,7 +22,7 @@ def constant(node: GraphNode) -> np.ndarray | None:
 
 
 def fold(node: GraphNode, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-    """The operation's results, or None if they cannot be told."""
+    """Computes the operation's results, or returns None if they cannot be told."""
     is_symbolic = any(isinstance(item, Extent) for each in inputs for item in each.flat)
     try:
         with np.errstate(all="ignore"):
@@ -44,7 +44,7 @@ def fold(node: GraphNode, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | No
 def slice_index(
     node: GraphNode, begin: Sequence[Any], end: Sequence[Any], strides: Sequence[Any]
 ) -> list[Any]:
-    """A StridedSlice as what stands between Python's brackets."""
+    """Converts a StridedSlice to what stands between Python's brackets."""
 
     def flagged(mask: str, number: int) -> bool:
         return bool(node.attribute(f"{mask}_mask").i >> number & 1)
@@ -95,7 +95,7 @@ def _product(node: GraphNode, items: np.ndarray, axis: np.ndarray) -> Any:
 
 
 def _is_positive(item: Any) -> bool:
-    """A batch has a row, but a list may have no item."""
+    """Returns whether a length is surely above 0. A batch has a row, but a list may have no item."""
     return isinstance(item, Extent) and item.number > 0 and all(each == ROWS for each in item.lengths)
 
 
@@ -117,7 +117,7 @@ def _larger(first: Any, second: Any) -> Any:
 
 
 def _on_shapes(function: Callable[[Any, Any], Any]) -> Callable[..., np.ndarray]:
-    """For arithmetic on a shape vector. It must leave the number of rows as it is, or cancel it."""
+    """Lifts arithmetic to shape vectors. It must leave the number of rows as it is, or cancel it."""
 
     def item(node: GraphNode, first: Any, second: Any) -> Any:
         axes = [as_axis(first), as_axis(second)]

@@ -20,7 +20,7 @@ _UNPROVEN = (Unproven, ArithmeticError, LookupError, StopIteration, TypeError, V
 
 @dataclass
 class Findings:
-    """What no tensor's Value shows."""
+    """Collects a graph's side effects and custom gradients, which no tensor's Value shows."""
 
     effects: list[str] = field(default_factory=list)
     """Why the graph's side effects on a part of a batch may not be those on the whole."""
@@ -33,7 +33,7 @@ class Findings:
 
 
 class Scope:
-    """A graph, or one call of a function."""
+    """Analyses a graph, or one call of a function, and remembers its tensors' Values."""
 
     def __init__(self, body: Body, given: Mapping[str, Value], findings: Findings | None = None) -> None:
         self.body, self.given, self.findings = body, dict(given), findings or Findings()
@@ -65,7 +65,7 @@ class Scope:
                 waiting.extend(each for each in before if each not in entered)
 
     def source(self, tensor: str, *ops: str) -> GraphNode | None:
-        """The operation that makes a tensor, if it is one of `ops`."""
+        """Returns the operation that makes a tensor, if it is one of `ops`."""
         if tensor in self.given or tensor.startswith("<"):
             return None
         node = self.body.node(node_name(tensor))
@@ -81,7 +81,7 @@ class Scope:
         return [scope.value(each) for each in body.results]
 
     def enter(self, body: Function, given: Mapping[str, Value], *, may_write: bool = True) -> "Scope":
-        """The scope of a call, with its side effects analysed."""
+        """Makes the scope of a call, and analyses its side effects."""
         scope, writes = Scope(body, given, self.findings), len(self.findings.writes)
         for name in body.names:
             if body.node(name).is_stateful:

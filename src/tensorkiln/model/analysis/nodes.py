@@ -1,4 +1,4 @@
-"""One view of operations, whether they are being traced, stored in a GraphDef or the body of a function."""
+"""Gives one view of operations, whether they are being traced, stored in a GraphDef or in a function's body."""
 
 import contextlib
 import functools
@@ -26,7 +26,7 @@ def is_stateful(op: str) -> bool:
 
 class GraphNode:
     def __init__(self, node_def: Any, inputs: list[str], shapes: list[Shape] | None = None) -> None:
-        """`inputs` are named "node:number", and control inputs "^node"."""
+        """Wraps a NodeDef. `inputs` are named "node:number", and control inputs "^node"."""
         self.name: str = node_def.name
         self.op: str = node_def.op
         self.inputs = [name for name in inputs if not name.startswith("^")]
@@ -56,7 +56,7 @@ class GraphNode:
         return starts | {"": count}
 
     def resolved(self, functions: Callable[[str], Any]) -> "GraphNode":
-        """TensorFlow 1 calls a function by using its name as the operation's."""
+        """Turns a call of TensorFlow 1, which has its function's name as the operation's, into an ordinary one."""
         if self._definition is None:
             with contextlib.suppress(KeyError):
                 self._definition = functions(self.op).signature
@@ -76,7 +76,7 @@ class GraphNode:
         return name in self._attributes
 
     def attribute(self, name: str) -> Any:
-        """An AttrValue. Stored graphs leave out those that have their default."""
+        """Returns an AttrValue, or its default, which stored graphs leave out."""
         if self.has(name):
             return self._attributes[name]
         return next(each.default_value for each in self._definition.attr if each.name == name)
@@ -94,7 +94,7 @@ class Body:
 
     @classmethod
     def traced(cls, graph: Any) -> "Body":
-        """Of a graph that may still grow."""
+        """Wraps a graph that is being traced, and so may still grow."""
         library: dict[str, Any] = {}
 
         def node(name: str) -> GraphNode:

@@ -50,7 +50,7 @@ _MARKERS = [marker("float32", level) for level in range(8)]
 def quantities(
     graph_def: Any, inputs: Mapping[str, str], outputs: Iterable[str], whole: bool = False
 ) -> set[str]:
-    """The names of those `inputs` that are quantities. For serialised Examples, all float features must be.
+    """Returns the names of those `inputs` that are quantities. For serialised Examples, all float features must be.
 
     `inputs` and `outputs` are tensors by name. With `whole`, operations on which no output depends count too.
     """
@@ -149,7 +149,7 @@ def _need(body: Body, node: GraphNode, given: list[Need]) -> Need:
 
 
 def _is_mask(body: Body, tensor: str) -> bool:
-    """Whether it is a constant such as 0, to which no other whole number rounds, or a marker of padding."""
+    """Returns whether it is a constant such as 0, to which no other whole number rounds, or a marker of padding."""
     node = None if tensor.startswith("<") else body.node(node_name(tensor))
     if node and node.op in ("Cast", "Identity"):
         return _is_mask(body, node.inputs[0])

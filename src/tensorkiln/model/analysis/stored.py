@@ -58,7 +58,7 @@ class StoredGraph(Body):
         return node
 
     def _is_whole(self, node: GraphNode) -> bool:
-        """Whether an array has a fixed size, and is stacked or unstacked from end to end."""
+        """Returns whether an array has a fixed size, and is stacked or unstacked from end to end."""
         if node.op == "TensorArrayV3":
             return not node.attribute("dynamic_size").b
         if node.op not in ("TensorArrayScatterV3", "TensorArrayGatherV3"):
@@ -74,7 +74,7 @@ class StoredGraph(Body):
         return array.op == "TensorArrayV3" and self._number(stop) == self._number(array.inputs[0])
 
     def _number(self, tensor: str) -> Any:
-        """A constant's value, or else the tensor's name."""
+        """Returns a constant's value, or else the tensor's name."""
         node = self._maker(tensor)
         return tf.make_ndarray(node.attribute("value").tensor).tolist() if node.op == "Const" else tensor
 
@@ -115,7 +115,7 @@ class StoredGraph(Body):
         return GraphNode(definition, [each.inputs[0] for each in entries] + controls)
 
     def _upstream(self, tensors: Sequence[str], edges: set[str]) -> dict[str, GraphNode]:
-        """What runs within a loop for these tensors, and the Enters by which it gets constants."""
+        """Returns what runs within a loop for these tensors, and the Enters by which it gets constants."""
         found: dict[str, GraphNode] = {}
         waiting = [each[1:] if each.startswith("^") else node_name(each) for each in tensors]
         while waiting:

@@ -1,4 +1,4 @@
-"""What the analysis knows of a tensor: how it depends on the batch, and where its rows and padding lie."""
+"""Describes what is known of a tensor: how it depends on the batch, and where its rows and padding lie."""
 
 import enum
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from tensorkiln.model.analysis.extents import Extent, as_axis
 
 
 class Unproven(Exception):
-    """A rule cannot show that its operation keeps the rows apart."""
+    """Raised when a rule cannot show that its operation keeps the rows apart."""
 
 
 class Kind(enum.Enum):
@@ -29,7 +29,7 @@ class Kind(enum.Enum):
 
 
 class Form:
-    """What a tensor is that depends on the rows' places in the batch, such as the indices of a sparse tensor.
+    """Describes a tensor that depends on the rows' places in the batch, such as the indices of a sparse tensor.
 
     Its kind is MIXED, so only the rules that know its form can make use of it.
     """
@@ -97,7 +97,7 @@ class Value:
 
 
 def with_axes(axes: Iterable[Axis], **known: Any) -> Value:
-    """The value of a tensor whose every item depends on one row at most."""
+    """Returns the value of a tensor whose every item depends on one row at most."""
     axes = tuple(axes)
     count = list(lengths_in(axes)).count(ROWS)
     pairs = [pair for axis in axes for pair in zip((1, *axis), axis, strict=False)]

@@ -59,7 +59,7 @@ def judge_function(
 def judge_graph(
     graph_def: Any, inputs: Mapping[str, str], outputs: Mapping[str, str], pads: Mapping[str, Any]
 ) -> Verdict:
-    """The same for a stored graph. `inputs` and `outputs` give the tensor for each name."""
+    """Judges a stored graph, as `judge_function` does. `inputs` and `outputs` give the tensor for each name."""
     body, values = StoredGraph(graph_def), {}
     for name, tensor in inputs.items():
         node = body.node(node_name(tensor_name(tensor)))
@@ -74,7 +74,7 @@ def judge_graph(
 
 
 def fed(name: str, shape: Any, dtype: Any = None, pad: Any = None) -> Value:
-    """The Value of an input whose first axis is the rows."""
+    """Returns the Value of an input whose first axis is the rows."""
     if not shape.rank or shape[0] is not None:
         return Value(Kind.MIXED, reason=f"the input {name!r}, which takes no open number of rows")
     if isinstance(pad, str):

@@ -1,4 +1,4 @@
-"""CSV and TSV as people save them."""
+"""Reads CSV and TSV as people save them."""
 
 from tensorkiln.data.formats.delimited.layout import CsvOptions
 from tensorkiln.data.formats.delimited.reader import DelimitedSet, delimited_set

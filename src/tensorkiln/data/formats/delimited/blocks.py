@@ -20,12 +20,12 @@ _COLUMN_BYTES = 4 << 10  # Each column of a block has a fixed cost.
 
 
 class QuoteError(DataError):
-    """The quotes do not pair up, under the escaping that was tried."""
+    """Raised when the quotes do not pair up, under the escaping that was tried."""
 
 
 @dataclass(frozen=True)
 class Table:
-    """A file, and all that it takes to parse any block of it."""
+    """A delimited file with its layout, which parses any block of it."""
 
     text: TextFile
     layout: Layout
@@ -50,7 +50,7 @@ class Table:
                     raise self._unfinished(waiting, f"Line {line:,} of {self.text.file.shown}")
 
     def parse(self, block: Block, content: bytes, trims: bool = True) -> list[pa.Array]:
-        """Every field's text, without blank rows and repeats of the header."""
+        """Parses a block into columns of text, without blank rows and repeats of the header."""
         sep, names, header, _ = self.layout
         places, tidy = [str(place) for place in range(len(names))], self._tidy(content) + b"\n"
         padding = ' \t"\x1a' + sep
@@ -120,7 +120,7 @@ class Table:
 
 @functools.cache
 def _patterns(sep: str, backslashes: bool) -> tuple[re.Pattern[bytes], re.Pattern[bytes]]:
-    """A run of whole rows, and one quoted field. Arrow alone would let an open quote swallow the next rows."""
+    """Compiles patterns for whole rows and for a quoted field. Arrow would let an open quote swallow rows."""
     ends, pad = re.escape(sep) + r"\r\n", "" if sep == " " else " *+"
     inside = r'[^"\\]++|\\.' if backslashes else r'[^"]++|""'
     quoted = rf'{pad}("(?:{inside})*+"){pad}(?=[{ends}]|\Z)'

@@ -1,4 +1,4 @@
-"""What a column of text holds, judged by every value in it, and its conversion."""
+"""Infers the type of a column of text from every value in it, and converts it."""
 
 import contextlib
 import re
@@ -39,7 +39,7 @@ TYPES |= {DATE: pa.date32(), TIME: pa.timestamp("us", "UTC"), TEXT: pa.large_str
 
 @dataclass
 class Column:
-    """What has been seen of one column of one file."""
+    """Gathers evidence of the type of one column of one file."""
 
     place: int
     possible: list[str]
@@ -111,7 +111,7 @@ class Column:
 
 
 def settle_decimals(columns: list[Column], sep: str) -> None:
-    """A file has one decimal mark. A column whose numbers can be read in two ways needs another to show it."""
+    """Chooses the file's one decimal mark. A column that can be read in two ways needs another to show it."""
 
     def shows_mark(column: Column) -> bool:
         is_plain = column.is_no_list or (COMMA not in column.marks if column.kind == POINT else sep == ";")
@@ -139,7 +139,7 @@ def settle_decimals(columns: list[Column], sep: str) -> None:
 
 
 def common_type(columns: list[Column]) -> pa.DataType:
-    """Of one column in several files. An id never becomes a float that is another id."""
+    """Returns the type that holds one column of several files. An id never becomes a float that is another id."""
     types = {TYPES[column.kind] for column in columns} - {TYPES[EMPTY]}
     if TYPES[POINT] in types and any(column.rounded for column in columns):
         return TYPES[TEXT]
@@ -150,7 +150,7 @@ def common_type(columns: list[Column]) -> pa.DataType:
 
 
 def convert(column: pa.Array, kind: str, target: pa.DataType) -> pa.Array:
-    """In text only an empty field is a null: NA is also a country."""
+    """Converts a column of text to `target`. In text only an empty field is a null: NA is also a country."""
     if target == TYPES[TEXT]:
         return pc.if_else(pc.equal(column, ""), None, column).cast(target)
     if kind == EMPTY:
@@ -180,7 +180,7 @@ def _matches(values: pa.Array, pattern: str) -> pa.Array:
 
 
 def _converts(values: pa.Array, kind: str) -> bool:
-    """A pattern cannot tell that an integer is too large, or that a day does not exist."""
+    """Tries the conversion, since a pattern cannot tell that an integer is too large or a day does not exist."""
     try:
         if kind in (INTEGER, DATE, TIME):
             convert(values, kind, TYPES[kind])

@@ -52,7 +52,7 @@ class Record(NamedTuple):
 
 
 def records(lines: Iterable[str], sep: str, above: int) -> Iterator[Record]:
-    """The rows that are not blank. This is only for a sample, or to find a line: Arrow parses the data."""
+    """Yields the rows that are not blank. This is only for a sample, or to find a line: Arrow parses the data."""
     lines = (text.removeprefix("\ufeff") for text in lines)
     reader, line = csv.reader(lines, delimiter=sep, skipinitialspace=sep != " "), above + 1
     with contextlib.suppress(csv.Error):  # a field too long to look at
@@ -64,7 +64,7 @@ def records(lines: Iterable[str], sep: str, above: int) -> Iterator[Record]:
 
 
 def layout_of(lines: list[str], options: CsvOptions, shown: str) -> Layout:
-    """`lines` are the first below those that `skip` passes over."""
+    """Finds the separator, the header and the names. `lines` are the first below those that `skip` passes over."""
     sample, above = "".join(lines), options.skip or 0
     if not options.sep and re.match(r"\s*<[?!a-zA-Z][^\n>]*>(?![,;|\t])", sample):
         raise DataError(f"{shown} looks like XML. If it is delimited text, pass tk.csv(path, sep=...).")
@@ -101,7 +101,7 @@ def _usual(counts: Iterable[int]) -> int:
 
 
 def _separator(sample: str, options: CsvOptions, shown: str) -> str:
-    """The one that cuts the most lines into the same number of fields."""
+    """Chooses the separator that cuts the most lines into the same number of fields."""
     written = re.split(r"\r*\n|\r", _QUOTED.sub("q", sample).strip("\r\n"))
     lines = [line for line in written if line.strip()][:_SAMPLE_ROWS] or [""]
     body = "\n".join([*lines[options.header :], ""])
@@ -125,7 +125,7 @@ def _separator(sample: str, options: CsvOptions, shown: str) -> str:
 
 
 def _header_place(rows: list[Record]) -> int:
-    """A title is narrower than the table, or is set apart from names that stand above numbers or dates."""
+    """Finds the header below any title, which is narrower, or set apart from names above numbers or dates."""
     reach = max(_usual(row.reach for row in rows), 1 + any(row.reach > 1 for row in rows[:-1]))
     filled = _usual(len(row.cells) for row in rows) / 2
     place = next((at for at, row in enumerate(rows) if row.reach >= reach and len(row.cells) >= filled), 0)
@@ -140,7 +140,7 @@ def _header_place(rows: list[Record]) -> int:
 
 
 def _doubt(titles: list[Record], header: Record, rows: list[Record], sep: str, options: CsvOptions) -> str:
-    """Why the rows may start elsewhere. Only a name above numbers or dates shows that a line is the header."""
+    """Says why the rows may start elsewhere. Only a name above numbers or dates shows that a line is the header."""
     rows = [row for row in rows if row.cells != header.cells]
     typed = _typed(rows[-20:] or [header])
     if rows[1:]:
@@ -173,7 +173,7 @@ def _shapes(row: Record) -> dict[int, str]:
 
 
 def _typed(rows: list[Record], only: bool = False) -> dict[int, str]:
-    """By place, the columns that hold mostly, or `only`, numbers or dates."""
+    """Returns, by place, the columns that hold mostly, or `only`, numbers or dates."""
     seen = list(map(_shapes, rows))
     columns = {at: [row[at] for row in seen if at in row] for at in set().union(*seen)}
     usual = {at: statistics.multimode(set(shapes) if only else shapes) for at, shapes in columns.items()}
@@ -186,7 +186,7 @@ def _is_data(row: Record, typed: dict[int, str]) -> bool:
 
 
 def _is_units(row: Record, below: list[Record]) -> bool:
-    """Whether it has text wherever the other rows have values, and more sets it apart than one odd cell."""
+    """Returns whether the row holds units: text wherever the others have values, in more than one odd cell."""
     shapes = _shapes(row)
     if any(shapes.get(at, "text") != "text" for at in _typed(below[:20])):
         return False
@@ -199,7 +199,7 @@ def _is_units(row: Record, below: list[Record]) -> bool:
 
 
 def _is_numbered(header: Record, below: list[Record]) -> bool:
-    """Whether its numbers are names: years, or positions as pandas writes them."""
+    """Returns whether the header's numbers are names: years, or positions as pandas writes them."""
     names = {place: cell for place, cell in header.cells.items() if _VALUE.fullmatch(cell)}
     values = [row.cells.get(place, "") for row in below[:20] for place in names]
     if len(set(names.values())) == len(names) > 1 and all(map(_YEAR.fullmatch, names.values())):

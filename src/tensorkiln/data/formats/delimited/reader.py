@@ -1,4 +1,4 @@
-"""Delimited files as one data set. Planning reads them whole, since a column's type may show in the last row."""
+"""Reads delimited files as one data set. Planning reads them whole, since a type may show in the last row."""
 
 import contextlib
 import dataclasses
@@ -88,13 +88,13 @@ class DelimitedSet:
         return pieces
 
     def with_text(self, names: Iterable[str]) -> "DelimitedSet":
-        """These columns as they are written, whatever they look like."""
+        """Returns a data set that reads these columns as text, whatever they look like."""
         wanted = set(names)
         fields = [f.with_type(kinds.TYPES[kinds.TEXT]) if f.name in wanted else f for f in self.schema]
         return dataclasses.replace(self, schema=pa.schema(fields))
 
     def with_index(self) -> "DelimitedSet":
-        """With the index as a column, if every file has one."""
+        """Returns a data set that has the index as a column, if every file has one."""
         indexes = [scan.index for scan in self.scans if scan.index]
         if len(indexes) < len(self.scans) or _INDEX in self.schema.names:
             return self

@@ -1,4 +1,4 @@
-"""JSON Lines: an object on each line."""
+"""Reads JSON Lines, which have an object on each line."""
 
 from tensorkiln.data.formats.json_lines.lines import is_json
 from tensorkiln.data.formats.json_lines.reader import JsonSet, json_set

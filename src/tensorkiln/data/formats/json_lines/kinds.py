@@ -1,4 +1,4 @@
-"""The type of a key's values, judged by all of them, and their conversion."""
+"""Infers the type of a key from all of its values, and converts them."""
 
 import collections
 import decimal
@@ -21,7 +21,7 @@ _NAMES = {bool: "booleans", int: "numbers", float: "numbers", str: "text", list:
 
 @dataclass
 class Evidence:
-    """What has been seen at one place in the rows: under a key, or in the lists there."""
+    """Gathers evidence of the type at one place in the rows: under a key, or in the lists there."""
 
     depth: int = 0
     types: set[type] = field(default_factory=set)
@@ -115,7 +115,7 @@ class Evidence:
 
 
 def by_key(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:
-    """The values that are present, with the keys in the order of their first appearance."""
+    """Gathers each key's values from the rows that have it, with the keys in order of first appearance."""
     columns = collections.defaultdict(list)
     for row in rows:
         for name, value in row.items():
@@ -148,6 +148,6 @@ def _spelled(value: Any) -> str:
 
 
 def _fits_float(value: int) -> bool:
-    """JavaScript writes a large float as an integer: its shortest digits, and then zeros."""
+    """Returns whether a float holds the integer. JavaScript writes a large float's shortest digits, then zeros."""
     nearest = float(decimal.Decimal(value))
     return value in (nearest, decimal.Decimal(repr(nearest)))

@@ -42,7 +42,7 @@ SPELLING = json.JSONDecoder(parse_float=Written, parse_constant=Written)
 
 
 def is_json(text: TextFile) -> bool | None:
-    """None for a blank file, which fits any format."""
+    """Returns whether the file is JSON Lines, or None for a blank file, which fits any format."""
     return bool(_START.match(text.opening) or _NAME.search(text.file.name)) if text.opening else None
 
 
@@ -67,7 +67,7 @@ def blocks_of(text: TextFile) -> Iterator[tuple[Block, bytes]]:
 
 
 def lines_of(block: Block, content: bytes) -> dict[int, bytes]:
-    """Those that are not blank, by number. Files that were joined have byte order marks within."""
+    """Returns the lines that are not blank, by number. Files that were joined have byte order marks within."""
     lines = (line.removeprefix(codecs.BOM_UTF8).strip(_PADDING) for line in content.splitlines())
     return {number: line for number, line in enumerate(lines, block.line) if line}
 

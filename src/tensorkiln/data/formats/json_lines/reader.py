@@ -1,4 +1,4 @@
-"""JSON Lines files as one data set. Planning reads them whole, since a key may first show in the last row."""
+"""Reads JSON Lines files as one data set. Planning reads them whole, since a key may show in the last row."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -31,7 +31,7 @@ class JsonPiece:
         return sum(block.size for block in self.blocks)
 
     def lines(self) -> Iterator[dict[int, bytes]]:
-        """The lines of each batch, by number."""
+        """Yields the lines of each batch, by number."""
         step = max(1, _CELLS_PER_BATCH // self.width)
         for block, content in self.text.read(self.blocks):
             lines = list(lines_of(block, content).items())

@@ -1,4 +1,4 @@
-"""TFRecord files of Examples and SequenceExamples, to and from Arrow, with neither TensorFlow nor a jar."""
+"""Converts between Arrow and TFRecord files of Examples or SequenceExamples, with neither TensorFlow nor a jar."""
 
 from tensorkiln.data.formats.tfrecord.compression import is_tfrecord
 from tensorkiln.data.formats.tfrecord.dataset import tfrecord_set

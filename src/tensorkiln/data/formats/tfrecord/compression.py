@@ -32,7 +32,7 @@ CODECS = {"gzip": Compression(".gz", 16 + zlib.MAX_WBITS), "zlib": Compression("
 
 
 def is_tfrecord(file: InputFile) -> bool:
-    """Whether the file starts with a record or, like an empty part, holds nothing at all."""
+    """Returns whether the file starts with a record or, like an empty part, holds nothing at all."""
     return _is_compressed(file) is not None
 
 
@@ -59,7 +59,7 @@ def _is_compressed(file: InputFile) -> bool | None:
 
 
 def inflated(stream: pa.NativeFile, most: int = BLOCK_BYTES) -> Iterator[bytes]:
-    """Blocks of at most that size, through all the members of a file. Raises zlib.error."""
+    """Decompresses all the members of a file, in blocks of at most that size. Raises zlib.error."""
     inflater, waiting = zlib.decompressobj(_EITHER), b""
     while True:
         waiting = waiting or stream.read(BLOCK_BYTES // 4)
@@ -75,7 +75,7 @@ def inflated(stream: pa.NativeFile, most: int = BLOCK_BYTES) -> Iterator[bytes]:
 
 
 def inflated_size(file: InputFile) -> int:
-    """An estimate from the file's start. Exact for a small file."""
+    """Estimates the decompressed size from the file's start. Exact for a small file."""
     sample, size = file.head(_SAMPLE_BYTES), 0
     try:
         for block in inflated(pa.BufferReader(sample)):

@@ -1,4 +1,4 @@
-"""TFRecord files as one data set: its schema, and pieces of it."""
+"""Reads TFRecord files as one data set: finds its schema, and divides it into pieces."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -77,7 +77,7 @@ def tfrecord_set(
     schema: Given = None,
     surveys: Callable[[Sequence[InputFile]], list[Survey]] = _surveys,
 ) -> RecordSet:
-    """A Schema names all the columns. A mapping corrects some of those that are stored or inferred.
+    """Finds the files' schema. A given Schema names all the columns, and a mapping corrects some of the types.
 
     Inference reads every file that has no stored schema, through `surveys`.
     """
@@ -120,7 +120,7 @@ def _constants(
     stored: pa.Schema | None,
     in_records: Collection[str],
 ) -> dict[str, pa.Scalar]:
-    """A column that was stored in the file keeps its nulls, and one that records have may mean something else."""
+    """Casts the values in a file's folder names. A stored column keeps its nulls, and a feature may differ in type."""
     found = {}
     for name, text in texts.items():
         if text.is_valid and name in schema.names and not (stored and name in stored.names):

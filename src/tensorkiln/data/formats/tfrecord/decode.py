@@ -1,4 +1,4 @@
-"""Records to Arrow columns of known types."""
+"""Decodes records into Arrow columns of known types."""
 
 import bisect
 import contextlib
@@ -31,7 +31,7 @@ def decode(schema: pa.Schema, records: Records) -> pa.RecordBatch:
 
 
 def _without_values(parsed: ParsedRecords, batch: pa.RecordBatch) -> np.ndarray:
-    """The rows in which no value was found. Usually the first column shows that there are none."""
+    """Finds the rows that have no value. Usually the first column shows that there are none."""
     lacking = np.ones(parsed.count, bool)
     for column in batch.columns:
         if depth_of(column.type) == 2:
@@ -91,7 +91,7 @@ def _feature_lists(entries: MapEntries, field: pa.Field, count: int) -> pa.Array
 def _cells(
     lists: FeatureLists, field: pa.Field, kind: pa.DataType, places: np.ndarray, count: int
 ) -> pa.Array:
-    """Each list at its place, as a list or a single value, as `kind` says."""
+    """Puts each list at its place, as a list or a single value, as `kind` says."""
     values = _values(lists, field)
     if depth_of(kind):
         return _spread(_nested(values, lists.counts, lists.rows, kind, field), places, count)
@@ -130,7 +130,7 @@ def _nested(
 
 
 def _spread(items: pa.Array, places: np.ndarray, count: int) -> pa.Array:
-    """The items at their places, and nulls between them."""
+    """Puts the items at their places, with nulls between them."""
     if len(items) == count:
         return items
     indices = np.full(count, -1)

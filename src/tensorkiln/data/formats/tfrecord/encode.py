@@ -1,4 +1,4 @@
-"""Arrow columns to records: Examples or, if a column is a list of lists, SequenceExamples."""
+"""Encodes Arrow columns as Examples or, if a column is a list of lists, as SequenceExamples."""
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ _EMPTY = pa.scalar(b"", pa.large_binary())
 
 
 def encode(batch: pa.RecordBatch, schema: pa.Schema) -> memoryview:
-    """For records that have no schema beside them. Raises if an id or a time would round."""
+    """Encodes and frames records that will have no schema beside them. Raises if an id or a time would round."""
     for name in unfit_columns(schema, misfits(batch, schema)):
         raise DataError(
             f"Column {name!r} holds doubles, such as ids or times, whose whole part the 32-bit floats of "
@@ -27,7 +27,7 @@ def encode(batch: pa.RecordBatch, schema: pa.Schema) -> memoryview:
 
 
 def serialised(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Array:
-    """`schema` has the columns' types as `column_type` gives them."""
+    """Serialises each row as a message. `schema` has the columns' types as `column_type` gives them."""
     sections: dict[int, list[pa.Array]] = {FIRST: [], SECOND: []}
     for field, column in zip(schema, batch.columns, strict=True):
         key = delimited(FIRST, pa.array([field.name.encode()], pa.large_binary()))[0].as_py()
@@ -46,7 +46,7 @@ def serialised(batch: pa.RecordBatch, schema: pa.Schema) -> pa.Array:
 
 
 def _features(field: pa.Field, column: pa.Array) -> pa.Array:
-    """A Feature or a FeatureList for each row, or null."""
+    """Encodes each row's cell as a Feature or a FeatureList, or as null."""
     levels, values = _levels(column)
     if values.null_count:
         raise DataError(

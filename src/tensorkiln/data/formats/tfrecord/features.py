@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class FeatureLists:
-    """Some features, of which those with a kind are lists."""
+    """The decoded values of some features. Each feature that has a kind is one list."""
 
     rows: np.ndarray
     """The record that each list is in."""
@@ -46,7 +46,7 @@ class MapEntries:
         return MapEntries(self.name, self.data, self.rows[which], self.spans.pick(which))
 
     def steps(self) -> tuple[np.ndarray, "MapEntries"]:
-        """For feature lists: how many features each has, and all of those."""
+        """Splits feature lists into steps. Returns how many features each has, and all of those."""
         counts, spans = wire.repeated(self.data, self.spans)
         return counts, MapEntries(self.name, self.data, np.repeat(self.rows, counts), spans)
 
@@ -87,7 +87,7 @@ class MapEntries:
 
 
 class _MixedKinds(BadRecord):
-    """It may be an empty list in an unusual encoding."""
+    """Raised when a feature's kinds differ, which may be just an empty list in an unusual encoding."""
 
 
 def mixed_kinds(name: str, found: FeatureKind, other: FeatureKind) -> str:
@@ -128,7 +128,7 @@ def _by_key(data: np.ndarray, maps: Spans) -> dict[str, MapEntries]:
 
 
 def _leading(data: np.ndarray, maps: Spans) -> tuple[dict[str, MapEntries], Spans]:
-    """The entries at the front, for as long as all the records have the same key next. Most writers keep an order."""
+    """Parses the first entries, for as long as all the records have the same key next. Most writers keep an order."""
     found, rows, places = {}, np.arange(len(maps.starts)), maps.starts
     while (places < maps.ends).all():
         tags, entries = wire.field_at(data, places)

@@ -1,4 +1,4 @@
-"""A record is a length of 8 bytes, its checksum, that many bytes, and their checksum."""
+"""Frames and checks records. Each is a length of 8 bytes, its checksum, that many bytes, and their checksum."""
 
 import struct
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ _HEADER = struct.Struct("<QI")
 
 
 class BadRecord(Exception):
-    """`row` counts within the records at hand. The reader adds the file and the offset."""
+    """Raised for a faulty record. `row` counts within those at hand, and the reader adds the file and offset."""
 
     def __init__(self, row: int, problem: str) -> None:
         self.row, self.problem = int(row), problem
@@ -39,7 +39,7 @@ def _masked(crc: Any) -> Any:
 
 
 def length_at(data: Any, place: int = 0) -> int | None:
-    """The length that the header here gives, if this is one."""
+    """Returns the length that the header here gives, if this is one."""
     if len(data) < place + HEADER:
         return None
     length, checksum = _HEADER.unpack_from(data, place)
@@ -47,7 +47,7 @@ def length_at(data: Any, place: int = 0) -> int | None:
 
 
 def boundaries(data: bytes) -> np.ndarray:
-    """Where each record that lies wholly in `data` starts, and where the last ends. Nothing is checked."""
+    """Finds where each record that lies wholly in `data` starts, and where the last ends. Nothing is checked."""
     length, found, place = struct.Struct("<Q").unpack_from, [], 0
     try:
         while True:
@@ -58,7 +58,7 @@ def boundaries(data: bytes) -> np.ndarray:
 
 
 def checked(data: bytes, bounds: np.ndarray) -> Records:
-    """The records between these boundaries, if all their checksums are right."""
+    """Verifies the checksums of the records between these boundaries, and returns the records."""
     array = np.frombuffer(data, np.uint8)
     # Bytes followed by (their CRC xor _NEUTRAL) bring the CRC back to where it began. With every checksum
     # rewritten so, one call checks all the records.

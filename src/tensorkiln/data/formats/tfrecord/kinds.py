@@ -1,4 +1,4 @@
-"""Which Arrow types a feature can hold, and how their values become its integers, floats or bytes."""
+"""Says which Arrow types a feature can hold, and converts their values to its integers, floats or bytes."""
 
 import enum
 
@@ -47,7 +47,7 @@ def kind_of(leaf: pa.DataType) -> FeatureKind | None:
 
 
 def can_read(leaf: pa.DataType, kind: FeatureKind) -> bool:
-    """No kind holds every double or decimal, so those may be stored as any."""
+    """Returns whether the type can be read from this kind. Doubles and decimals may be stored as any."""
     return kind is kind_of(leaf) or leaf == pa.float64() or types.is_decimal(leaf)
 
 
@@ -63,7 +63,7 @@ def stored_kind(field: pa.Field) -> FeatureKind:
 
 
 def column_type(name: str, kind: pa.DataType) -> pa.DataType:
-    """The type with which such a column is read back. Raises if no feature can hold it."""
+    """Returns the type with which such a column is read back. Raises if no feature can hold it."""
     plain = _plain(kind)
     leaf = leaf_type(plain)
     if depth_of(plain) > 2 or not (kind_of(leaf) or types.is_null(leaf)):
@@ -99,7 +99,7 @@ def decimal_type(precision: int, scale: int) -> pa.DataType:
 
 
 def to_stored(values: pa.Array, kind: FeatureKind) -> pa.Array:
-    """As int64, float32 or large_binary."""
+    """Casts values to the kind's own type: int64, float32 or large_binary."""
     leaf = values.type
     if types.is_decimal(leaf) or (types.is_floating(leaf) and kind is FeatureKind.BYTES):
         values = values.cast(pa.string())
@@ -126,7 +126,7 @@ def from_stored(values: pa.Array, leaf: pa.DataType) -> pa.Array:
 
 
 def _as_decimals(floats: pa.Array, scale: int) -> pa.Array:
-    """A fraction counts as its shortest digits, so that 19.99 is not 19.9899997. A large number counts exactly."""
+    """Converts floats to decimals. A fraction counts as its shortest digits (19.99), and a large number exactly."""
     digits = floats.cast(pa.string()).cast(_WIDE_DECIMAL, safe=False)
     if (is_large := pc.greater(pc.abs(floats), exact_up_to("float32"))).true_count:
         digits = pc.if_else(is_large, floats.cast(pa.decimal256(39, 0)).cast(_WIDE_DECIMAL), digits)

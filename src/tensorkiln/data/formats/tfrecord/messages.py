@@ -1,4 +1,4 @@
-"""What is left to protobuf's runtime: unusual encodings, which `wire` cannot read, and doubtful records."""
+"""Parses with protobuf's runtime what `wire` cannot: unusual encodings, and doubtful records."""
 
 import functools
 from typing import Any
@@ -46,7 +46,7 @@ def regular(records: Records) -> Records:
 
 
 def is_example(message: bytes) -> bool:
-    """Most other messages parse too, as unknown fields. So one with no value must hold nothing but keys."""
+    """Returns whether the bytes are an Example. Other messages parse too, so one with no value must have only keys."""
     from google.protobuf.message import DecodeError
 
     try:

@@ -1,4 +1,4 @@
-"""Reading, inferring and writing on the executors."""
+"""Reads, infers and writes TFRecords on Spark's executors."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,7 +44,7 @@ def read_frame(spark: Any, files: Sequence[InputFile], given: Given) -> Any:
 def write_frame(
     frame: Any, draft: Draft, schema: pa.Schema, codec: Compression | None
 ) -> tuple[list[Part], list[Misfit]]:
-    """Spark gives the result of one attempt at each task, so the files of the others are never named."""
+    """Writes the parts on the executors. Spark reports one attempt at each task, so only its files are named."""
     # By position, since PySpark would take a dot in a name for a field of a struct.
     numbered = frame.toDF(*(f"c{number}" for number in range(len(schema))))
     tasks = _collect(numbered, lambda batches: write_parts(draft, batches, schema, codec))
@@ -104,7 +104,7 @@ def _ids(numbers: Batches) -> Iterator[int]:
 
 
 def _collect(frame: Any, work: Callable[[Batches], Any]) -> list[Any]:
-    """Each partition's result, in order. Our errors come back as they are, and not inside a Java trace."""
+    """Runs `work` on each partition, and returns the results in order. Our errors are not put in a Java trace."""
 
     def task(batches: Batches) -> Iterator[pa.RecordBatch]:
         from pyspark import TaskContext

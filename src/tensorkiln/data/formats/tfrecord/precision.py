@@ -39,14 +39,14 @@ def misfits(batch: pa.RecordBatch, schema: pa.Schema) -> set[Misfit]:
 
 
 def rounded_double(values: np.ndarray) -> int | None:
-    """The first whole part that 32 bits would change. A Unix time has a fraction, and would move by a minute."""
+    """Finds the first whole part that 32 bits would change. A Unix time has a fraction, and would move by a minute."""
     whole = np.trunc(values)
     with np.errstate(over="ignore"):
         return rounded_id(whole, whole.astype(np.float32))
 
 
 def unfit_columns(schema: pa.Schema, found: Iterable[Misfit]) -> list[str]:
-    """Those that cannot be stored as `schema` says."""
+    """Returns the columns that cannot be stored as `schema` says."""
     return sorted(name for name, kind in found if stored_kind(schema.field(name)).name == kind)
 
 

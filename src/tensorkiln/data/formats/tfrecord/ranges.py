@@ -135,7 +135,7 @@ def _divide(file: InputFile, count: int) -> list[Range]:
 
 
 def _next_record(stream: pa.NativeFile, place: int, size: int) -> int:
-    """The first header from here on, or `size`. The reader of the range before confirms it by ending there."""
+    """Finds the first header from here on, or returns `size`. The range before confirms it by ending there."""
     for offset in range(place, min(size, place + MAX_RECORD_BYTES + _SEARCH_BYTES), _SEARCH_BYTES):
         data = stream.read_at(_SEARCH_BYTES + HEADER - 1, offset)
         if len(data) < HEADER:
@@ -149,7 +149,7 @@ def _next_record(stream: pa.NativeFile, place: int, size: int) -> int:
 
 
 def _leads_on(stream: pa.NativeFile, place: int, size: int) -> bool:
-    """A header that is only part of some record's value starts a chain that soon breaks."""
+    """Returns whether a chain of records starts here. A header within some record's value starts one that breaks."""
     place += int(framing.boundaries(stream.read_at(min(_PROOF_BYTES, size - place), place))[-1])
     for _ in range(2):
         if place >= size:

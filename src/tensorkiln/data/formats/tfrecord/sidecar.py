@@ -1,4 +1,4 @@
-"""What lies beside the parts that we wrote: the columns' types, and the size of every part.
+"""Writes and reads the columns' types and the parts' sizes, which are stored beside the parts.
 
 TensorFlow programs read `folder/*`, and fail on any other file that is not empty. So format 2 keeps its JSON,
 compressed, in the names of empty files. Format 1 kept it in the file that now only marks the folder as ours.
@@ -41,7 +41,7 @@ def _from_names(names: Iterable[str]) -> bytes:
 
 
 def stored_schemas(files: Sequence[InputFile]) -> list[pa.Schema | None]:
-    """For each file, the schema that it was written with. Raises if it is of a data set that is not whole."""
+    """Returns the schema that each file was written with. Raises if it is of a data set that is not whole."""
     places = [file.folder / file.name for file in files]
     found = {folder: _read(folder) for folder in dict.fromkeys(place.parent for place in places)}
     return [found[place.parent].get(place.name) for place in places]

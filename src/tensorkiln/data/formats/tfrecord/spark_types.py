@@ -1,4 +1,4 @@
-"""Between Spark's types and those of our columns."""
+"""Converts between Spark's types and the Arrow types of TFRecord columns."""
 
 from typing import Any
 
@@ -49,7 +49,7 @@ def from_spark(name: str, kind: Any) -> pa.DataType:
 
 
 def for_spark(kind: pa.DataType) -> pa.DataType:
-    """The nearest type that Spark has."""
+    """Returns the nearest type that Spark has."""
     if is_list(kind):
         return pa.list_(for_spark(kind.value_type))
     if pa.types.is_timestamp(kind):

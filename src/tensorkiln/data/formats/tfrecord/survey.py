@@ -22,7 +22,7 @@ _REMEDY = "Read them apart, or give a whole `schema` that says which columns to 
 
 @dataclass(frozen=True)
 class Seen:
-    """What some records hold for one feature."""
+    """Evidence of one feature's type, from some of the records."""
 
     file: str
     is_feature_list: bool
@@ -52,7 +52,7 @@ class Seen:
         return Seen(surer.file, self.is_feature_list, surer.kind, surer.longest, has_empty, is_text)
 
     def type(self, leaf: pa.DataType | None = None) -> pa.DataType:
-        """With the user's `leaf`, an empty list among single values is taken for a missing value."""
+        """Returns the column's type. With the user's `leaf`, an empty list among single values is a missing value."""
         is_single = self.longest <= 1 and (leaf is not None or not self.has_empty)
         if leaf is None:
             leaf = _LEAVES[self.kind] if self.is_text else pa.binary()

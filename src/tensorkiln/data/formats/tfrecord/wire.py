@@ -1,4 +1,4 @@
-"""Protobuf's wire format, for thousands of messages at a time. A message is a span of one array of bytes."""
+"""Reads and writes protobuf's wire format, thousands of messages at a time. Each is a span of one byte array."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ _FEW = 48  # below this many messages, a Python loop beats a round of NumPy call
 
 
 class Irregular(Exception):
-    """The bytes are not laid out as protobuf's own writers lay them out. They may still be valid."""
+    """Raised when bytes are not laid out as protobuf's own writers lay them out. They may still be valid."""
 
 
 class Spans(NamedTuple):
@@ -40,7 +40,7 @@ def binary(data: np.ndarray | pa.Buffer, offsets: np.ndarray) -> pa.Array:
 
 
 def contents(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """The reverse of `binary`."""
+    """Returns the bytes and the offsets of a binary array, as `binary` takes them."""
     _, offsets, data = values.buffers()
     bounds = np.frombuffer(offsets, np.int64, len(values) + 1, 8 * values.offset)
     return np.frombuffer(data or b"", np.uint8)[: bounds[-1]], bounds
@@ -62,7 +62,7 @@ def all_start_with(data: np.ndarray, places: np.ndarray, prefix: bytes) -> bool:
 
 
 def field_at(data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, Spans]:
-    """The tag and the contents of the field at each place. The caller checks both."""
+    """Returns the tag and the contents of the field at each place. The caller checks both."""
     starts = places + 1
     sizes = data.take(starts, mode="clip")
     starts += 1
@@ -82,7 +82,7 @@ def field_at(data: np.ndarray, places: np.ndarray) -> tuple[np.ndarray, Spans]:
 
 
 def pair(data: np.ndarray, messages: Spans) -> tuple[Spans, Spans]:
-    """Fields 1 and 2 of messages that have each at most once, in that order. An absent field is empty."""
+    """Finds fields 1 and 2 of messages that have each at most once, in that order. An absent field is empty."""
     first = _optional(data, messages, FIRST)
     second = _optional(data, Spans(first.ends, messages.ends), SECOND)
     require(second.ends == messages.ends)
@@ -99,7 +99,7 @@ def _optional(data: np.ndarray, rest: Spans, tag: int) -> Spans:
 
 
 def repeated(data: np.ndarray, messages: Spans) -> tuple[np.ndarray, Spans]:
-    """For messages that only repeat field 1: how many items each has, and all the items in order."""
+    """Parses messages that only repeat field 1. Returns how many items each has, and all the items in order."""
     counts = np.zeros(len(messages.starts), np.int64)
     active = np.flatnonzero(messages.starts < messages.ends)
     places, limits = messages.pick(active)
@@ -145,7 +145,7 @@ def _walk(data: memoryview, place: int, limit: int) -> list[int]:
 
 
 def from_varints(packed: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-    """How many integers each of these non-empty strings holds, and all of them."""
+    """Decodes non-empty strings of varints. Returns how many integers each holds, and all of them."""
     data, offsets = contents(packed)
     if data.max(initial=0) < 128:
         return np.diff(offsets), data.astype(np.int64)
@@ -180,7 +180,7 @@ def to_varints(values: np.ndarray) -> pa.Array:
 
 
 def joined(*parts: pa.Array | bytes, nulls: str = "emit_null") -> pa.Array:
-    """Row by row. With `nulls="replace"`, a null part is left out."""
+    """Concatenates the parts row by row. With `nulls="replace"`, a null part is left out."""
     arrays = [
         pa.scalar(part, pa.large_binary()) if isinstance(part, bytes) else part for part in (*parts, b"")
     ]
@@ -188,7 +188,7 @@ def joined(*parts: pa.Array | bytes, nulls: str = "emit_null") -> pa.Array:
 
 
 def delimited(tag: int, messages: pa.Array, before: bytes = b"") -> pa.Array:
-    """Each message as a field. A null stays null."""
+    """Wraps each message as a field with this tag. A null stays null."""
     return joined(before + bytes([tag]), to_varints(np.diff(contents(messages)[1])), messages)
 
 

@@ -19,7 +19,7 @@ _MOST_ROWS = 16384
 def write_parts(
     draft: Draft, batches: Iterable[pa.RecordBatch], schema: pa.Schema, codec: Compression | None
 ) -> tuple[list[Part], list[Misfit]]:
-    """No rows make no part. Once a column does not fit its kind, the rest is only searched for more misfits."""
+    """Writes the rows, if any, as parts. Once a column does not fit its kind, it only searches for more misfits."""
     found: set[Misfit] = set()
 
     def encoded() -> Iterator[memoryview]:

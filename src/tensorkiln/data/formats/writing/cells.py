@@ -1,4 +1,4 @@
-"""A column's values as text, and as JSON, from which they can be had back."""
+"""Writes a column's values as text or as JSON, from which they can be read back exactly."""
 
 import base64
 import json
@@ -16,7 +16,7 @@ types = pa.types
 
 
 def as_text(column: pa.Array) -> pa.Array:
-    """Nulls stay null. What is nested becomes JSON, and bytes become base64."""
+    """Converts a column to text. Nulls stay null, what is nested becomes JSON, and bytes become base64."""
     column = _plain(column)
     kind = column.type
     if types.is_nested(kind):
@@ -58,7 +58,7 @@ def _each(column: pa.Array, spell: Callable[[Any], str]) -> pa.Array:
 
 
 def _floats(column: pa.Array) -> pa.Array:
-    """The fewest digits that give the same float back. A whole one keeps a point, and so its type."""
+    """Writes the fewest digits that give the same float back. A whole one keeps a point, and so its type."""
     column = column.cast(pa.float32()) if types.is_float16(column.type) else column
     text = column.cast(TEXT)
     if pc.equal(pc.floor(column), column).true_count:

@@ -1,4 +1,4 @@
-"""The formats that can be written, by extension."""
+"""Encodes batches as CSV, TSV, JSON Lines, TFRecords or Parquet, by a file's extension."""
 
 import dataclasses
 import functools
@@ -52,7 +52,7 @@ class Format:
 def _delimited(
     delimiter: str, is_verbatim: bool, schema: pa.Schema, batches: Batches
 ) -> Iterator[memoryview]:
-    """Arrow's own writer quotes every string or none, and quotes do not stop a formula."""
+    """Encodes CSV or TSV. Arrow's own writer quotes every string or none, and quotes do not stop a formula."""
     needs_quotes = f'[{delimiter}"\r\n]|^$'  # An empty string is quoted to tell it from a null.
     # A spreadsheet may cut at any of the usual separators.
     formula, hides_formula = rf"^([\t\r]|{_FORMULA})", rf"[,;\t]{_FORMULA}"
@@ -85,7 +85,7 @@ def _delimited(
 
 
 def _is_text(field: pa.Field) -> bool:
-    """What is nested starts with a bracket. Bytes count, since base64 may start with a plus."""
+    """Returns whether a cell could start like a formula. Bytes count, since base64 may start with a plus."""
     kind = getattr(field.type, "storage_type", field.type)
     return field.metadata != NUMBERS and not pa.types.is_nested(kind) and value_dtype(kind) == STRING
 
@@ -134,7 +134,7 @@ def _tfrecord(schema: pa.Schema, batches: Batches) -> Iterator[memoryview]:
 
 
 def format_of(name: str, is_verbatim: bool = False) -> Format:
-    """Unless `is_verbatim`, text that a spreadsheet would run as a formula gets an apostrophe in CSV and TSV."""
+    """Chooses a format by extension. Unless `is_verbatim`, CSV and TSV put an apostrophe before a formula."""
     formats = {
         ".csv": Format("text", functools.partial(_delimited, ",", is_verbatim)),
         ".tsv": Format("text", functools.partial(_delimited, "\t", is_verbatim)),

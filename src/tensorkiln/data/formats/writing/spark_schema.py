@@ -1,4 +1,4 @@
-"""Spark's own schema in a Parquet footer. Only that tells it an ML vector from a struct."""
+"""Carries Spark's own schema over to a Parquet footer. Only that tells it an ML vector from a struct."""
 
 import json
 from collections.abc import Sequence
@@ -61,7 +61,7 @@ def _entry(field: pa.Field) -> dict[str, Any]:
 
 
 def _type(kind: pa.DataType) -> Any:
-    """What Spark infers from Parquet's type, in its JSON. PySpark need not be installed."""
+    """Returns what Spark infers from Parquet's type, in its JSON. PySpark need not be installed."""
     if pa.types.is_struct(kind):
         return {"type": "struct", "fields": [_entry(field) for field in kind]}
     if pa.types.is_map(kind):

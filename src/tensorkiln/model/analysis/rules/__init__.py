@@ -1,4 +1,4 @@
-"""The operations that are known to be safe, each with the rule that says on which axes."""
+"""Lists the operations that are known to be safe, each with the rule that says on which axes."""
 
 from tensorkiln.model.analysis.call import Rule
 from tensorkiln.model.analysis.rules import (

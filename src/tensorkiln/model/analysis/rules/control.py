@@ -1,4 +1,4 @@
-"""Calls, branches and loops, which are analysed within, and the lists that loops read and write."""
+"""Rules for calls, branches and loops, which are analysed within, and for the lists that loops read and write."""
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
@@ -23,7 +23,7 @@ def _call(call: Call) -> list[Value]:
 
 
 def _decided_by(call: Call, condition: Value, values: Sequence[Value]) -> list[Value]:
-    """What a branch or a loop does with its values depends on its condition."""
+    """Makes the values of a branch or a loop depend on its condition."""
     if condition.kind is not Kind.SHARED:
         return [call.scope.mixed(call.node, [condition, value]) for value in values]
     return [
@@ -70,7 +70,7 @@ def _merge(call: Call) -> Value:
 
 
 def _gates(call: Call, tensor: str) -> Iterator[tuple[Value, bool]]:
-    """The condition of each Switch that a tensor comes through, and whether it surely keeps the tensor from coming."""
+    """Yields the condition of each Switch that a tensor comes through, and whether it surely blocks the tensor."""
     scope, waiting, seen = call.scope, [(tensor, True)], set()
     while waiting:
         tensor, is_needed = entry = waiting.pop()
@@ -100,7 +100,7 @@ def _loop(call: Call) -> list[Value]:
 
 
 def settled(call: Call, values: list[Value], step: Callable[[list[Value]], list[Value]]) -> list[Value]:
-    """What is known of a loop's variables after any number of steps."""
+    """Works out what is known of a loop's variables after any number of steps."""
     for _ in range(_MOST_ROUNDS):
         joined = [_either(call, *pair) for pair in zip(values, step(values), strict=True)]
         if all(_is_alike(*pair) for pair in zip(values, joined, strict=True)):
@@ -110,7 +110,7 @@ def settled(call: Call, values: list[Value], step: Callable[[list[Value]], list[
 
 
 def _either(call: Call, first: Value, second: Value) -> Value:
-    """What is known of a tensor that is one of two."""
+    """Works out what is known of a tensor that is one of two."""
     if _is_unwritten(first) or _is_unwritten(second):
         written = second if _is_unwritten(first) else first
         return replace(

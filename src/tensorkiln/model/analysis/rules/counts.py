@@ -18,7 +18,7 @@ WHOLE = (tf.int32, tf.int64)
 
 
 def uncast(scope: "Scope", tensor: str) -> str:
-    """The tensor before any copies and casts that keep its numbers."""
+    """Returns the tensor before any copies and casts that keep its numbers."""
     while node := scope.source(tensor, "Identity", "Cast"):
         if node.op == "Cast" and not (
             node.dtype("SrcT") in (*WHOLE, tf.bool) and node.dtype("DstT") in WHOLE
@@ -33,7 +33,7 @@ def made_by(scope: "Scope", tensor: str, *ops: str) -> GraphNode | None:
 
 
 def beside(scope: "Scope", node: GraphNode | None, wanted: Any) -> str | None:
-    """Of an operation's two inputs, the other if one is this number or length."""
+    """Returns the other of an operation's two inputs, if one is this number or length."""
     for one, other in (node.inputs, node.inputs[::-1]) if node else ():
         content = scope.value(one).content
         if content is not None and not content.ndim and content.item() == wanted:
@@ -42,7 +42,7 @@ def beside(scope: "Scope", node: GraphNode | None, wanted: Any) -> str | None:
 
 
 def counted(scope: "Scope", tensor: str, *, is_mask: bool = False) -> Axis | None:
-    """The axis that has as many entries for each row as the row's items add up to. None if some may be negative."""
+    """Finds the axis with as many entries for each row as the row's items add up to. None if some may be negative."""
     value = scope.value(tensor)
     if value.kind is not Kind.ROWS:
         return None
@@ -86,7 +86,7 @@ def _counted_by(scope: "Scope", node: GraphNode, tensor: str, is_mask: bool) -> 
 
 
 def sequence_mask(scope: "Scope", less: GraphNode) -> tuple[str, Length] | None:
-    """The lengths and the width, if the operation is that of tf.sequence_mask and the width is open."""
+    """Returns the lengths and the width, if the operation is that of tf.sequence_mask and the width is open."""
     positions, column = made_by(scope, less.inputs[0], "Range"), made_by(scope, less.inputs[1], "ExpandDims")
     if positions is None or column is None or scope.value(less.inputs[1]).shape[-1]:
         return None
@@ -102,7 +102,7 @@ def sequence_mask(scope: "Scope", less: GraphNode) -> tuple[str, Length] | None:
 
 
 def lengths_under(scope: "Scope", less: GraphNode) -> str | None:
-    """The lengths of a sequence mask that is wide enough for them."""
+    """Returns the lengths of a sequence mask that is wide enough for them."""
     found = sequence_mask(scope, less)
     if found is None:
         return None
@@ -113,7 +113,7 @@ def lengths_under(scope: "Scope", less: GraphNode) -> str | None:
 
 
 def is_within(scope: "Scope", lengths: str, width: Length) -> bool:
-    """Whether no length reaches into the padding of this width."""
+    """Returns whether no length reaches into the padding of this width."""
     lengths = uncast(scope, lengths)
     if scope.symbols.get(("widest", lengths)) is width.symbol:
         return True

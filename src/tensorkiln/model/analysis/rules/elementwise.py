@@ -1,4 +1,4 @@
-"""Operations that work item by item, with broadcasting."""
+"""Rules for operations that work item by item, with broadcasting."""
 
 from dataclasses import replace
 from typing import Any
@@ -60,7 +60,7 @@ def _elementwise(call: Call) -> Value:
 
 
 def _fill(node: GraphNode, fills: list[Any]) -> Any:
-    """The masks that are recognised. Whatever is masked is taken to be finite."""
+    """Works out the result's value in the padding, for known masks. Whatever is masked is taken to be finite."""
     op = node.op
     if all(isinstance(fill, np.ndarray) for fill in fills) and (folded := fold(node, fills)):
         return folded[0]
@@ -79,7 +79,7 @@ def _fill(node: GraphNode, fills: list[Any]) -> Any:
 
 
 def _of_totals(call: Call) -> Value:
-    """Only what is linear in a total is still one."""
+    """Handles totals and counts. Only what is linear in a total is still one."""
     node, values = call.node, call.inputs
     if any(value.kind is Kind.ROWS or (value.kind is Kind.COUNT and value.rank) for value in values):
         raise Unproven
@@ -100,7 +100,7 @@ def _of_totals(call: Call) -> Value:
 
 
 def common_power(terms: list[Value]) -> int:
-    """Of totals that are added or stacked. What is shared is a mean, because the shares add up to 1."""
+    """Returns the power of totals that are added or stacked. What is shared is a mean: the shares add up to 1."""
     powers = {
         term.power if term.kind is Kind.TOTAL else 1 - term.power
         for term in terms
@@ -118,7 +118,7 @@ def _bitcast(call: Call) -> Value:
 
 
 def _select(call: Call) -> Value:
-    """The old form, whose condition lies along the first axis."""
+    """Handles the old Select, whose condition lies along the first axis."""
     values = [call.operand(n) for n in range(3)]
     operands = [(value, range(value.rank)) for value in values]
     return call.combine(operands, operands[1][1], lambda fills: _fill(call.node, fills))

@@ -1,4 +1,4 @@
-"""The forms of tensors that tell where in the batch a row's items are."""
+"""Describes tensors that tell where in the batch a row's items are: indices and row splits."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -50,7 +50,7 @@ class Splits(Form):
 
 
 def indices(call: Call, axes: tuple[Axis, ...], *targets: Axis | None, columns: int = -1) -> Value:
-    """A result that has the form of Indices."""
+    """Makes a result that has the form of Indices."""
     if with_axes(axes).kind is not Kind.ROWS or not targets[0] or targets[0][0] != ROWS:
         raise Unproven
     return call.with_form(Indices(targets, columns % len(axes) if len(targets) > 1 else None), refilled(axes))
@@ -63,12 +63,12 @@ def splits(call: Call, outer: Axis, inner: Axis, part: Part = "all") -> Value:
 
 
 def within_rows(value: Value) -> Value:
-    """Indices as if each were counted from the start of its row."""
+    """Treats indices as if each were counted from the start of its row."""
     return replace(value, kind=Kind.ROWS, form=None, reason="")
 
 
 def coordinates(call: Call, number: int) -> tuple[Indices, Axis]:
-    """An input that is the indices of a sparse tensor, and the axis of its entries."""
+    """Claims an input that is the indices of a sparse tensor. Returns its form, and the axis of its entries."""
     form = call.formed(number, Indices)
     entries, columns = call.inputs[number].shape
     if Extent.of(columns) != len(form.targets) or entries[:1] != (ROWS,):
@@ -84,7 +84,7 @@ def row_splits(call: Call, number: int) -> Splits:
 
 
 def values_along(call: Call, number: int, entries: Axis) -> tuple[Axis, ...]:
-    """An input that has an item for each of these entries. Gives the axes of an item."""
+    """Claims an input that has an item for each of these entries. Returns the axes of an item."""
     first, *rest = call.operand(number).shape
     call.match(first, entries)
     return refilled(rest)

@@ -1,4 +1,4 @@
-"""Operations that make, move and use positions in the batch, such as tf.where, tf.range(rows) and tf.gather_nd."""
+"""Rules for operations that make, move and use positions in the batch, such as tf.where and tf.gather_nd."""
 
 from dataclasses import replace
 
@@ -38,7 +38,7 @@ def _unique(call: Call) -> list[Value]:
 
 
 def _as_ordinary(call: Call) -> tuple[Indices, Value]:
-    """The form of the first input, and what the operation would make of ordinary items in its place."""
+    """Returns the form of the first input, and what the operation would make of ordinary items in its place."""
     form = call.formed(0, Indices)
     call.inputs = [within_rows(call.inputs[0]), *call.inputs[1:]]
     result = _ORDINARY[call.node.op](call)
@@ -93,7 +93,7 @@ def _joined(call: Call) -> Value:
 
 
 def _picked(call: Call, form: Indices, axes: tuple[Axis, ...]) -> Value:
-    """The first input's items at these indices, which have these axes besides that of their coordinates."""
+    """Picks the first input's items at these indices, which have these axes besides that of their coordinates."""
     count, source = len(form.targets), call.inputs[0]
     inner = call.formed(0, Indices) if source.form else None
     items = source if inner else call.operand(0)
@@ -127,7 +127,7 @@ def _gather_nd(call: Call) -> Value:
 
 
 def _scattered(call: Call) -> Value:
-    """Each row alters its own items."""
+    """Handles a scatter in which each row alters only its own items."""
     form, (*axes, last) = call.formed(1, Indices), call.inputs[1].shape
     if Extent.of(last) != len(form.targets) or form.columns not in (None, len(axes)):
         raise Unproven
@@ -138,7 +138,7 @@ def _scattered(call: Call) -> Value:
 
 
 def segments(call: Call, ids: int, count: int | None) -> tuple[Axis, Axis]:
-    """The axis of an input of segment ids, and that of the segments. `count` is the input that gives their number."""
+    """Returns the axis of an input of segment ids, and that of the segments. Input `count` gives their number."""
     form, (axis,) = call.formed(ids, Indices), call.inputs[ids].shape
     call.regroup(axis, *((each,) for each in form.target if entries_in([(each,)])))
     if count is None:  # the last id tells, so the last row must have an entry

@@ -1,4 +1,4 @@
-"""Operations that move items without changing them."""
+"""Rules for operations that move items without changing them."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from tensorkiln.model.analysis.values import Kind, Unproven, Value, with_axes
 
 
 def _rearranging(arrange: Callable[[Call, tuple[Axis, ...]], list[Axis]]) -> Rule:
-    """For an operation that gives its first input other axes. A total stays one."""
+    """Makes the rule of an operation that gives its first input other axes. A total stays one."""
 
     def rule(call: Call) -> Value:
         source = call.inputs[0]
@@ -92,7 +92,7 @@ def _sliced(call: Call, axis: Axis, part: slice, position: int) -> Axis:
 
 
 def _has_firm_start(value: Value, axis: Axis) -> bool:
-    """Whether more padding leaves the first item as it is. An empty list is padded to one item at least."""
+    """Returns whether more padding leaves the first item as it is. An empty list is padded to one item at least."""
     peers = [peer for each in lengths_in([axis]) for peer in each.symbol.peers]
     return ROWS not in axis and not any(peer.if_empty in value.leaks for peer in peers)
 
@@ -204,7 +204,7 @@ def _gather(call: Call) -> Value:
 
 
 def _look_up(call: Call) -> Value:
-    """Each index or key, the second input, picks from something shared."""
+    """Handles a lookup, in which each index or key of the second input picks from something shared."""
     node, keys = call.node, call.operand(1)
     shape, kept = node.shape(), keys.rank - (node.op == "GatherNd")
     if node.op == "ResourceGather" and node.attribute("batch_dims").i:

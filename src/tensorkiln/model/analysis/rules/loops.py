@@ -1,4 +1,4 @@
-"""Loops that count along an axis: tf.map_fn over the rows, and recurrent layers over the steps of a list."""
+"""Rules for loops that count along an axis: tf.map_fn over the rows, and recurrent layers over steps."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ from tensorkiln.model.analysis.values import Form, Kind, Unproven, Value, with_a
 
 
 def _before(function: Function, tensor: str, *ops: str) -> str:
-    """The tensor that copies, or these operations, make this one from."""
+    """Traces a tensor back through copies and through these operations."""
     while tensor not in function.arguments and (node := function.node(node_name(tensor))).op in (
         "Identity",
         *ops,
@@ -30,7 +30,7 @@ def _maker(function: Function, tensor: str, *ops: str) -> GraphNode | None:
 
 
 def _comparisons(test: Function, tensor: str) -> list[tuple[int, int]]:
-    """The arguments that a condition of the form `a < b and c < d` compares."""
+    """Returns the arguments that a condition of the form `a < b and c < d` compares."""
     node = _maker(test, tensor, "LogicalAnd", "Less")
     if node is None:
         raise Unproven
@@ -64,12 +64,12 @@ class CountingLoop:
         return self.body.arguments.index(tensor) if tensor in self.body.arguments else None
 
     def update(self, number: int, *ops: str) -> GraphNode | None:
-        """The operation that makes a variable's next value from its last, if it is one of `ops`."""
+        """Returns the operation that makes a variable's next value from its last, if it is one of `ops`."""
         node = _maker(self.body, self.body.results[number], *ops)
         return node if node and self.argument(node.inputs[0]) == number else None
 
     def reads(self) -> Iterator[tuple[str, int]]:
-        """Each tensor that is the current item of an unchanging list, and that list."""
+        """Yields each tensor that is the current item of an unchanging list, and that list."""
         for node in map(self.body.node, self.body.names):
             if node.op == "TensorListGetItem" and self.argument(node.inputs[1]) in self.counters:
                 source = self.argument(node.inputs[0])
@@ -77,7 +77,7 @@ class CountingLoop:
                     yield f"{node.name}:0", source
 
     def written(self, number: int) -> str | None:
-        """The tensor that becomes a list's current item."""
+        """Returns the tensor that becomes a list's current item."""
         node = self.update(number, "TensorListSetItem")
         return node.inputs[2] if node and self.argument(node.inputs[1]) in self.counters else None
 
@@ -131,7 +131,7 @@ def _same(call: Call) -> Value:
 
 
 def _over_rows(call: Call) -> list[Value]:
-    """A loop that hands on nothing from row to row may do anything with each."""
+    """Handles a loop over the rows. If it hands on nothing from row to row, it may do anything with each."""
     lists = {n: each.form for n, each in enumerate(call.inputs) if isinstance(each.form, RowList)}
     axis, loop = next(iter(lists.values())).axis, CountingLoop(call)
     if Extent.of(loop.axis) != Extent.of(axis):
@@ -159,7 +159,7 @@ def _over_rows(call: Call) -> list[Value]:
 
 
 def _steps_of(call: Call, number: int) -> tuple[Value, bool]:
-    """The tensor whose steps a list holds, and whether they are reversed."""
+    """Returns the tensor whose steps a list holds, and whether they are reversed."""
     tensor = call.source(number, "TensorListFromTensor").inputs[0]
     reverse = call.scope.source(tensor, "ReverseV2")
     if reverse and is_zero(call.scope.value(reverse.inputs[1]).uniform):
@@ -168,7 +168,7 @@ def _steps_of(call: Call, number: int) -> tuple[Value, bool]:
 
 
 def _is_idle(loop: CountingLoop, number: int, masks: set[str]) -> bool:
-    """Whether a variable keeps its value in a step that is padding."""
+    """Returns whether a variable keeps its value in a step that is padding."""
     choice = _maker(loop.body, loop.body.results[number], "Select", "SelectV2")
     if choice is None or loop.argument(choice.inputs[2]) != number:
         return False
@@ -176,7 +176,7 @@ def _is_idle(loop: CountingLoop, number: int, masks: set[str]) -> bool:
 
 
 def _holds_only(loop: CountingLoop, number: int, variables: set[int]) -> bool:
-    """Whether a list has one item, which is a copy of one of these variables."""
+    """Returns whether a list has one item, which is a copy of one of these variables."""
     node, body = loop.update(number, "TensorListSetItem"), loop.body
     if node is None or loop.values[number].axes != ((),) or not _maker(body, node.inputs[1], "Const"):
         return False
@@ -184,7 +184,7 @@ def _holds_only(loop: CountingLoop, number: int, variables: set[int]) -> bool:
 
 
 def _over_steps(call: Call) -> list[Value]:
-    """Padding comes after the real steps, so it can alter only the last state. A mask keeps even that."""
+    """Handles a loop over steps. Padding comes last, so it can alter only the last state, unless that is masked."""
     loop = CountingLoop(call)
     (steps,) = loop.axis
     if not isinstance(steps, Length) or not steps.symbol.is_padded or steps == ROWS:

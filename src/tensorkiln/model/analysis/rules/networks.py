@@ -29,7 +29,7 @@ def _on_each(call: Call) -> Value:
 
 
 def _windowed(call: Call) -> Value:
-    """With padding="same" and no stride a list keeps its length. A convolution pads it with zeros itself."""
+    """Handles convolution and pooling. With padding="same" and no stride, a list keeps its length."""
     source, node = call.operand(0), call.node
     if node.attribute("padding").s != b"SAME" or set(node.attribute("strides").list.i) != {1}:
         return _on_each(call)
@@ -52,7 +52,7 @@ def _transposed_convolution(call: Call) -> Value:
 
 
 def _batch_norm(call: Call) -> list[Value]:
-    """Its other results serve the gradient."""
+    """Handles batch normalisation at inference. Its other results serve only the gradient."""
     if call.node.attribute("is_training").b:
         raise Unproven
     return [_on_each(call)]
@@ -65,7 +65,7 @@ def _projective(call: Call) -> Value:
 
 
 def _space_to_batch(call: Call) -> Value:
-    """A dilated convolution stacks its phases outside of the rows."""
+    """Handles the reshaping around a dilated convolution, which stacks its phases outside of the rows."""
     source, blocks = call.operand(0), math.prod(map(int, call.constant(1).flat))
     first = source.shape[0]
     if call.node.op == "SpaceToBatchND":

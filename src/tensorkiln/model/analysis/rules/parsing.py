@@ -1,4 +1,4 @@
-"""Operations that read features from each row's record."""
+"""Rules for operations that read features from each row's record."""
 
 from tensorkiln.model.analysis.axes import ROWS, Length, axis_of, refilled
 from tensorkiln.model.analysis.call import Call, Rule

@@ -1,4 +1,4 @@
-"""Row splits, the lengths and masks that are computed from them, and operations on ragged tensors."""
+"""Rules for row splits, for the lengths and masks that are computed from them, and for ragged tensors."""
 
 from dataclasses import replace
 from typing import Any
@@ -102,7 +102,7 @@ def _limited(call: Call) -> Value:
 
 
 def _slices(call: Call) -> list[Value]:
-    """The positions of a slice of each list."""
+    """Handles the positions of a slice of each list."""
     first, second = call.formed(0, Splits), call.formed(1, Splits)
     is_inside = {first.part, second.part} <= {"starts", "between", "ends"}
     if not is_inside or first.origin is not second.origin or call.constant(2).tolist() != 1:
@@ -113,7 +113,7 @@ def _slices(call: Call) -> list[Value]:
 
 
 def _one_each(call: Call) -> Value:
-    """range(rows + 1) gives each row one entry."""
+    """Recognises range(rows + 1), which gives each row one entry."""
     rows = counts.beside(call.scope, counts.made_by(call.scope, call.node.inputs[1], "Add", "AddV2"), 1)
     content = call.scope.value(rows).content if rows else None
     if content is None or call.constant(0) != 0 or call.constant(2) != 1:
@@ -130,7 +130,7 @@ def _times(call: Call) -> Value:
 
 
 def _widest(call: Call) -> Value:
-    """maximum(0, max(lengths)) is a width that the graph pads to."""
+    """Recognises maximum(0, max(lengths)), a width that the graph pads to."""
     scope = call.scope
     most = counts.beside(scope, call.node, 0)
     node = scope.source(most, "Max") if most else None
@@ -155,7 +155,7 @@ def _sequence_mask(call: Call) -> Value:
 
 
 def _never_cut(call: Call) -> Value:
-    """minimum(lengths, width), for lengths that were counted within that width."""
+    """Recognises minimum(lengths, width), for lengths that were counted within that width."""
     (width,) = call.length(1)
     if not isinstance(width, Length) or not counts.is_within(call.scope, call.node.inputs[0], width):
         raise Unproven
@@ -163,7 +163,7 @@ def _never_cut(call: Call) -> Value:
 
 
 def _clamped(call: Call) -> Value:
-    """minimum(n, maximum(n, anything)) is n. That is how bincount fixes its width."""
+    """Recognises minimum(n, maximum(n, anything)) as n. That is how bincount fixes its width."""
     content = call.inputs[0].content
     if content is None or content.ndim or call.node.shape() != () or not call.node.dtype().is_integer:
         raise Unproven
@@ -174,7 +174,7 @@ def _clamped(call: Call) -> Value:
 
 
 def width_of(call: Call, outer: Axis, inner: Axis) -> Length:
-    """The most entries that an item of the outer axis has."""
+    """Returns the most entries that an item of the outer axis has."""
     if outer == (ROWS,) and len(inner) == 2 and entries_in([inner]):
         return Length(entries_in([inner])[0].widest)
     call.regroup(inner)
@@ -182,7 +182,7 @@ def width_of(call: Call, outer: Axis, inner: Axis) -> Length:
 
 
 def _levels(call: Call) -> list[tuple[Axis, Axis]]:
-    """The outer and the inner axis of each of a ragged tensor's partitions."""
+    """Returns the outer and the inner axis of each of a ragged tensor's partitions."""
     levels = []
     for n, kind in enumerate(call.node.attribute("row_partition_types").list.s, 3):
         if kind == b"ROW_SPLITS":
@@ -214,7 +214,7 @@ def _to_tensor(call: Call) -> Value:
 
 
 def _by_list(call: Call) -> Axis:
-    """For an operation on each list of a ragged tensor that is given as values and splits."""
+    """Claims a ragged tensor's values and splits for an operation on each list. Returns the lists' axis."""
     form = row_splits(call, 1)
     if values_along(call, 0, form.inner):
         raise Unproven
@@ -250,7 +250,7 @@ def _to_sparse(call: Call) -> list[Value]:
 
 
 def sparse_tensor(call: Call, entries: Axis, *axes: Axis) -> list[Value]:
-    """The indices, the values and the shape."""
+    """Makes the Values of a sparse tensor's indices, values and shape."""
     shape = from_content(np.array([Extent.of(axis) for axis in axes], object), str(call.node))
     return [indices(call, (entries, axis_of([len(axes)])), *axes), with_axes(refilled([entries])), shape]
 

@@ -1,4 +1,4 @@
-"""Operations that combine items along axes: reductions, products of matrices, softmax and sorting."""
+"""Rules for operations that combine items along axes: reductions, products of matrices, softmax and sorting."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -94,7 +94,7 @@ def _einsum(call: Call) -> Value:
 
 
 def _softmax(call: Call) -> Value:
-    """A softmax over nothing but padding is uniform, so padding gets no weight only where an item is real.
+    """Handles softmax. Over nothing but padding it is uniform, so padding gets no weight only where an item is real.
 
     Self-attention is such a case: an item that is not masked itself has at least itself to attend to.
     """
@@ -110,7 +110,7 @@ def _softmax(call: Call) -> Value:
 
 
 def _scan(call: Call) -> Value:
-    """Padding comes last, so a forward scan has passed the real items before it meets any."""
+    """Handles cumulative operations. Padding comes last, so a forward scan meets it after the real items."""
     value = call.operand(0)
     axis = value.shape[call.axes(1, value.rank)[0]]
     if call.node.attribute("reverse").b or len(axis) > 1 or ROWS in axis:
@@ -124,7 +124,7 @@ def _top_k(call: Call) -> list[Value]:
 
 
 def _by_class(call: Call) -> list[Value]:
-    """Scores as (row, class), and labels as (row) or the same. Gives a value for each row, and a gradient."""
+    """Handles scores as (row, class) with labels as (row) or the same. Gives a value a row, and a gradient."""
     operands = [(call.operand(n), "rc"[: call.inputs[n].rank]) for n in range(2)]
     return [call.combine(operands, "r"), call.combine(operands, "rC", output=1)]
 
@@ -141,7 +141,7 @@ def _solve(call: Call) -> Value:
 
 
 def _last_axes(count: int) -> Rule:
-    """For an operation on each vector or matrix of its first input."""
+    """Makes the rule of an operation on each vector or matrix of its first input."""
 
     def rule(call: Call) -> list[Value]:
         value, results = call.operand(0), []

@@ -1,4 +1,4 @@
-"""Operations that make tensors from shapes, and shapes from tensors."""
+"""Rules for operations that make tensors from shapes, and shapes from tensors."""
 
 import math
 from dataclasses import replace
@@ -38,7 +38,7 @@ def _shape(call: Call) -> list[Value]:
 
 
 def variable_axes(node: GraphNode) -> list[Axis]:
-    """Stored graphs may lack the shapes of tensors, but a variable states its own."""
+    """Returns the axes that a variable states. Stored graphs may lack the shapes of other tensors."""
     shape = node.attribute("shape").shape
     if shape.unknown_rank or any(dim.size < 0 for dim in shape.dim):
         raise Unproven
@@ -50,7 +50,7 @@ def _variable(call: Call) -> Value:
 
 
 def _compared(call: Call) -> Value:
-    """Whether two shapes with as many rows are equal. Lists whose lengths are compared meet item by item."""
+    """Handles a comparison of two shapes with as many rows. Lists whose lengths are compared meet item by item."""
     first, second = (call.handled(n).content for n in range(2))
     if first is None or second is None or not any(each.is_symbolic for each in call.inputs):
         raise Unproven
@@ -73,7 +73,7 @@ def _fill(call: Call) -> Value:
 
 
 def _range(call: Call) -> Value:
-    """The positions in a list. Those in the batch are no property of a row."""
+    """Handles the positions in a list. Those in the batch are no property of a row."""
     result = with_axes(map(as_axis, call.extents(1)))
     if call.constant(0) != 0 or call.constant(2) != 1 or result.kind is Kind.ROWS or len(result.shape[0]) > 1:
         raise Unproven
@@ -81,7 +81,7 @@ def _range(call: Call) -> Value:
 
 
 def _random(call: Call) -> Value:
-    """Under a seed that never changes, a row's numbers would depend on its place in the batch."""
+    """Handles random numbers. Under a seed that never changes, a row's would depend on its place in the batch."""
     if call.node.op not in RANDOM and not (call.inputs[1].is_stored or call.inputs[1].is_drawn):
         raise Unproven
     return replace(with_axes(map(as_axis, call.extents(0))), is_drawn=True)

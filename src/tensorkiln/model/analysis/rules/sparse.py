@@ -1,4 +1,4 @@
-"""Operations on sparse tensors whose first axis is the rows, and operations that count into bins."""
+"""Rules for sparse tensors whose first axis is the rows, and for operations that count into bins."""
 
 import math
 from typing import Any
@@ -15,7 +15,7 @@ _BEYOND_ANY_BIN = 2**62
 
 
 def _dense_shape(call: Call, number: int, form: Indices) -> list[Axis]:
-    """The first axes of a shape, which the coordinates must be known to fit in any batch."""
+    """Returns the first axes of a shape, which the coordinates must be known to fit in any batch."""
     sizes = call.extents(number)
     if sizes[0] != Extent.of(form.target):
         raise Unproven
@@ -29,7 +29,7 @@ def _dense_shape(call: Call, number: int, form: Indices) -> list[Axis]:
 
 
 def _sparse(call: Call, first: int, values: int | None, shape: int) -> tuple[Axis, list[Axis]]:
-    """The axis of the entries and the dense axes, for a sparse tensor that is given as these inputs."""
+    """Returns the axis of the entries and the dense axes, for a sparse tensor that is given as these inputs."""
     form, entries = coordinates(call, first)
     if values is not None and call.inputs[values].rank:
         values_along(call, values, entries)
@@ -69,7 +69,7 @@ def _reorder(call: Call) -> list[Value]:
 
 
 def _fill_empty_rows(call: Call) -> list[Value]:
-    """The new entries are in column 0, which may be padding."""
+    """Handles the filling of empty rows. The new entries are in column 0, which may be padding."""
     _, (first, *rest) = _sparse(call, 0, 1, 2)
     call.regroup(first)
     entries = call.new_entries(is_full=first == (ROWS,)).axis
@@ -86,7 +86,7 @@ def _times_dense(call: Call) -> Value:
 
 
 def _reduce(call: Call) -> Value:
-    """Only entries count, so the width does not."""
+    """Handles a sparse reduction. Only entries count, so the width does not."""
     axes = _sparse(call, 0, 1, 2)[1]
     reduced, keeps = call.axes(3, len(axes)), call.node.attribute("keep_dims").b
     if 0 in reduced:
@@ -121,7 +121,7 @@ def _split_strings(call: Call) -> list[Value]:
 
 
 def _binned(call: Call, weights: int, bins: Any) -> Axis:
-    """The axis of the lists whose items are counted. Items beyond the last bin are counted nowhere."""
+    """Returns the axis of the lists whose items are counted. Items beyond the last bin are counted nowhere."""
     op, is_weighted = call.node.op, call.inputs[weights].axes != ((0,),)
     if op.startswith("Dense"):
         values = call.operand(0)

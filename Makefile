@@ -4,12 +4,15 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: setup demo test test-full test-spark35 lint bench
+.PHONY: setup demo test-unit test test-full test-spark35 lint bench
 
 setup: .venv/.everything
 
 demo: .venv/.demo
 	$(BIN)/python examples/digits.py
+
+test-unit: setup
+	$(BIN)/pytest tests/unit --numprocesses 2 --dist loadfile
 
 test: setup
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile

@@ -8,9 +8,6 @@ import drivers
 import pytest
 from paths import SUPPORT
 
-from tensorkiln.cluster.net.addresses import allowed_hosts
-from tensorkiln.errors import ArgumentError
-
 NAMESPACES = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
 
 
@@ -57,13 +54,3 @@ def test_collectives_answer_a_stranger_only_if_all_hosts_are_allowed(tmp_path, a
     found = findings(tmp_path, "collectives", TENSORKILN_ALLOWED_HOSTS=allowed)
     assert found["collectives"]["printed"] == ["3 [2, 2]"] * 2
     assert bool(found["throughout"]["answered"]) == bool(allowed)
-
-
-def test_the_allowed_hosts_are_checked():
-    def hosts(text):
-        return allowed_hosts({"TENSORKILN_ALLOWED_HOSTS": text})
-
-    assert hosts(" a.example, 10.1.0.0/16,fd00::1,") == ["a.example", "10.1.0.0/16", "fd00::1"]
-    for wrong in ("a:2222", "10.1.0.0/99", "a b", "10.1.*"):
-        with pytest.raises(ArgumentError, match="TENSORKILN_ALLOWED_HOSTS holds"):
-            hosts(wrong)

@@ -1,16 +1,14 @@
 """Real kills, and a really full disk."""
 
-import os
 import random
-import resource
 import subprocess
 import sys
 import time
-from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import pytest
 from s3_server import s3_uri  # noqa: F401
+from stores import one_megabyte
 
 from tensorkiln.errors import StorageError
 from tensorkiln.runs import Checkpoint, RunFolder
@@ -59,20 +57,6 @@ def test_kills_at_seeded_moments(request, tmp_path, caplog, store, kills):
         assert list(map(int, logged)) == list(range(1, last.step + 1))
         assert not list(tmp_path.glob("checkpoints/.*"))
     assert not caplog.records
-
-
-@contextmanager
-def one_megabyte(path):
-    """A small file system where we may mount one, and otherwise a limit on the size of a file."""
-    mount = ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", path]
-    with ExitStack() as undo:
-        if os.geteuid() == 0 and subprocess.run(mount, capture_output=True, timeout=30).returncode == 0:
-            undo.callback(subprocess.run, ["umount", path], check=True, timeout=30)
-        else:
-            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-            undo.callback(resource.setrlimit, resource.RLIMIT_FSIZE, limits)
-            resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, limits[1]))
-        yield
 
 
 def test_a_full_disk_is_a_clear_error_and_loses_nothing(tmp_path):

@@ -4,7 +4,6 @@ import ast
 import importlib.metadata
 import re
 
-import drivers
 from paths import ROOT
 
 SOURCE = ROOT / "src" / "tensorkiln"
@@ -38,21 +37,3 @@ def test_only_public_modules_of_tensorflow_keras_and_spark_are_imported():
 def test_only_the_command_exits_or_sets_up_logging():
     files = {file for file, call in nodes(ast.Call) if MEDDLING.fullmatch(ast.unparse(call.func))}
     assert {file for file in files if not file.startswith("cli/")} == {"__main__.py"}
-
-
-def test_importing_any_public_name_changes_nothing(tmp_path):
-    script = """
-        import logging, os, signal, sys, threading
-
-        def state():
-            loggers = [logging.getLogger(name) for name in (None, "tensorkiln")]
-            handlers = [signal.getsignal(number) for number in signal.valid_signals()]
-            return [(each.level, each.handlers[:]) for each in loggers], handlers, threading.enumerate()
-
-        before = state(), dict(os.environ)
-        from tensorkiln import *
-
-        assert (state(), dict(os.environ)) == before
-        assert not {"tensorflow", "pyspark"} & set(sys.modules)
-    """
-    drivers.finished(drivers.write(tmp_path / "job.py", script))

@@ -317,14 +317,14 @@ def in_child(code, *words, **options):
 
 SIGNALLED = """
 import os
-from tensorkiln.cli.progress import Progress
+from tensorkiln.cli.progress import ScoringProgress
 
 def over(self, batches, total):
     yield next(batches)
     os.kill(os.getpid(), int(sys.argv[1]))
     yield from batches
 
-Progress.over = over
+ScoringProgress.over = over
 sys.exit(main(sys.argv[2:]))
 """
 

@@ -13,9 +13,7 @@ import psutil
 import pytest
 
 from tensorkiln.cli import main
-from tensorkiln.cluster.job import Job
-from tensorkiln.cluster.lines import LONGEST_LINE, lines_of
-from tensorkiln.driver.script.node import Script, cluster_variables
+from tensorkiln.driver.script.node import Script
 from tensorkiln.spark.scripts import files_of
 
 PREAMBLE = """
@@ -192,16 +190,6 @@ def test_a_missing_tf_keras_says_what_to_install(write, capsys, monkeypatch, tmp
     assert "pip install 'tensorkiln[legacy]'" in capsys.readouterr().err
 
 
-def test_geminis_variables_agree_with_tf_config():
-    variables = cluster_variables(Job(None, 2), 1, ["10.0.0.1:7", "[fd00::2]:8"], "gemini")
-    joined = [
-        f"{variables[f'GEMINI_IP_taskrole1_{n}']}:{variables[f'GEMINI_taskrole1_{n}_http_PORT']}"
-        for n in (0, 1)
-    ]
-    assert joined == json.loads(variables["TF_CONFIG"])["cluster"]["worker"] == ["10.0.0.1:7", "[fd00::2]:8"]
-    assert variables["TENSORKILN_RANK"] == "1"
-
-
 def test_a_script_travels_with_its_modules_to_a_host_that_lacks_them_or_has_others(tmp_path):
     sent = {
         "job": "import first\ndef later():\n    from deep.er import est",
@@ -221,25 +209,6 @@ def test_a_script_travels_with_its_modules_to_a_host_that_lacks_them_or_has_othe
     copy, folder = script.placed(tmp_path / "scratch")
     assert copy.is_relative_to(tmp_path / "scratch") and folder is None
     assert {name: (copy.parent / name).read_text() for name in sent} == sent
-
-
-@pytest.mark.parametrize("size", [1, 2, 5, 1000])
-def test_lines_do_not_depend_on_how_the_bytes_arrive(size):
-    printed = "é\r\n\n\r1/2\b\b\b\r2/2\r\r\nno end".encode()
-    chunks = [printed[first : first + size] for first in range(0, len(printed), size)]
-    assert list(lines_of(chunks, lambda: 0)) == ["é", "", "2/2", "no end"]
-
-
-def test_a_bar_that_never_ends_its_line_is_shown_now_and_then():
-    now = [0]
-
-    def chunks():
-        for now[0] in range(25):
-            yield b"\b\b\b\r%d" % now[0]
-        yield b"\n" + b"x" * LONGEST_LINE
-        yield b"y"
-
-    assert list(lines_of(chunks(), lambda: now[0])) == ["10", "21", "24", "x" * LONGEST_LINE, "y"]
 
 
 def assert_ended(pid):

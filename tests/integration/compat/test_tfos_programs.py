@@ -8,7 +8,7 @@ import pytest
 import sessions
 import tfos_nodes as nodes
 from paths import EXAMPLES, FIXTURES
-from test_images import COLOURS, encoded
+from sample_images import COLOURS, encoded
 
 from tensorkiln.compat import dfutil, pipeline
 from tensorkiln.errors import ArgumentError

@@ -1,15 +1,13 @@
 """Runs each example as a user would, and checks the figure that it prints."""
 
-import gzip
-import os
+# ruff: noqa: F811
+
 import re
-import struct
 import subprocess
 import sys
-from pathlib import Path
 
-import numpy as np
 import pytest
+from example_data import real_data, write_noisy_patterns, write_ratings_of_taste  # noqa: F401
 from paths import EXAMPLES
 from PIL import Image
 
@@ -29,37 +27,6 @@ def run_example(tmp_path):
         return float(printed[1])
 
     return run
-
-
-@pytest.fixture
-def real_data():
-    if not os.environ.get("TENSORKILN_DATA"):
-        pytest.skip("set TENSORKILN_DATA to a folder that holds mnist/, movielens/ and california-housing/")
-    return Path(os.environ["TENSORKILN_DATA"]).resolve()
-
-
-def write_idx(path, array):
-    header = struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
-    path.write_bytes(gzip.compress(header + array.astype(np.uint8).tobytes()))
-
-
-def write_noisy_patterns(folder):
-    random = np.random.default_rng(0)
-    patterns = random.random((10, 28, 28)) < 0.2
-    for part, count in {"train": 2000, "t10k": 300}.items():
-        digits = random.integers(10, size=count)
-        flipped = random.random((count, 28, 28)) < 0.1
-        write_idx(folder / f"{part}-images-idx3-ubyte.gz", 255 * (patterns[digits] ^ flipped))
-        write_idx(folder / f"{part}-labels-idx1-ubyte.gz", digits)
-
-
-def write_ratings_of_taste(folder):
-    """Ratings that only the factors can explain: each user likes half of the films."""
-    random = np.random.default_rng(0)
-    ratings = 3 + np.outer(random.choice([-1, 1], 100), random.choice([-1.0, 1.0], 150))
-    lines = [f"{user + 1},{1000 * film + 7},{rating},0" for (user, film), rating in np.ndenumerate(ratings)]
-    text = "\n".join(["userId,movieId,rating,timestamp", *lines, ""])
-    (folder / "ratings.csv").write_text(text, newline="\r\n")
 
 
 def test_digits(run_example):

@@ -15,9 +15,8 @@ import drivers
 import numpy as np
 import pytest
 import tensorflow as tf
+from example_data import write_movielens, write_noisy_patterns, write_ratings_of_taste
 from paths import EXAMPLES, SUPPORT
-from test_examples import write_noisy_patterns, write_ratings_of_taste
-from test_ranking import write_movielens
 
 import tensorkiln as tk
 from tensorkiln.compat._graph.events import scalars_in

@@ -4,16 +4,14 @@ import re
 import runpy
 import sys
 
-import numpy as np
 import pytest
+from example_data import real_data, write_movielens  # noqa: F401
 from paths import EXAMPLES
-from test_examples import real_data  # noqa: F401
 
 import tensorkiln as tk
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 EXAMPLE = EXAMPLES / "ranking"
-USERS, FILMS = 40, 90
 
 
 @pytest.fixture
@@ -29,28 +27,6 @@ def run(monkeypatch, capsys):
 
 def figures(printed):
     return {name: float(value) for name, value in re.findall(r"^NDCG@10 of (.+): (\S+)$", printed, re.M)}
-
-
-def write_movielens(folder):
-    """Each user likes the odd or the even films, which only the history tells. Returns their films in order."""
-    rng = np.random.default_rng(0)
-    titles = [
-        f'{n},"{"Odd" if n % 2 else "Even"}, ""Amélie"" {"II " * (n % 3)}(199{n % 7})",Drama'
-        for n in range(FILMS)
-    ]
-    titles[0] = "0,$ (no year),(no genres listed)"
-    watched = {user: rng.permutation(FILMS)[: rng.integers(30, FILMS)].tolist() for user in range(USERS)}
-    ratings = [
-        f"{user},{film},{5.0 if film % 2 == user % 2 else 1.5},{1000 + time}"
-        for user, films in watched.items()
-        for time, film in enumerate(films)
-    ]
-    lines = ["userId,movieId,rating,timestamp", *rng.permutation(ratings), ""]
-    (folder / "ratings.csv").write_text("\n".join(lines), newline="\r\n")
-    (folder / "movies.csv").write_text(
-        "\n".join(["movieId,title,genres", *titles, ""]), "utf-8", newline="\r\n"
-    )
-    return watched
 
 
 def assert_split_by_time(data, watched):

@@ -7,8 +7,8 @@ from pathlib import Path
 import keras
 import linear
 import pytest
+from both_sparks import only_classic, spark  # noqa: F401
 from tensorboard.backend.event_processing.event_file_loader import EventFileLoader
-from test_spark import only_classic, spark  # noqa: F401
 
 import tensorkiln as tk
 

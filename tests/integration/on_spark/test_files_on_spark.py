@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import sessions
 import tensorflow as tf
+from sample_images import COLOURS, classifier, encoded, write
 from saved_models import save, spec
-from test_images import COLOURS, classifier, encoded, write
 
 import tensorkiln as tk
 from tensorkiln.cli import main

@@ -1,5 +1,7 @@
 """Rows and failures on Spark. Each test runs on classic Spark and through Spark Connect."""
 
+# ruff: noqa: F811
+
 import datetime
 import decimal
 import itertools
@@ -12,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 import drivers
 import numpy as np
 import pytest
-import sessions
+from both_sparks import only_classic, spark  # noqa: F401
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row
 from pyspark.sql import functions as f
@@ -21,16 +23,6 @@ from s3_server import s3_uri  # noqa: F401
 import tensorkiln as tk
 from tensorkiln.spark.session import is_connect
 
-
-@pytest.fixture(scope="module", params=["classic", "connect"])
-def spark(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("spark")
-    is_classic = request.param == "classic"
-    with sessions.classic("local[4]") if is_classic else sessions.connect("local[4]", folder) as session:
-        yield session
-
-
-only_classic = pytest.mark.parametrize("spark", ["classic"], indirect=True)
 only_connect = pytest.mark.parametrize("spark", ["connect"], indirect=True)
 
 
@@ -271,7 +263,7 @@ def test_a_long_job_out_of_the_clients_sight_is_not_taken_for_a_queued_one(spark
 
 @only_connect
 @pytest.mark.slow
-def test_executors_that_cannot_reach_the_client_resume_from_s3(spark, s3_uri, tmp_path, monkeypatch, capfd):  # noqa: F811
+def test_executors_that_cannot_reach_the_client_resume_from_s3(spark, s3_uri, tmp_path, monkeypatch, capfd):
     import keras
 
     def build():

@@ -9,7 +9,7 @@ import sessions
 from pyspark.ml.linalg import Vectors
 from pyspark.sql import types
 from records import example, feature_lists, framed
-from test_tfrecord_write import EVERY_TYPE, FROZEN, names_in
+from written_records import EVERY_TYPE, FROZEN, names_in
 
 import tensorkiln as tk
 from tensorkiln.data.formats.tfrecord import on_spark

@@ -2,10 +2,7 @@
 
 import collections
 import dataclasses
-import json
 import os
-import random
-from pathlib import Path
 
 import keras
 import linear
@@ -15,7 +12,6 @@ import tensorflow as tf
 from stateful import At, assert_same_run, crash, rank
 
 import tensorkiln as tk
-from tensorkiln.train.callbacks import plain
 
 kinds = keras.callbacks
 
@@ -112,27 +108,3 @@ def test_only_what_training_changed_is_stored_and_what_cannot_be_is_named(tmp_pa
     assert fit(epochs=3).history["total"] == [2, 3, 3]
     assert "start afresh: 'Keeping.last'." in capsys.readouterr().err
     assert not [path for path in tmp_path.glob("checkpoints/*/*") if b"secret" in path.read_bytes()]
-
-
-@pytest.mark.parametrize(
-    "value",
-    [
-        [None, True, 2**70, float("inf"), "\udc80", b"\0", Path("a/b"), (1, ["list", []])],
-        {(1, 2): {3}, "a": frozenset("b")},
-        collections.defaultdict(list, a=[collections.Counter("aab"), collections.OrderedDict(z=1)]),
-        collections.deque([np.float16(1), np.bool_(True), np.str_("é"), np.datetime64("2020")], 5),
-        [np.eye(2).T[::-1], np.array(3), np.zeros((0, 2)), np.array(["ab"]), np.array([[1], "a"], object)],
-        tf.constant([1.5], tf.bfloat16),
-    ],
-)
-def test_plain_values_come_back_as_they_were(value):
-    encoded = plain.encode(value)
-    assert repr(plain.decode(json.loads(json.dumps(encoded.text)), encoded.arrays)) == repr(value)
-
-
-@pytest.mark.parametrize("make", [random.Random, np.random.RandomState, np.random.default_rng])
-def test_a_generator_goes_on_where_another_stopped(make):
-    first, second = make(1), make(2)
-    encoded = plain.encode(first)
-    assert plain.overwrite(second, plain.decode(encoded.text, encoded.arrays))
-    assert first.random() == second.random()

@@ -11,9 +11,10 @@ import pytest
 import stateful
 import tensorflow as tf
 from events import assert_no_step_twice
+from frozen_run import frozen_run
 from paths import FIXTURES
 from stateful import At, assert_same_run, crash
-from test_runs_crashes import one_megabyte
+from stores import one_megabyte
 
 import tensorkiln as tk
 from tensorkiln.errors import StorageError
@@ -298,32 +299,6 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path, capsys):
     expected = frozen_run(tmp_path / "new", 7)
     assert result.history["loss"] == pytest.approx(expected.history["loss"], 1e-5)
     assert linear.weights(result) == pytest.approx(linear.weights(expected), abs=1e-5)
-
-
-def frozen_run(model_dir, steps):
-    def build():
-        layers = [
-            keras.layers.StringLookup(max_tokens=4),
-            keras.layers.Embedding(4, 2),
-            keras.layers.Dropout(0.2),
-        ]
-        model = keras.Sequential([keras.Input((), dtype="string"), *layers, keras.layers.Dense(1)])
-        model.compile("adam", "mse")
-        return model
-
-    data = {"word": list("abcabcaabbab"), "y": [n / 4 for n in range(12)]}
-    callbacks = [keras.callbacks.ReduceLROnPlateau()]
-    return linear.fit(
-        model_dir,
-        build,
-        data,
-        validation=data,
-        batch_size=4,
-        max_steps=steps,
-        ema_decay=0.5,
-        callbacks=callbacks,
-        summaries=False,
-    )
 
 
 def test_sigterm_does_not_undo_a_callbacks_stop(tmp_path, survived_sigterm):

@@ -7,13 +7,10 @@ import linear
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given
-from hypothesis import strategies as st
 from keras import layers, ops
 
 from tensorkiln.api.result import weights_of
 from tensorkiln.errors import ModelError
-from tensorkiln.train.setup.warm_start.vocabularies import FRESH, merged, source_indices
 
 
 def day(words):
@@ -306,31 +303,6 @@ def test_inner_lookups_and_adapters_that_share_a_name_are_told_apart():
     for options in ({}, {"rank": 2}):
         new = fit(towers, TUESDAY, old, options=options)
         np.testing.assert_allclose(scores(new, MONDAY, names), scores(old, MONDAY, names), atol=1e-6)
-
-
-@given(
-    st.lists(st.integers(0, 12), unique=True),
-    st.dictionaries(st.integers(0, 12), st.integers(1, 4)),
-    st.integers(1, 12),
-)
-def test_the_rule_for_a_full_vocabulary(old, counts, room):
-    absences = {token: token % 3 for token in old}
-    tokens = merged(old, absences, counts, room, evicts=True)
-    assert len(set(tokens)) == len(tokens) == min(room, len({*old, *counts}))
-    assert all(tokens[index] == token for index, token in enumerate(old[:room]) if token in tokens)
-
-    def worth(token):
-        return (counts[token], token in old) if token in counts else (0, -absences[token])
-
-    assert all(worth(lost) <= worth(kept) for lost in {*old, *counts} - set(tokens) for kept in tokens)
-
-
-def test_unknown_tokens_keep_their_rows_only_where_their_hash_does():
-    def table(buckets):
-        return {"tokens": ["", *["[UNK]"] * buckets, "a"], "special": 1 + buckets}
-
-    assert source_indices(table(2), table(4)).tolist() == [0, 1, 2, 1, 2, 3]
-    assert source_indices(table(2), table(3)).tolist() == [0, FRESH, FRESH, FRESH, 3]
 
 
 def test_what_does_not_match_is_reported_and_a_checkpoint_comes_first(tmp_path, capsys):

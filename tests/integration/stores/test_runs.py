@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from s3_server import s3_uri  # noqa: F401
-from test_storage import Killed, folder, kill_at  # noqa: F401
+from stores import Killed, folder, kill_at  # noqa: F401
 
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.runs import Checkpoint, RunFolder

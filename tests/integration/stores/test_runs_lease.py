@@ -13,7 +13,7 @@ from unittest import mock
 import psutil
 import pytest
 from s3_server import s3_uri  # noqa: F401
-from test_storage import folder  # noqa: F401
+from stores import folder  # noqa: F401
 
 from tensorkiln.errors import StorageError
 from tensorkiln.runs import Checkpoint, RunFolder, commits

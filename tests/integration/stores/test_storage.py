@@ -1,61 +1,16 @@
 """The contract of `Folder`, on every kind of store."""
 
-import os
+# ruff: noqa: F811
+
 import pickle
 
 import numpy as np
 import pytest
-from pyarrow import fs
 from s3_server import s3_uri  # noqa: F401
+from stores import Killed, folder, kill_at  # noqa: F401
 
 from tensorkiln.errors import StorageError
 from tensorkiln.storage import Folder, MissingError, disk, find_saved_model, remote
-
-
-class ObjectsOnDisk(fs.SubTreeFileSystem):
-    """Stands in for an object store: it needs no parent folders, and cannot rename."""
-
-    def open_output_stream(self, path, **options):
-        self.create_dir(os.path.dirname(path))
-        return super().open_output_stream(path, **options)
-
-    def move(self, source, target):
-        raise AssertionError("an object store cannot rename")
-
-
-@pytest.fixture(params=["disk", "mock-hdfs", "mock-objects", pytest.param("s3", marks=pytest.mark.slow)])
-def folder(request, tmp_path, monkeypatch):
-    if request.param == "disk":
-        return Folder(tmp_path / "a")
-    if request.param == "s3":
-        return Folder(request.getfixturevalue("s3_uri"))
-    if request.param == "mock-hdfs":
-        monkeypatch.setattr(remote, "connect", lambda _: (fs.LocalFileSystem(), ""))
-        return Folder(f"hdfs://127.0.0.1{tmp_path}/a")
-    objects = ObjectsOnDisk(str(tmp_path), fs.LocalFileSystem())
-    monkeypatch.setattr(remote, "connect", lambda _: (objects, "bucket"))
-    return Folder("s3://bucket/a")
-
-
-class Killed(BaseException):
-    pass
-
-
-def kill_at(patch, moment):
-    """From its `moment`-th change on, the store does nothing more: not even our clean-up runs."""
-    changes = iter(range(moment))
-
-    def mortal(operation):
-        def call(*arguments):
-            if next(changes, None) is None:
-                raise Killed
-            return operation(*arguments)
-
-        return call
-
-    for backend in (disk.Disk, remote.Remote):
-        for name in ("put", "rename", "remove"):
-            patch.setattr(backend, name, mortal(getattr(backend, name)))
 
 
 def test_an_absent_folder_is_empty(folder):

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import sessions
 import tensorflow as tf
+from frozen_run import frozen_run
 from paths import FIXTURES
-from test_resume import frozen_run
 
 import tensorkiln as tk
 from tensorkiln.train import keras_settings

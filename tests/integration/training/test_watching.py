@@ -1,14 +1,12 @@
 """TensorBoard events, `tensorkiln inspect`, the plot and the progress output of a real run."""
 
 import json
-import logging
 import os
 import pty
 import re
 import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import keras
 import linear
@@ -20,8 +18,6 @@ from stateful import At, crash
 
 import tensorkiln as tk
 from tensorkiln.cli import main
-from tensorkiln.driver.display import Display
-from tensorkiln.train.messages import Status
 
 
 class Probe(keras.layers.Layer):
@@ -110,17 +106,6 @@ def test_without_a_terminal_progress_is_a_line_an_epoch(capsys):
 
     linear.fit(verbose=False, features=["a", "b"])
     assert capsys.readouterr() == ("", "")
-
-
-def test_in_a_notebook_a_warning_does_not_continue_the_bars_line(monkeypatch, capsys):
-    shell = SimpleNamespace(kernel=object())
-    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
-    display = Display(verbose=True)
-    display.show(Status(0, 1, 4, 10.0, {"{odd}": 1.0}))
-    assert "| 10 rows/s  {odd} 1" in capsys.readouterr().out
-    logging.getLogger("tensorkiln").warning("Restart")
-    assert re.fullmatch(r"\r +\r", capsys.readouterr().out)
-    display.close()
 
 
 @pytest.mark.parametrize("size", [(24, 60), (0, 0)], ids=["narrow", "of unknown size"])

@@ -78,7 +78,7 @@ def test_a_bad_path_fails_before_training(tmp_path):
     with pytest.raises(tk.TensorkilnError, match="s4"):
         linear.fit("s4://bucket/run")
     with pytest.raises(tk.TensorkilnError, match="absent"):
-        linear.fit(warm_start=tmp_path / "absent")
+        linear.fit(tmp_path / "run", warm_start=tmp_path / "absent")
 
 
 @pytest.mark.parametrize(

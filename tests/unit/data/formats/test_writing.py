@@ -5,7 +5,6 @@ import gzip
 import io
 import json
 import math
-import os
 import uuid
 
 import numpy as np
@@ -20,8 +19,7 @@ import tensorkiln as tk
 from tensorkiln.data.formats.verbatim import copy_of
 from tensorkiln.data.formats.writing import format_of, formats
 from tensorkiln.data.sources.files import file_source
-from tensorkiln.errors import DataError, StorageError
-from tensorkiln.storage import Folder, OutputFile
+from tensorkiln.errors import DataError
 
 
 def written(name, table, rows=None, is_verbatim=False):
@@ -170,37 +168,3 @@ def test_json_lines_keep_what_was_written(tmp_path):
     assert copied(tmp_path, "a.csv").decode() == 'a,b,c,day\n1.50,"[1e3,""é""]",,3\n,,,3\n2,,"",3\n'
     expected = '{"a": 1.50, "b": [1e3, "é"],"day":3}\n{"day":3}\n{"a": 2, "c": "","day":3}\n'
     assert copied(tmp_path, "a.jsonl").decode() == expected
-
-
-@pytest.fixture(params=["disk", "disk without links", pytest.param("s3", marks=pytest.mark.slow)])
-def folder(request, tmp_path, monkeypatch):
-    if request.param == "disk without links":
-        link = os.link
-        monkeypatch.setattr(os, "link", lambda source, _: link(source, tmp_path / "no/such/folder"))
-    return Folder(request.getfixturevalue("s3_uri") if request.param == "s3" else tmp_path / "new")
-
-
-def test_a_file_appears_whole_and_replaces_only_when_told(folder):
-    def blocks(meanwhile):
-        yield memoryview(b"new")
-        meanwhile()
-        yield memoryview(b"er")
-
-    def fail():
-        assert folder.names() == []
-        raise DataError("a late row")
-
-    with pytest.raises(DataError, match="a late row"):
-        OutputFile(folder / "a", False).publish(blocks(fail))
-    with pytest.raises(StorageError, match="a exists"):
-        OutputFile(folder / "a", False).publish(blocks(lambda: folder.write("a", b"other")))
-    with pytest.raises(StorageError, match="a exists"):
-        OutputFile(folder / "a", False)
-    with pytest.raises(StorageError, match="is a folder"):
-        OutputFile(folder, True)
-    seen = []
-    for name, overwrite in {"a": True, "b": False}.items():
-        OutputFile(folder / name, overwrite).publish(blocks(lambda: seen.append(folder.read_all())))
-    assert seen == [{"a": b"other"}, {"a": b"newer"}]
-    assert folder.read_all() == {"a": b"newer", "b": b"newer"}
-    assert sorted(folder._store.names(folder.path)) == ["a", "b"]

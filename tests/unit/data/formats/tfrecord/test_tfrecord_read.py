@@ -4,8 +4,6 @@ import gzip
 import pickle
 import random
 import re
-import subprocess
-import sys
 import zlib
 from decimal import Decimal
 
@@ -253,11 +251,3 @@ def test_records_inside_a_value_are_never_taken_for_rows(tmp_path, monkeypatch):
     monkeypatch.setattr(ranges, "_PROOF_BYTES", 64)
     with pytest.raises(DataError, match="themselves large TFRecord files"):
         read_pieces(tmp_path, 7)
-
-
-def test_neither_tensorflow_nor_spark_is_imported(tmp_path):
-    script = (
-        "import sys, tensorkiln as tk; tk.write_tfrecords({'x': [1]}, 'd'); tk.read_tfrecords('d');"
-        "assert not {'tensorflow', 'pyspark'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True, timeout=120)

@@ -1,56 +1,20 @@
 """What we write comes back as it was, and a write that did not finish is never read."""
 
-import datetime
-import os
-import re
 import shutil
-import subprocess
-import sys
 from decimal import Decimal
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from paths import FIXTURES
 from s3_server import s3_uri  # noqa: F401
+from written_records import EVERY_TYPE, FROZEN, names_in
 
 import tensorkiln as tk
 from tensorkiln.data.columns.nesting import leaf_type
 from tensorkiln.data.formats.tfrecord import encode, writer
 from tensorkiln.errors import ArgumentError, DataError, StorageError
 from tensorkiln.storage import Folder, drafting
-
-FROZEN = FIXTURES / "tfrecords-v1"
-EVERY_TYPE = pa.table(
-    {
-        "long": [-(2**63), None, 2**63 - 1],
-        "byte": pa.array([-128, 0, None], pa.int8()),
-        "unsigned": pa.array([2**64 - 1, None, 1], pa.uint64()),
-        "flag": [True, None, False],
-        "float": pa.array([0.1, None, float("-inf")], pa.float32()),
-        "half": pa.array(np.array([0.5, 1, 2], np.float16)),
-        "a.b é": ["né", "", None],
-        "binary": [b"text", b"", None],
-        "day": [datetime.date(1969, 12, 31), None, datetime.date(2024, 2, 29)],
-        "instant": pa.array([1, None, 1_700_000_000_000_001], pa.timestamp("us", "Asia/Tokyo")),
-        "clock": pa.array([-1, 2, None], pa.timestamp("ms")),
-        "span": pa.array([5, None, -5], pa.duration("s")),
-        "price": pa.array([Decimal("12345678901234567890.12"), None, Decimal("-0.01")], pa.decimal128(22, 2)),
-        "nothing": [None, None, None],
-        "one": [[1], [2], [3]],
-        "some": [[], None, ["a", ""]],
-        "pair": pa.array([[1, 2], None, [3, 4]], pa.list_(pa.float32(), 2)),
-        "nested": [[[True], [], None], [], None],
-    }
-)
-
-
-def names_in(folder):
-    """All but those that spell the schema."""
-    names = os.listdir(folder) if isinstance(folder, Path) else folder.sizes()
-    return sorted(name for name in names if not re.match(r"_tensorkiln\.\d", name))
 
 
 @pytest.mark.parametrize(("compression", "suffix"), [(None, ""), ("gzip", ".gz"), ("ZLIB", ".deflate")])
@@ -171,26 +135,6 @@ def test_bad_arguments_are_refused(options, tmp_path):
         tk.write_tfrecords(**{"data": {"x": [1]}, "path": tmp_path} | options)
 
 
-@pytest.mark.parametrize("store", ["tmp_path", pytest.param("s3_uri", marks=pytest.mark.slow)])
-def test_a_folder_is_replaced_only_on_request(store, request, monkeypatch):
-    folder = Folder(request.getfixturevalue(store))
-    monkeypatch.setattr(writer, "PART_BYTES", 1)
-    tk.write_tfrecords({"n": np.arange(40_000)}, str(folder), compression="gzip")
-    assert names_in(folder) == [
-        "_SUCCESS",
-        "_tensorkiln.json",
-        *(f"part-r-0000{n}.tfrecord.gz" for n in range(3)),
-    ]
-    with pytest.raises(StorageError, match="overwrite=True"):
-        tk.write_tfrecords({"n": [1]}, str(folder))
-    with pytest.raises(StorageError, match="is a file"):
-        tk.write_tfrecords({"n": [1]}, str(folder / "_SUCCESS"), overwrite=True)
-    assert tk.read_tfrecords(str(folder))["n"].to_pylist() == list(range(40_000))
-    tk.write_tfrecords({"n": [1]}, str(folder), overwrite=True)
-    assert names_in(folder) == ["_SUCCESS", "_tensorkiln.json", "part-r-00000.tfrecord"]
-    assert tk.read_tfrecords(str(folder)).to_pydict() == {"n": [1]}
-
-
 def test_the_slower_of_two_writers_is_refused(tmp_path):
     with drafting(Folder(tmp_path), overwrite=True) as draft:
         part = draft.add([memoryview(b"late")])
@@ -200,42 +144,6 @@ def test_the_slower_of_two_writers_is_refused(tmp_path):
         with pytest.raises(StorageError, match="one job at a time"):
             draft.publish({"part": part}, "_manifest", b"")
     assert tk.read_tfrecords(tmp_path).to_pydict() == {"n": [1]}
-
-
-KILLED = """
-import itertools, os, shutil, signal, sys
-import tensorkiln as tk
-from tensorkiln.data.formats.tfrecord import writer
-from tensorkiln.storage.disk import Disk
-
-writer.PART_BYTES = writer._MOST_ROWS = 1
-tk.write_tfrecords({"n": [1, 2, 3]}, "old")
-for last in itertools.count():
-    shutil.copytree("old", str(last))
-    if not os.fork():
-        steps = itertools.count()
-        def dying(step):
-            return lambda *a: os.kill(os.getpid(), signal.SIGKILL) if next(steps) == last else step(*a)
-        Disk.put, Disk.rename, Disk.remove = map(dying, (Disk.put, Disk.rename, Disk.remove))
-        tk.write_tfrecords({"n": [4, 5]}, str(last), overwrite=True)
-        os._exit(0)
-    if os.wait()[1] != signal.SIGKILL:
-        break
-"""
-
-
-def test_a_kill_at_any_step_leaves_the_old_rows_or_a_refusal(tmp_path):
-    subprocess.run([sys.executable, "-c", KILLED], cwd=tmp_path, check=True, timeout=200)
-    outcomes = []
-    for folder in sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name)):
-        try:
-            outcomes.append(str(tk.read_tfrecords(folder)["n"].to_pylist()))
-        except StorageError:
-            outcomes.append("refused")
-            assert not (folder / "_SUCCESS").exists()
-        tk.write_tfrecords({"n": [6]}, folder, overwrite=True)
-        assert len(names_in(folder)) == 3
-    assert list(dict.fromkeys(outcomes)) == ["[1, 2, 3]", "refused", "[4, 5]"]
 
 
 @pytest.mark.parametrize(

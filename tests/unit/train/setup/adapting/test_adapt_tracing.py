@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers
-from test_ring import on_ring
+from rings import on_ring
 
 from tensorkiln.collective.ring import Ring
 from tensorkiln.data.columns.convert import ColumnSpec

@@ -6,11 +6,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-import keras
 import tensorflow as tf
 
 from tensorkiln.errors import TensorkilnError
-from tensorkiln.model.graphs import hooked
+from tensorkiln.model.keras_hooks import hooked, set_own_method
 
 T = TypeVar("T")
 
@@ -29,13 +28,13 @@ def eager_builds() -> Iterator[None]:
             with tf.init_scope():
                 return build(*shapes, **named_shapes)
 
-        vars(layer)["build"] = lifted
+        set_own_method(layer, "build", lifted)
         try:
             return original(layer, *arguments, **keywords)
         finally:
-            vars(layer)["build"] = build
+            set_own_method(layer, "build", build)
 
-    with hooked(keras.layers.Layer, "__call__", call):
+    with hooked("any_layer", call):
         yield
 
 

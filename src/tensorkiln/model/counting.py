@@ -10,12 +10,10 @@ import tensorflow as tf
 
 from tensorkiln.data.columns.markers import MARKABLE, marker
 from tensorkiln.data.vocabulary.tables import raw_tokens_of
-from tensorkiln.model.graphs import hooked
+from tensorkiln.model.keras_hooks import hooked, own_method, set_own_method
 from tensorkiln.model.layers import all_layers
 
 TOKEN_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
-LOOKUP_BASE = keras.layers.StringLookup.__mro__[1]
-"""What both lookups call, beneath any hook on them, and TextVectorization too."""
 ENCODERS = (*TOKEN_LOOKUPS, keras.layers.Hashing, keras.layers.CategoryEncoding)
 _is_hooked = False
 
@@ -33,13 +31,11 @@ def takes_markers(layer: Any, inputs: Any) -> bool:
 def skip_markers(model: Any, skips: bool) -> None:
     """Turns the skipping on or off for this model alone. Its config and its weights stay as they are."""
     for layer in all_layers(model):
-        call = vars(layer).get("call")
+        call = own_method(layer, "call")
         if skips and not isinstance(call, _SkippingCall):
-            layer.call = _SkippingCall(layer, call)
+            set_own_method(layer, "call", _SkippingCall(layer, call))
         elif not skips and isinstance(call, _SkippingCall):
-            del layer.call
-            if call.replaced:
-                layer.call = call.replaced
+            set_own_method(layer, "call", call.replaced)
 
 
 class _SkippingCall:
@@ -58,11 +54,7 @@ class _SkippingCall:
 @contextlib.contextmanager
 def _skipping() -> Iterator[None]:
     global _is_hooked
-    with (
-        hooked(LOOKUP_BASE, "call", _look_up),
-        hooked(keras.layers.Hashing, "call", _hash),
-        hooked(keras.layers.CategoryEncoding, "call", _encode),
-    ):
+    with hooked("lookup", _look_up), hooked("hashing", _hash), hooked("category_encoding", _encode):
         _is_hooked = True
         try:
             yield

@@ -8,10 +8,7 @@ import keras
 import numpy as np
 
 from tensorkiln.data.vocabulary.tables import lookup_in, special_tokens, token_array, tokens_of
-from tensorkiln.model.graphs import hooked
-
-LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup, keras.layers.TextVectorization)
-ADAPTABLE = (*LOOKUPS, keras.layers.Normalization, keras.layers.Discretization)
+from tensorkiln.model.keras_hooks import ADAPTABLE, LOOKUPS, hooked, is_hooked
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -115,9 +112,9 @@ def whole_tokens() -> Iterator[None]:
         return tokens_of(layer, include_special_tokens)
 
     with contextlib.ExitStack() as stack:
-        for hook in (set_vocabulary, get_vocabulary):
-            if hook.__name__ not in vars(keras.layers.StringLookup):  # or another thread has hooked it
-                stack.enter_context(hooked(keras.layers.StringLookup, hook.__name__, hook))
+        if not is_hooked("set_vocabulary"):  # by another thread
+            stack.enter_context(hooked("set_vocabulary", set_vocabulary))
+            stack.enter_context(hooked("get_vocabulary", get_vocabulary))
         yield
 
 
@@ -143,7 +140,5 @@ def watching_adaptables(hook: Callable[[Any, Any, Callable[[], Any]], Any]) -> I
         finally:
             is_inside = False
 
-    with contextlib.ExitStack() as stack:
-        for kind in ADAPTABLE:
-            stack.enter_context(hooked(kind, "call", outermost))
+    with hooked("adaptable", outermost):
         yield

@@ -14,7 +14,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.model.graphs import hooked, is_from_keras
+from tensorkiln.model.keras_hooks import hooked, is_from_keras, is_metric_container
 from tensorkiln.model.weights import read, write
 
 Logs = dict[str, Any]
@@ -49,11 +49,6 @@ def flat_logs(logs: Any) -> Logs:
     return flat
 
 
-def is_container(metric: Any) -> bool:
-    """Whether it is one of those in which `compile` keeps the metrics that it is given."""
-    return is_from_keras(metric) and type(metric).__name__ in ("CompileMetrics", "MetricsList")
-
-
 @contextlib.contextmanager
 def weighing_output_losses(data: Any) -> Iterator[None]:
     """Keras weighs each output's reported loss by the rows only if it traced a fixed batch size. We always do."""
@@ -63,10 +58,10 @@ def weighing_output_losses(data: Any) -> Iterator[None]:
         return original(metric, values, rows if sample_weight is None else sample_weight)
 
     def compute_loss(original: Any, *arguments: Any, **keywords: Any) -> Any:
-        with hooked(keras.metrics.Mean, "update_state", update):
+        with hooked("output_loss_update", update):
             return original(*arguments, **keywords)
 
-    with hooked(keras.Model, "compute_loss", compute_loss):
+    with hooked("compute_loss", compute_loss):
         yield
 
 
@@ -99,7 +94,7 @@ class MetricState:
             each = waiting.pop()
             if isinstance(each, list | tuple):
                 waiting += each
-            elif is_container(each):
+            elif is_metric_container(each):
                 waiting += vars(each).values()
             elif isinstance(each, keras.metrics.Metric):
                 if _is_sums(each):

@@ -13,6 +13,7 @@ from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
 from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace
 from tensorkiln.model.inputs import Assemble
+from tensorkiln.model.keras_hooks import require_working_hooks
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.weights import has_own_train_step, read, write
@@ -28,6 +29,7 @@ from tensorkiln.train.wired_model import WiredModel
 
 
 def built_by(build: Callable[[], Any], seed: int) -> Any:
+    """Returns the model that the user's `build` makes under a seed, if it can be trained on this Keras."""
     keras.utils.set_random_seed(seed)
     model = build()
     if not isinstance(model, keras.Model):
@@ -37,6 +39,7 @@ def built_by(build: Callable[[], Any], seed: int) -> Any:
         )
     if not model.compiled:
         raise ModelError("`build` returned a model that is not compiled. Call model.compile(...) in it.")
+    require_working_hooks()  # only now, since `build` may import something that patches Keras
     return model
 
 

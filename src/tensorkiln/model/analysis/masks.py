@@ -15,9 +15,8 @@ from tensorkiln.model.analysis.axes import Length, Symbol, leaks_of, lengths_in
 from tensorkiln.model.analysis.interpreter import Scope
 from tensorkiln.model.analysis.rules.elementwise import is_zero
 from tensorkiln.model.analysis.values import Kind, Value
-from tensorkiln.model.graphs import hooked, hooked_family, is_from_keras
+from tensorkiln.model.keras_hooks import MASK, RECURRENT, hooked, is_from_keras
 
-_RECURRENT = (keras.layers.LSTM, keras.layers.GRU, keras.layers.SimpleRNN)
 _CELLS = (keras.layers.LSTMCell, keras.layers.GRUCell, keras.layers.SimpleRNNCell)
 _CONVOLUTIONAL = (keras.layers.ConvLSTM1D, keras.layers.ConvLSTM2D, keras.layers.ConvLSTM3D)
 
@@ -29,10 +28,9 @@ class MaskHooks:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            hooked(keras.layers.RNN, "call", self._recurrent),
-            hooked(keras.layers.Bidirectional, "call", self._recurrent),
-            hooked(keras.layers.Conv1D, "call", self._convolution),
-            hooked(keras.losses.Loss, "__call__", self._loss),
+            hooked("recurrent", self._recurrent),
+            hooked("convolution", self._convolution),
+            hooked("loss", self._loss),
         ):
             yield
 
@@ -107,11 +105,9 @@ class MaskHooks:
                 recorded.insert(0, values)
             return values
 
-        with hooked_family(type(loss), "call", call):
+        with hooked("unreduced_loss", call, within=type(loss)):
             result = original(loss, y_true, y_pred, sample_weight)
-        masks = [
-            m for each in (y_pred, *recorded[:1]) if (m := getattr(each, "_keras_mask", None)) is not None
-        ]
+        masks = [m for each in (y_pred, *recorded[:1]) if (m := getattr(each, MASK, None)) is not None]
         inputs = [*recorded[:1], *masks, *([] if sample_weight is None else [sample_weight])]
         if not masks or not recorded or not self._is_here(result, *inputs) or result.shape.rank:
             return result
@@ -130,7 +126,7 @@ class MaskHooks:
 
 
 def _is_stock(layer: Any) -> bool:
-    if type(layer) not in (*_RECURRENT, keras.layers.RNN):
+    if type(layer) not in (*RECURRENT, keras.layers.RNN):
         return type(layer) in _CONVOLUTIONAL and not layer.stateful
     cells = layer.cell.cells if type(layer.cell) is keras.layers.StackedRNNCells else [layer.cell]
     return all(type(cell) in _CELLS for cell in cells) and not layer.stateful

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.errors import ArgumentError
-from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.keras_hooks import CHECKPOINT_COUNTERS, TENSORBOARD_COUNTERS, is_from_keras
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.train.settings import Monitor
 from tensorkiln.train.setup.resuming.resume import Progress
@@ -35,13 +35,6 @@ JUDGING = (_kinds.EarlyStopping, _kinds.ModelCheckpoint)
 """These keep or save the weights that the metrics were measured with."""
 _MONITORING = (*JUDGING, _kinds.ReduceLROnPlateau)
 _SCORES = ("best", "best_epoch", "wait", "stopped_epoch", "cooldown_counter")
-# Keras has no public name for these. A test resumes each callback that counts batches.
-_BATCH_COUNTS = (
-    "_batches_seen_since_last_saving",
-    "_last_batch_seen",
-    "_global_train_batch",
-    "_global_test_batch",
-)
 
 
 def needs_hook(callback: Any, hook: str) -> bool:
@@ -58,8 +51,8 @@ def capture(callbacks: Sequence[Any]) -> tuple[dict[str, Any], dict[str, np.ndar
     counters = {}
     arrays: dict[str, np.ndarray] = {}
     for key, callback in _stateful(callbacks).items():
-        names = [name for name in (*_SCORES, *_BATCH_COUNTS) if hasattr(callback, name)]
-        counters[key] = {name: getattr(callback, name) for name in names}
+        names = (*_SCORES, *CHECKPOINT_COUNTERS, *TENSORBOARD_COUNTERS)
+        counters[key] = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
         arrays |= numbered(f"callbacks/{key}", getattr(callback, "best_weights", None) or [])
     return counters, arrays
 
@@ -103,7 +96,8 @@ def settle_directions(callbacks: Sequence[Any], prefixes: Iterable[str]) -> None
         for callback in callbacks:
             if (
                 isinstance(callback, _MONITORING)
-                and callback.mode == "auto"
+                and getattr(callback, "mode", None)
+                == "auto"  # the ModelCheckpoint of Keras 3.10 has chosen by now
                 and callback.monitor.startswith(prefix)
             ):
                 try:

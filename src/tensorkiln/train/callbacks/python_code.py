@@ -14,19 +14,19 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.model.keras_hooks import CALLBACK_MODEL, IMPLEMENTATION, PURE_MODULES
 from tensorkiln.train.callbacks.plain import encode
 from tensorkiln.train.setup.resuming.identity import digest
 
 # The library code whose results follow from its arguments. All else may read a file, a clock or the network.
 _PURE_MODULES = re.compile(
     r"(math|_?operator|_?bisect|_?functools|itertools|_?collections|statistics|copy|numpy(?!\.random)"
-    r"|keras\.src\.(ops|optimizers|callbacks|initializers|losses|metrics|backend\.common)"
-    r"|tensorflow\.python\.(ops\.(gen_)?(math|array|clip)_ops|framework\.(constant_op|dtypes)))(\.|$)"
+    rf"|{PURE_MODULES})(\.|$)"
 )
 _IMPURE_BUILTINS = {"open", "input", "eval", "exec", "__import__", "globals", "hash", "id"}
 # What reads a file or the clock within those modules, or as a model's method.
 _READERS = re.compile(r"load(txt|_weights)?|from(file|regex)|genfromtxt|(open_)?memmap|DataSource|datetime64")
-_NO_EFFECT = ("_model", "params", "verbose")
+_NO_EFFECT = (CALLBACK_MODEL, "params", "verbose")
 
 
 class Description:
@@ -81,7 +81,9 @@ class Description:
         if not hasattr(value, "__fspath__") and (encoded := encode(value)):
             return encoded.text
         kind = type(value)
-        is_open = kind is types.SimpleNamespace or is_users(kind) or kind.__module__.startswith("keras.src.")
+        is_open = (
+            kind is types.SimpleNamespace or is_users(kind) or kind.__module__.startswith(IMPLEMENTATION)
+        )
         if is_open and hasattr(value, "__dict__") and (is_users(kind) or not hasattr(value, "variables")):
             ignored = () if is_users(kind) and not hasattr(value, "set_model") else _NO_EFFECT
             attributes = sorted(pair for pair in vars(value).items() if pair[0] not in ignored)

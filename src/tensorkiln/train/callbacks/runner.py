@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.keras_hooks import is_from_keras
 from tensorkiln.model.weights import read, write
 from tensorkiln.runs import Checkpoint
 from tensorkiln.train.callbacks import builtin

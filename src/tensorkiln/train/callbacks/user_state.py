@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from tensorkiln.collective.ring import Ring
-from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.keras_hooks import CALLBACK_MODEL, is_from_keras
 from tensorkiln.model.layers import all_layers
 from tensorkiln.train.callbacks import plain
 from tensorkiln.train.callbacks.python_code import Description, class_attributes, is_users, references
@@ -165,7 +165,7 @@ def named(callbacks: Sequence[Any]) -> dict[str, Any]:
 def has_users_code(callback: Any) -> bool:
     """Whether a callback is of the user's class, or was given a function."""
     return not is_from_keras(callback) or any(
-        callable(value) and name != "_model" and not is_from_keras(value)
+        callable(value) and name != CALLBACK_MODEL and not is_from_keras(value)
         for name, value in vars(callback).items()
     )
 
@@ -200,7 +200,7 @@ def _scope_of(value: Any) -> _Variables | None:
     items = {
         name: item
         for name, item in vars(value).items()
-        if name not in keras_own or (callable(item) and name != "_model")
+        if name not in keras_own or (callable(item) and name != CALLBACK_MODEL)
     }
     return _Variables(items | {"class": kind}, vars(value).__setitem__)
 

@@ -16,12 +16,11 @@ from tensorkiln.model.analysis.nodes import Body
 from tensorkiln.model.analysis.rules.control import CONTAINERS
 from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.analysis.verdict import fed
+from tensorkiln.model.keras_hooks import LOGITS, MASK
 from tensorkiln.train.metrics import MetricState
 from tensorkiln.train.parallel.collectives import Collectives
 from tensorkiln.train.parallel.local_batch import Unsplittable
 
-# Keras carries these on a tensor: the mask, and the logits behind a softmax or a sigmoid.
-_RIDERS = ("_keras_mask", "_keras_logits")
 _METRIC_STATE = Value(Kind.MIXED, reason="the use of a metric's running value")
 
 
@@ -100,14 +99,16 @@ class GlobalBatch:
     def whole(self, structure: Any) -> Any:
         """The same tensors for the global batch, equal in all workers. Gradients flow back to each one's rows."""
         given = [each for each in keras.tree.flatten(structure) if _is_traced(each)]
-        riders = [getattr(each, name, None) for each in given for name in _RIDERS]
-        found = self._computed(tf.nest.flatten([*given, *filter(_is_traced, riders)], expand_composites=True))
+        carried = [getattr(each, name, None) for each in given for name in (MASK, LOGITS)]
+        found = self._computed(
+            tf.nest.flatten([*given, *filter(_is_traced, carried)], expand_composites=True)
+        )
 
         def replaced(tensor: Any) -> Any:
             if not _is_traced(tensor):
                 return tensor
             whole = tf.nest.map_structure(lambda each: found[each.ref()], tensor, expand_composites=True)
-            for name in _RIDERS:
+            for name in (MASK, LOGITS):
                 if _is_traced(getattr(tensor, name, None)):
                     setattr(whole, name, found[getattr(tensor, name).ref()])
             return whole

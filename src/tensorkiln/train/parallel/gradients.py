@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorkiln.collective.tensors import Exchange
 from tensorkiln.model.analysis.axes import entries_in
 from tensorkiln.model.analysis.values import Kind, Value
-from tensorkiln.model.graphs import hooked
+from tensorkiln.model.keras_hooks import hooked
 from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable
 
@@ -28,12 +28,12 @@ class GradientHooks:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         with (
-            hooked(tf.GradientTape, "__enter__", self._enter),
-            hooked(tf.GradientTape, "__exit__", self._exit),
-            hooked(tf.GradientTape, "stop_recording", self._stop_recording),
-            hooked(tf.GradientTape, "gradient", self._gradient),
-            hooked(tf.nn, "silu", self._silu),
-            hooked(tf.nn, "swish", self._silu),
+            hooked("tape_enter", self._enter),
+            hooked("tape_exit", self._exit),
+            hooked("tape_pause", self._stop_recording),
+            hooked("tape_gradient", self._gradient),
+            hooked("silu", self._silu),
+            hooked("swish", self._silu),
         ):
             yield
 

@@ -4,18 +4,15 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tensorkiln.collective.tensors import Exchange
-from tensorkiln.model.graphs import hooked, hooked_family
+from tensorkiln.model.keras_hooks import hooked
 from tensorkiln.train.metrics import Logs, MetricState, flat_logs, weighing_output_losses
 from tensorkiln.train.parallel.collectives import Collectives
 from tensorkiln.train.parallel.gradients import combined
 from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 from tensorkiln.train.parallel.split import split_step
-
-_VARIABLE = next(base for base in keras.Variable.__mro__ if "assign" in vars(base))
 
 
 class Lockstep:
@@ -79,7 +76,7 @@ class Lockstep:
             finally:
                 self._is_applying = False
 
-        with hooked(_VARIABLE, "assign", assign), hooked_family(keras.optimizers.Optimizer, "apply", apply):
+        with hooked("variable_assign", assign), hooked("optimizer_apply", apply):
             yield
 
 

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.model.analysis.values import Kind
-from tensorkiln.model.graphs import hooked_family
-from tensorkiln.train.metrics import MetricState, is_container
+from tensorkiln.model.keras_hooks import MASK, hooked, is_metric_container
+from tensorkiln.train.metrics import MetricState
 from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.local_batch import Unsplittable
 
@@ -23,11 +23,11 @@ class MetricHooks:
         self._is_inside = False
 
     def installed(self) -> contextlib.AbstractContextManager[None]:
-        return hooked_family(keras.metrics.Metric, "update_state", self._update)
+        return hooked("metric_update", self._update)
 
     def _update(self, original: Any, metric: Any, *arguments: Any, **keywords: Any) -> Any:
         batch = self._batch
-        if self._is_inside or not batch.is_current or is_container(metric):
+        if self._is_inside or not batch.is_current or is_metric_container(metric):
             return original(metric, *arguments, **keywords)
 
         def update(given: Any) -> Any:
@@ -57,7 +57,7 @@ class MetricHooks:
 
     def _adds_by_row(self, metric: Any, given: list[Any]) -> bool:
         """Whether the metric adds something for each row, given that it works along the last axis."""
-        masks = [getattr(each, "_keras_mask", None) for each in given]
+        masks = [getattr(each, MASK, None) for each in given]
         tensors = [each for each in (*given, *masks) if each is not None]
         if not all(tf.is_symbolic_tensor(each) and self._batch.has_rows(each) for each in tensors):
             return False

@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.model.analysis.masks import MaskHooks
-from tensorkiln.model.graphs import hooked
+from tensorkiln.model.keras_hooks import hooked
 from tensorkiln.train.metrics import Logs, MetricState
 from tensorkiln.train.parallel import batch_norm
 from tensorkiln.train.parallel.collectives import Collectives
@@ -43,8 +43,8 @@ def split_step(
         MaskHooks(batch.graph, batch.scope).installed(),
         GradientHooks(batch, postpones).installed(),
         MetricHooks(batch, metrics).installed(),
-        hooked(keras.losses.Loss, "__call__", functools.partial(_loss, batch)),
-        hooked(keras.layers.BatchNormalization, "_moments", functools.partial(batch_norm.moments, batch)),
+        hooked("loss", functools.partial(_loss, batch)),
+        hooked("batch_moments", functools.partial(batch_norm.moments, batch)),
     ):
         logs = step()
     kept = tracked()

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tensorkiln.data.columns.nesting import STRING, listed
 from tensorkiln.errors import ArgumentError, DataError
-from tensorkiln.model.graphs import is_from_keras
+from tensorkiln.model.keras_hooks import is_from_keras
 from tensorkiln.model.layers import all_layers
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.train.feeds.feed import Feed, ShardFeed

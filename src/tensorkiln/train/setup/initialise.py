@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from tensorkiln.model.layers import LOOKUPS, all_layers, table_layers, tables_of
+from tensorkiln.model.keras_hooks import LOOKUPS
+from tensorkiln.model.layers import all_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
 from tensorkiln.model.saved_model.export import read_export
 from tensorkiln.model.snapshot import Snapshot

@@ -8,8 +8,8 @@ import keras
 
 from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError, ModelError
-from tensorkiln.model.graphs import is_from_keras
 from tensorkiln.model.inputs import assembler
+from tensorkiln.model.keras_hooks import is_from_keras
 from tensorkiln.model.saved_model.export import export_files, export_note
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train import keras_settings

@@ -15,14 +15,8 @@ from tensorkiln.data.vocabulary.tables import lookup_in, special_tokens
 from tensorkiln.errors import TensorkilnError
 from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace, upstream
-from tensorkiln.model.layers import (
-    LOOKUPS,
-    all_layers,
-    encoded,
-    is_unadapted,
-    set_tokens,
-    watching_adaptables,
-)
+from tensorkiln.model.keras_hooks import LOOKUPS
+from tensorkiln.model.layers import all_layers, encoded, is_unadapted, set_tokens, watching_adaptables
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.setup.adapting.counting import refusal, tally

@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tensorkiln.data.columns.markers import MARKABLE
-from tensorkiln.model.counting import ENCODERS, LOOKUP_BASE, counts, takes_markers
-from tensorkiln.model.graphs import hooked, upstream
+from tensorkiln.model.counting import ENCODERS, counts, takes_markers
+from tensorkiln.model.graphs import upstream
+from tensorkiln.model.keras_hooks import hooked
 
 _MOVES = {"Identity", "EnsureShape", "Cast", "Reshape", "ExpandDims", "Squeeze", "ConcatV2"}
 """Operations that hand on every value of their first input (for ConcatV2, of each) as it is."""
@@ -82,9 +82,7 @@ def recording_encoders() -> Iterator[list[EncoderCall]]:
         calls.append(EncoderCall(layer, given, result))
         return result
 
-    with contextlib.ExitStack() as stack:
-        for kind in (LOOKUP_BASE, keras.layers.Hashing, keras.layers.CategoryEncoding):
-            stack.enter_context(hooked(kind, "call", record))
+    with hooked("lookup", record), hooked("hashing", record), hooked("category_encoding", record):
         yield calls
 
 

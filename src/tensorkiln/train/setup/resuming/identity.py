@@ -12,8 +12,9 @@ import tensorflow as tf
 
 from tensorkiln.model.analysis.effects import DRAWS, READS
 from tensorkiln.model.analysis.nodes import is_stateful
-from tensorkiln.model.graphs import all_nodes, is_from_keras, trace
+from tensorkiln.model.graphs import all_nodes, trace
 from tensorkiln.model.inputs import assembler, ready_for
+from tensorkiln.model.keras_hooks import is_from_keras
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
 from tensorkiln.model.weights import read
 from tensorkiln.train.replica import Replica

@@ -1,6 +1,5 @@
 """Follows each lookup's output through the traced model, to the weights that have a row for each token."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,8 +9,9 @@ import tensorflow as tf
 from keras import layers
 
 from tensorkiln.errors import ModelError
-from tensorkiln.model.graphs import hooked, trace, upstream
-from tensorkiln.model.layers import LOOKUPS, watching_adaptables
+from tensorkiln.model.graphs import trace, upstream
+from tensorkiln.model.keras_hooks import LOOKUPS, NORMALISING, hooked
+from tensorkiln.model.layers import watching_adaptables
 
 _SAME_VALUES = {"Identity", "Cast", "EnsureShape"}
 _RESHAPING = {"Reshape", "Squeeze", "ExpandDims"}
@@ -19,8 +19,6 @@ _KEEPS_INDICES = _SAME_VALUES | _RESHAPING | {"StridedSlice", "Slice", "Transpos
 _KEEPS_COLUMNS = _SAME_VALUES | {"Log", "Log1p", "Sqrt", "Tanh", "Sigmoid", "Relu", "Sign", "ClipByValue"}
 _SCALING = {"Mul", "RealDiv", "DivNoNan", "AddV2", "Sub", "Minimum", "Maximum"}
 _HIDES_VALUES = {"Shape", "NotEqual"}  # a mask is `indices != 0`
-_RECURRENT = (layers.LSTM, layers.GRU, layers.SimpleRNN)
-_BY_COLUMN = (layers.Normalization, layers.BatchNormalization, layers.LayerNormalization)
 
 
 class RowRange(NamedTuple):
@@ -83,11 +81,7 @@ def lookup_uses(forward: Callable[[Any], Any], signature: Any) -> LookupUses:
 
     def look(arrays: Any) -> None:
         follower = _Follower()
-        kinds = (layers.Embedding, layers.CategoryEncoding, layers.Dense, layers.Conv1D)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(watching_adaptables(follower.on_adaptable))
-            for kind in (*kinds, *_RECURRENT, *_BY_COLUMN):
-                stack.enter_context(hooked(kind, "call", follower.on_call))
+        with watching_adaptables(follower.on_adaptable), hooked("index_reader", follower.on_call):
             outputs = forward(arrays)
         found.append(follower.uses(outputs))
 
@@ -152,7 +146,7 @@ class _Follower:
             self._columns[_key(output).op] = [RowRange(sources[0], size, layer)]
 
     def _read_columns(self, layer: Any, inputs: Any, output: Any) -> None:
-        if isinstance(layer, _BY_COLUMN):
+        if isinstance(layer, NORMALISING):
             if keras.tree.flatten(layer.axis) not in ([], [-1], [inputs.shape.rank - 1]):
                 return
             weights = [weight for weight in layer.weights if weight.ndim]

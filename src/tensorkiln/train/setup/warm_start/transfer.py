@@ -9,7 +9,8 @@ import numpy as np
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.data.vocabulary.tables import special_tokens
 from tensorkiln.errors import ModelError
-from tensorkiln.model.layers import LOOKUPS, encoded, finalise, set_table, table_layers, table_of
+from tensorkiln.model.keras_hooks import LOOKUPS
+from tensorkiln.model.layers import encoded, finalise, set_table, table_layers, table_of
 from tensorkiln.model.lora import adapter_names, with_adapters_placed
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import weight_names

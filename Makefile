@@ -1,10 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
+FLOOR_TESTS := test_keras_hooks.py test_parity.py test_global_batch.py \
+	test_callbacks.py test_keras_callbacks.py test_callback_state.py
 
 export SPARK_LOCAL_IP ?= 127.0.0.1
 
-.PHONY: setup demo test-unit test test-full test-spark35 lint bench
+.PHONY: setup demo test-unit test test-full test-spark35 test-floor lint bench
 
 setup: .venv/.everything
 
@@ -20,9 +22,13 @@ test: setup
 test-full: test
 	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile -rP
 	$(MAKE) test-spark35
+	$(MAKE) test-floor
 
 test-spark35: .venv-spark35/.ready
 	.venv-spark35/bin/python -m pytest -m spark --numprocesses 2 --dist loadfile -rs
+
+test-floor: .venv-floor/.ready
+	.venv-floor/bin/pytest -o python_files='$(FLOOR_TESTS)' -m "not slow" --numprocesses 2 --dist loadfile -rs
 
 lint: setup
 	$(BIN)/ruff check .
@@ -52,4 +58,11 @@ $(BIN)/python:
 		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/shared.pth"
 	$(@D)/bin/python -m pip install --quiet 'pyspark==3.5.*'
 	$(@D)/bin/python -m pip install --quiet --no-index 'tensorkiln[spark]' 'pyspark==3.5.*'
+	touch $@
+
+# The oldest TensorFlow and Keras that pyproject.toml allows. The extras show that they can be installed beside them.
+.venv-floor/.ready: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable '.[spark,serve,legacy]' hypothesis pytest pytest-timeout pytest-xdist \
+		'tensorflow==2.19.*' 'keras==3.10.*' 'pyspark==4.0.*'
 	touch $@

@@ -62,10 +62,10 @@ def checked_callbacks(callbacks: Any) -> list[Any]:
     for callback in callbacks:
         is_callback = keras and isinstance(callback, keras.callbacks.Callback)
         require(is_callback, "callbacks", callback, "a list of Keras 3 callbacks")
-        for kind in (keras.callbacks.BackupAndRestore, keras.callbacks.OrbaxCheckpoint):
-            if isinstance(callback, kind):
+        for name in ("BackupAndRestore", "OrbaxCheckpoint"):
+            if isinstance(callback, getattr(keras.callbacks, name, ())):  # Keras 3.10 lacks the second
                 raise ArgumentError(
-                    f"{kind.__name__} would compete with tensorkiln's checkpoints. Use `model_dir` instead."
+                    f"{name} would compete with tensorkiln's checkpoints. Use `model_dir` instead."
                 )
         flat += checked_callbacks(callback) if type(callback) is keras.callbacks.CallbackList else [callback]
     return flat

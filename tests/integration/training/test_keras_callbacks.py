@@ -75,7 +75,7 @@ SHIPPED = {
     "TensorBoard": lambda folder, url: [kinds.TensorBoard(folder / "board", update_freq=1)],
     "TerminateOnNaN": lambda folder, url: [kinds.TerminateOnNaN()],
 }
-REFUSED = ["BackupAndRestore", "OrbaxCheckpoint"]
+REFUSED = ["BackupAndRestore", *(["OrbaxCheckpoint"] if hasattr(kinds, "OrbaxCheckpoint") else [])]
 
 
 @pytest.fixture

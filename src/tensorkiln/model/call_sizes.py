@@ -45,7 +45,7 @@ class CallSizes:
         other_values: int,
         batch_size: int | None,
     ) -> "CallSizes":
-        """`lengths` are the row shapes to which the model pads anyway."""
+        """Measures the rows of a batch. `lengths` are the row shapes to which the model pads anyway."""
         fixed, padded, count = other_values, [], 0
         for name, spec in specs.items():
             column = rows[spec.column]
@@ -87,7 +87,7 @@ class CallSizes:
 
     @functools.cached_property
     def _own(self) -> np.ndarray:
-        """The values of each row alone."""
+        """Counts the values that each row takes when it is not padded to others."""
         return np.broadcast_to(self._values(self.padded), self.count)
 
     def _values(self, padded: Sequence[Extents]) -> np.ndarray:
@@ -103,14 +103,14 @@ class CallSizes:
 
 
 def places_in(calls: Sequence[slice | np.ndarray]) -> np.ndarray | None:
-    """Where each row is among the results of these calls. None if they are in order."""
+    """Returns each row's place among the results of these calls, or None if they are in order."""
     if all(isinstance(call, slice) for call in calls):
         return None
     return np.argsort(np.concatenate([np.r_[call] for call in calls]), kind="stable")
 
 
 def tokens_in(text_bytes: np.ndarray) -> np.ndarray:
-    """About how many tokens texts of these sizes have."""
+    """Estimates how many tokens texts of these sizes have."""
     return 1 + text_bytes // _BYTES_PER_TOKEN
 
 

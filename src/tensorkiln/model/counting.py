@@ -39,7 +39,7 @@ def skip_markers(model: Any, skips: bool) -> None:
 
 
 class _SkippingCall:
-    """A layer's `call`, during which Keras's encoders skip markers. That covers layers that it has yet to make."""
+    """Wraps a layer's `call` so that Keras's encoders skip markers, even those that the layer has yet to make."""
 
     def __init__(self, layer: Any, replaced: Callable[..., Any] | None) -> None:
         functools.update_wrapper(self, layer.call, updated=())

@@ -1,4 +1,4 @@
-"""From columns, as tensors, to what the model takes. The same code runs in training and in the export."""
+"""Assembles a model's inputs from column tensors. The same code runs in training and in the export."""
 
 import dataclasses
 import math
@@ -48,7 +48,7 @@ def assembler(recipe: Recipe, transform: Transform | None) -> Assemble:
 
 
 def sources_of(recipe: Recipe, transform: Transform | None, columns: Mapping[str, Any]) -> dict[str, Any]:
-    """What the inputs are made of: the columns or, if there is a transform, its results."""
+    """Returns the tensors that the inputs are made of: the columns, or the results of the transform."""
     tensors = {name: marked.unmarked(t, recipe.features[name]) for name, t in columns.items()}
     if not transform:
         return tensors
@@ -83,7 +83,7 @@ def ready_for(model: Any, recipe: Recipe) -> None:
 
 
 def packed(model: Any, recipe: Recipe, tensors: Sequence[Any]) -> Any:
-    """The tensors in the structure that the model takes. It also readies the model for the markers in them."""
+    """Packs the tensors into the structure that the model takes, and readies the model for their markers."""
     if not any(map(keras.backend.is_keras_tensor, tensors)):
         ready_for(model, recipe)
     if recipe.input_form == "single":
@@ -100,7 +100,7 @@ def packed(model: Any, recipe: Recipe, tensors: Sequence[Any]) -> Any:
 
 
 def join(tensors: Sequence[Any], target: Input) -> Any:
-    """Several columns side by side, or one column, in the input's type and shape."""
+    """Joins one or more columns side by side, in the input's type and shape."""
     shapes = [tuple(tensor.shape[1:]) for tensor in tensors]
     layout = _layout(shapes, target.shape)
     if layout is None:

@@ -1,4 +1,4 @@
-"""A model's layers, and the state of its preprocessing layers that is not in its weights."""
+"""Finds a model's layers, and reads and sets their vocabularies and bin boundaries, which are not weights."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -84,7 +84,7 @@ def set_table(layer: Any, table: Mapping[str, Any]) -> None:
 
 
 def set_tokens(layer: Any, tokens: list[Any], idf: list[float] | None = None) -> None:
-    """The tokens may start with the special ones."""
+    """Sets a lookup's vocabulary. The tokens may start with the special ones."""
     if isinstance(layer, keras.layers.IntegerLookup):
         layer.set_vocabulary(np.array(tokens, np.int64), idf_weights=idf)
         return
@@ -119,7 +119,7 @@ def whole_tokens() -> Iterator[None]:
 
 
 def finalise(model: Any) -> None:
-    """A Normalization computes with copies of its weights, which this renews."""
+    """Renews the copies of its weights with which each Normalization layer computes."""
     for layer in all_layers(model):
         if isinstance(layer, keras.layers.Normalization):
             layer.finalize_state()

@@ -1,4 +1,4 @@
-"""The lengths of some rows' lists, and outputs cut to them."""
+"""Measures the lists in a batch's rows, and trims padded outputs back to those lengths."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -49,7 +49,7 @@ class Lists:
         return np.split(rows[order], np.flatnonzero(np.diff(np.stack(shapes)[:, order]).any(axis=0)) + 1)
 
     def in_step(self, groups: Sequence[Sequence[Axis]]) -> np.ndarray:
-        """For each row, whether the lists of each group are known to be equally long."""
+        """Tells for each row whether the lists of each group are known to be equally long."""
         agree = np.ones(self.rows.num_rows, bool)
         for group in groups:
             axes = [axis for axis in group if axis in self.longest]
@@ -76,7 +76,7 @@ class Lists:
         return values, levels
 
     def _kept(self, axis: Axis, level: int, followed: Followed, owners: np.ndarray) -> np.ndarray:
-        """Each inner list's own length, if the output nests as the input does. Otherwise its row's longest."""
+        """Returns the lengths to keep: each list's own if the output nests like the input, else the row's longest."""
         name, depth = axis
         if 0 < level == depth and all((name, outer) in followed[outer] for outer in range(level)):
             lengths = self._lengths(axis)

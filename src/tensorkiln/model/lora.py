@@ -12,7 +12,7 @@ from tensorkiln.model.weights import weight_names
 
 
 def lora_tables(model: Any) -> list[dict[str, Any]]:
-    """Each adapter's scale, which its weights don't tell, with the name of the weight that it tunes."""
+    """Lists each LoRA adapter's scale, which is not among its weights, with the name of the weight that it tunes."""
     names = dict(zip(map(id, model.weights), weight_names(model), strict=True))
     return [
         {"layer": layer.name, "lora": names[id(weight)], "scale": float(layer.lora_alpha / layer.lora_rank)}
@@ -55,7 +55,7 @@ def with_adapters_placed(old: Snapshot, model: Any) -> tuple[dict[str, np.ndarra
 
 
 def adapter_names(names: Sequence[str]) -> dict[str, tuple[str, str]]:
-    """The names of each adapter's two weights, by that of the weight that they tune.
+    """Maps the name of each tuned weight to the names of its adapter's two weights.
 
     Their paths may lack the outer layers' names, so they are known by their place: right after their layer's.
     """

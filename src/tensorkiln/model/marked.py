@@ -22,7 +22,7 @@ def at_full_length(column: Any, spec: ColumnSpec) -> Any:
 
 
 def unmarked(column: Any, spec: ColumnSpec) -> Any:
-    """The column as it would be if it were padded with its `pad` value."""
+    """Replaces a column's padding markers by its `pad` value."""
     for level in range(len(spec.shape) if spec.marked else 0):
         column = tf.where(
             tf.equal(column, _marker(column, level)), tf.constant(spec.pad, column.dtype), column
@@ -31,14 +31,14 @@ def unmarked(column: Any, spec: ColumnSpec) -> Any:
 
 
 def marked_like(values: Any, columns: Sequence[Any]) -> Any:
-    """`values`, with a marker wherever all of the columns have one."""
+    """Puts a marker into `values` wherever all of the columns have one."""
     if not columns:
         return values
     return tf.where(gaps(values, columns) > 0, _marker(values), values)
 
 
 def gaps(values: Any, columns: Sequence[Any]) -> Any:
-    """For each of `values`: 0 if a column has an item there, and otherwise 1 + the level of the list that ended."""
+    """Locates the padding in `values`: 0 where a column has an item, else 1 + the level of the list that ended."""
 
     def of_column(column: Any) -> Any:
         levels = range(column.shape.rank - 1)
@@ -50,7 +50,7 @@ def gaps(values: Any, columns: Sequence[Any]) -> Any:
 
 
 def ragged(values: Any, gaps: Any, shape: Shape) -> Any:
-    """`values` without their `gaps`. Those axes of the row `shape` that follow its last open one stay dense."""
+    """Makes a ragged tensor of `values` by dropping the `gaps`. Axes after the last open one of `shape` stay dense."""
     depth = max((axis + 1 for axis, size in enumerate(shape) if size is None), default=1)
     lengths = []
     for level in range(depth):

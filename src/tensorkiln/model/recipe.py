@@ -89,7 +89,7 @@ class Recipe:
         return is_marked or self.as_shown or "nested" in (self.input_form, self.label_form)
 
     def without_markers(self, keeps_ragged: bool = False) -> "Recipe":
-        """The recipe less its checks and what follows from the model's layers. A run knows its checkpoints by it."""
+        """Returns the recipe less its checks and what follows from the layers. A run knows its checkpoints by that."""
         inputs = tuple(
             Input(*dataclasses.astuple(each)[: 6 if keeps_ragged and each.lists == "ragged" else 4])
             for each in self.inputs
@@ -181,7 +181,7 @@ def path_name(path: Path) -> str:
 
 
 def nested(by_name: Mapping[str, Any]) -> Any:
-    """The tuples and dicts that hold each value at the path that names it."""
+    """Builds nested tuples and dicts from values that are named by their paths."""
 
     def below(entries: list[tuple[list[str | int], Any]]) -> Any:
         if not entries[0][0]:

@@ -27,7 +27,7 @@ def write(variables: Iterable[Any], values: Iterable[np.ndarray]) -> None:
 
 
 def weight_names(model: Any) -> list[str]:
-    """Unique names, which don't depend on the model's own name."""
+    """Gives each weight a unique name that does not depend on the model's own name."""
     seen: Counter[str] = Counter()
     names = []
     for weight in model.weights:

@@ -88,7 +88,7 @@ def _set(settings: KerasSettings) -> None:
 
 
 def _is_deterministic(tf: Any) -> bool:
-    """TensorFlow has no public getter, but refuses this call under determinism. In a graph it runs nothing."""
+    """Whether op determinism is on. TensorFlow has no public getter, but refuses this call if so."""
     with tf.Graph().as_default():
         try:
             tf.random.Generator.from_non_deterministic_state()

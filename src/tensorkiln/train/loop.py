@@ -24,7 +24,7 @@ _SECONDS_BETWEEN_REPORTS = 0.1
 
 
 class Terminated(Exception):
-    """The driver got SIGTERM, and the checkpoint is committed."""
+    """Raised once the driver has got SIGTERM and the checkpoint is committed."""
 
 
 class Loop:
@@ -85,7 +85,7 @@ class Loop:
         self._end_epoch(reader.is_done, saves)
 
     def _catch_up(self) -> None:
-        """A run may have stopped at a step whose checkpoint an undisturbed run validates and judges."""
+        """Validates the checkpoint that the run resumes from, if it stopped before it could do so."""
         progress, settings = self._progress, self._settings
         if (
             settings.evaluate_checkpoints
@@ -172,7 +172,7 @@ class Loop:
         return logs
 
     def _evaluate(self, feed: Feed, ends_epoch: bool) -> Logs | None:
-        """None if SIGTERM cut it short."""
+        """Evaluates one validation set, with the callbacks' test hooks. Returns None if SIGTERM cut it short."""
         replica, each = self._prepared.replica, self._callbacks.has_batch_hooks("test")
         so_far: Logs = {}
         terminates = False
@@ -261,6 +261,6 @@ class Loop:
 
 
 def _numbers_in(logs: dict[str, Any]) -> Logs:
-    """A callback may have added anything."""
+    """Keeps only the numeric logs, since a callback may have added anything."""
     arrays = {name: np.asarray(value) for name, value in logs.items()}
     return {name: array.tolist() for name, array in arrays.items() if array.dtype.kind in "biuf"}

@@ -42,7 +42,7 @@ _ALONG_ANY_AXIS = (
 
 
 def flat_logs(logs: Any) -> Logs:
-    """As Keras makes them: a dict within the logs gives its own names."""
+    """Flattens a step's logs as Keras does: a dict within them gives its own names."""
     flat: Logs = {}
     for name, value in (logs or {}).items():
         flat |= flat_logs(value) if isinstance(value, dict) else {name: keras.ops.convert_to_tensor(value)}
@@ -51,7 +51,7 @@ def flat_logs(logs: Any) -> Logs:
 
 @contextlib.contextmanager
 def weighing_output_losses(data: Any) -> Iterator[None]:
-    """Keras weighs each output's reported loss by the rows only if it traced a fixed batch size. We always do."""
+    """Weighs each output's reported loss by the rows. Keras does so only if it traced a fixed batch size."""
 
     def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> Any:
         rows = keras.ops.shape(next(each for each in keras.tree.flatten(data) if each is not None))[0]
@@ -83,7 +83,7 @@ class MetricState:
         return any(metric is each for each in self._summed_metrics())
 
     def names(self, assigned: Mapping[int, Any]) -> set[str]:
-        """Those of `results`, found with no exchange."""
+        """Returns the names that `results` would give, with no exchange between workers."""
         with tf.init_scope():
             return set(self._own_results(assigned))
 
@@ -104,7 +104,7 @@ class MetricState:
         return [each for each in summed if within_others.isdisjoint(map(id, each.variables))]
 
     def results(self, assigned: Mapping[int, Any]) -> Logs:
-        """Of the metrics that a step updates. Every worker must call this, and each gets the same."""
+        """Returns the values, over all workers, of the metrics that a step updates. Every worker must call this."""
         if self._ring.size == 1:
             return self._own_results(assigned)
         summed = self.summed
@@ -137,7 +137,7 @@ def _is_sums(metric: Any) -> bool:
 
 
 def _is_users(metric: Any) -> bool:
-    """A class of the user's, or Keras's wrapper around a user's function or around a loss."""
+    """Whether a metric is of the user's class, or wraps a user's function or a loss."""
     return not is_from_keras(metric) or any(
         isinstance(value, keras.losses.Loss) or (_is_function(value) and not is_from_keras(value))
         for value in vars(metric).values()

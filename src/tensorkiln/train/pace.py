@@ -1,4 +1,4 @@
-"""How many steps run between two looks at the metrics and at requests to stop or save, and where time went."""
+"""Decides how many steps run between two looks at the metrics and at requests to stop or save, and times them."""
 
 import time
 
@@ -17,7 +17,7 @@ class Decision:
 
 
 def next_round(steps: int, ran: int, seconds: float) -> int:
-    """The steps for a round of about ROUND_SECONDS, when `ran` of the `steps` planned took `seconds`."""
+    """Chooses the steps for a round of about ROUND_SECONDS, given that `ran` of the `steps` took `seconds`."""
     fitting = int(ROUND_SECONDS * ran / max(seconds, 1e-6))
     # A few steps say little about speed, since a call's own cost dominates them.
     return max(1, min(fitting, 8 * steps) if ran >= steps else min(max(fitting, steps // 2), steps))

@@ -1,4 +1,4 @@
-"""A model in a worker, with the way from columns to its steps."""
+"""One worker's copy of the model: builds it, traces its train and test steps, and evaluates it."""
 
 import contextlib
 import functools
@@ -135,7 +135,7 @@ class Replica(WiredModel):
         return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, self._replicated)
 
     def _split(self, method: str, traced: Callable[[Step], StepLoop]) -> tuple[StepLoop | None, str | None]:
-        """The split step, or the reason why there is none."""
+        """Traces the step split among the workers. Returns it, or else the reason why it cannot be split."""
         if self.model.run_eagerly or self.batch_size:
             return None, "run_eagerly=True" if self.model.run_eagerly else "its fixed batch size"
         step = getattr(self.model, method)
@@ -187,7 +187,9 @@ class Replica(WiredModel):
         most_steps: int,
         ends_epoch: bool = False,
     ) -> Logs | None:
-        """The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
+        """Evaluates the model on a feed, and returns the logs.
+
+        The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
 
         It leaves the running metrics and the random state as they were, so evaluating never alters training.
         Only where it `ends_epoch` does a stateful layer go on from there, as under Keras's `fit`.
@@ -214,6 +216,6 @@ class Replica(WiredModel):
 
 
 def _created_at_once(create: Any, **options: Any) -> Any:
-    """A trace leaves its variables' first values for later, and one that is given up never gives them any."""
+    """Creates a variable outside the trace, since a trace that is given up would never initialise it."""
     with contextlib.nullcontext() if tf.is_symbolic_tensor(options.get("initial_value")) else tf.init_scope():
         return create(**options)

@@ -29,7 +29,7 @@ def names_in(selection: Selection | None) -> list[str]:
 
 
 def selection_of(name: str, value: Any) -> Any:
-    """Plain strings, lists of strings and dicts, from whatever collection of names the user has.
+    """Normalises any collection of column names to plain strings, lists of strings and dicts.
 
     A tuple of inputs or labels becomes a dict by position.
     """
@@ -49,7 +49,7 @@ def selection_of(name: str, value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user said about the columns."""
+    """The arguments that choose the columns and say what they are for."""
 
     features: Selection | None = None
     label: Selection | None = None

@@ -1,4 +1,4 @@
-"""Every variable that a checkpoint must hold for a resumed run to be the same run."""
+"""Captures and restores every variable that a resumed run needs in order to be the same run."""
 
 import contextlib
 import zlib
@@ -70,7 +70,7 @@ class State:
         return Snapshot(weight_names(self._model), read(self._model.weights), self.tables)
 
     def capture(self) -> dict[str, np.ndarray]:
-        """Every worker must call this. The chief gets the arrays."""
+        """Returns, in the chief, all workers' state as arrays for a checkpoint. Every worker must call this."""
         everyone = self._ring.gather(read(self._own()))
         if self._ring.rank:
             return {}
@@ -98,7 +98,7 @@ class State:
         return keeps_slots and _write_if_alike(self._slots(), unnumbered("optimizer", arrays))
 
     def separate_seeds(self) -> None:
-        """Every worker built the same model, and would otherwise drop out the same units."""
+        """Gives each worker its own random state, or all would drop out the same units."""
         for variable in self._seeds():
             state = np.array(variable.numpy())
             state[0] = (int(state[0]) + self._ring.rank * _SEED_STRIDE) % 2**31

@@ -38,7 +38,7 @@ class Steps:
 
     @property
     def names(self) -> list[str]:
-        """Of the logs. Under run_eagerly they are known only after a step."""
+        """The names of the logs. Under run_eagerly they are known only after a step."""
         return sorted(self._loop.names, key=lambda name: name != "loss")
 
     def run(self, piece: StepRows, first_number: int) -> None:

@@ -1,4 +1,4 @@
-"""A model together with the way from a batch's arrays to the (x, y, weight) that Keras takes."""
+"""Turns a batch's arrays into the (x, y, weight) that a model takes."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ class WiredModel:
         return self.model(self.inputs(arrays), training=False)
 
     def data(self, arrays: Mapping[str, Any], class_weight: Mapping[int, float] | None = None) -> Any:
-        """What `fit` would hand to `train_step`."""
+        """Returns what Keras's `fit` would hand to `train_step`."""
         x, labels = self.inputs(arrays), {}
         for output, group in self.recipe.labels.items():
             tensors = [arrays[label_key(spec)] for spec in group]

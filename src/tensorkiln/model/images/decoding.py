@@ -163,7 +163,7 @@ def _upright(image: Any, exif: Any) -> Any:
 def decoded_rows(
     rows: pa.RecordBatch, column: str, picture: Picture, skipped: list[str] | None, as_shown: bool = True
 ) -> Iterator[np.ndarray | None]:
-    """Each row's pixels. A corrupt one is an error or, if there is a list of the skipped, None."""
+    """Decodes each row's image. A corrupt one raises or, if there is a list of the skipped, gives None."""
     for row, content in enumerate(rows[column].to_pylist()):
         try:
             yield _decoder(picture, as_shown)(tf.constant(content or b"")).numpy()

@@ -23,7 +23,7 @@ def piece(content: Any, place: Any, count: Any) -> Any:
 
 
 def numbers(content: Any, *fields: tuple[int, int], start: Any = None) -> list[Any]:
-    """An unsigned integer for each offset from `start` and count of bytes. A negative count is big-endian."""
+    """Reads an unsigned integer for each offset from `start` and count of bytes. A negative count is big-endian."""
     width = max(offset + abs(count) for offset, count in fields)
     weights = np.zeros((len(fields), width), np.int64)
     for row, (offset, count) in zip(weights, fields, strict=True):
@@ -34,13 +34,13 @@ def numbers(content: Any, *fields: tuple[int, int], start: Any = None) -> list[A
 
 
 def require(holds: Any, problem: str, value: Any) -> Any:
-    """`value`, which can be used only once the condition has been checked."""
+    """Returns `value`, made to depend on a check of the condition."""
     with tf.control_dependencies([tf.debugging.Assert(holds, [problem])]):
         return tf.identity(value)
 
 
 def if_mentioned(content: Any, word: str, find: Callable[[], Any]) -> Any:
-    """One search through the bytes is much faster than a walk through the file's parts."""
+    """Runs `find` only if the bytes contain `word`. One search is much faster than a walk through the file."""
     rest = tf.strings.regex_replace(content, word, "", replace_global=False)
     return tf.cond(rest == content, lambda: b"", find)
 

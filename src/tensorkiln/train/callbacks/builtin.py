@@ -1,4 +1,4 @@
-"""What it takes to run the callbacks that Keras ships on several workers, and to resume them."""
+"""Runs Keras's built-in callbacks on several workers, and saves and restores their state."""
 
 import csv
 import io
@@ -72,7 +72,7 @@ def restore(
 
 
 def prepare_to_resume(callbacks: Sequence[Any], progress: Progress, is_finished: bool) -> None:
-    """Called before on_train_begin, which would otherwise empty the logs of the epochs so far."""
+    """Keeps the callbacks from emptying the logs of earlier epochs. Call it before on_train_begin."""
     for callback in callbacks:
         if isinstance(callback, _kinds.CSVLogger) and not callback.append:
             callback.append = True
@@ -91,7 +91,7 @@ def replay_history(callbacks: Sequence[Any], epochs: Sequence[Mapping[str, Any]]
 
 
 def settle_directions(callbacks: Sequence[Any], prefixes: Iterable[str]) -> None:
-    """Keras's mode="auto" knows only the prefix val_, and would raise after the first epoch on any other."""
+    """Resolves mode="auto" for validation sets with a prefix other than val_, on which Keras would raise."""
     for prefix in set(prefixes) - {"val_"}:
         for callback in callbacks:
             if (

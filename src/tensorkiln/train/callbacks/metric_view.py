@@ -15,7 +15,7 @@ Totals = tuple[list[Any], list[np.ndarray]]
 
 
 def metric_totals(replica: Replica) -> Totals:
-    """Every worker must call this."""
+    """Returns the metrics' variables and their values over all workers. Every worker must call this."""
     variables, summed = replica.metrics.variables, set(map(id, replica.metrics.summed))
     columns = zip(*replica.ring.gather(read(variables)), strict=True)
     return variables, [
@@ -35,7 +35,10 @@ def showing(totals: Totals) -> Iterator[None]:
 
 @contextlib.contextmanager
 def showing_running_metrics(replica: Replica) -> Iterator[None]:
-    """Every worker must call this. What a callback does to the metrics, such as reset_metrics(), stays."""
+    """Gives the metrics their totals over all workers for a block. Every worker must call this.
+
+    What a callback does to them meanwhile, such as reset_metrics(), stays.
+    """
     if replica.ring.size == 1:
         yield
         return

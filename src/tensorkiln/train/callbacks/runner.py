@@ -106,7 +106,7 @@ class Callbacks:
             self._first_step = None
 
     def note_validation_metrics(self) -> None:
-        """Called within a validation. In Keras the model's metrics stay the validation's until training goes on."""
+        """Records a validation's metrics, which Keras leaves in the model until training goes on."""
         if self.runs_users_code(*_AFTER_VALIDATION):
             self._validated = metric_totals(self._prepared.replica)
 
@@ -140,7 +140,7 @@ class Callbacks:
         return self._attributes.changes() if self._attributes else None
 
     def call(self, hook: str, *arguments: Any) -> None:
-        """Afterwards, all workers have the chief's learning rate, and all stop if any wants to."""
+        """Calls a hook of every callback. Then all workers take the chief's learning rate, and stop if any wants to."""
         if not self._given:
             return
         with self._metrics_shown(hook):
@@ -156,7 +156,7 @@ class Callbacks:
                 write(variables, rates[0])
 
     def capture(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-        """Every worker must call this."""
+        """Returns the callbacks' counters and arrays for a checkpoint. Every worker must call this."""
         self._files.send()  # a resumed run does not write them again
         counters, arrays = builtin.capture(self._given)
         return counters, arrays | self._user_state.capture()

@@ -49,7 +49,7 @@ class UserState:
         self._set_at_begin: set[_Path] = set()
 
     def note_begun(self) -> None:
-        """Called after on_train_begin, which runs again on a resume, but then sees the trained weights."""
+        """Records the state after on_train_begin, which runs again on a resume, but then sees the trained weights."""
         self._begun = self._look()
         for name, callback in self._callbacks.items():
             hook = Description(getattr(callback.on_train_begin, "__func__", callback.on_train_begin))
@@ -64,7 +64,7 @@ class UserState:
         self._given = {}
 
     def capture(self) -> dict[str, np.ndarray]:
-        """Every worker must call this. The chief gets the arrays."""
+        """Returns, in the chief, the changed state as arrays for a checkpoint. Every worker must call this."""
         if not self._callbacks:
             return {}
         entries: list[Any] = []
@@ -239,7 +239,7 @@ def _by_position(values: Sequence[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _way(value: Any, before: _Observation | None) -> str:
-    """An object that the run changed in place is restored in place, since other code may hold it too."""
+    """Chooses how to restore a value. One that was changed in place is restored so, as other code may hold it."""
     if isinstance(value, plain.HOLDERS):
         return "content"
     return "in place" if before and before.value is value else "assigned"

@@ -22,7 +22,7 @@ _LABEL, _WEIGHT = "label", "sample_weight"
 
 
 class DatasetFeed(Feed):
-    """Its elements are dicts of columns, or Keras's (x, y) and (x, y, weight), which become such dicts."""
+    """Feeds a tf.data.Dataset of dicts of columns, or of Keras's (x, y) and (x, y, weight) tuples."""
 
     def __init__(self, name: str, ring: Ring, dataset: Any, batch_size: int | None) -> None:
         super().__init__(name, ring)
@@ -66,7 +66,7 @@ class DatasetFeed(Feed):
         self.profile = _with_open_lengths(Profile.total(found), _as_columns(dataset.element_spec))
 
     def columns_from(self, given: Columns) -> Columns:
-        """What the user said, with the structure of the dataset's elements."""
+        """Completes the user's choice of columns from the structure of the dataset's elements."""
         if not isinstance(self._element, tuple):
             return given
         if given.label or given.weight:
@@ -115,7 +115,7 @@ class DatasetFeed(Feed):
             yield {name: _column(values) for name, values in element.items()}
 
     def _columns(self, element: Any) -> dict[str, Any]:
-        """y and the weight take the place of a feature of their name, which is right only if they equal it."""
+        """Flattens an element into columns. A feature that is named like y or the weight must equal it."""
         columns = _as_columns(element)
         x = element[0] if isinstance(element, tuple) and isinstance(element[0], Mapping) else {}
         for name, feature in x.items():
@@ -193,7 +193,7 @@ def _leaves(structure: Any, path: Path) -> Iterator[tuple[Path, Any]]:
 
 
 def _selection(structure: Any, path: Path) -> Any:
-    """The `features` or `label` that put the columns back into this structure."""
+    """Returns the `features` or `label` argument that rebuilds this structure from its columns."""
     children = _children(structure)
     if children is None:
         return None if structure is None else _column_name(path)
@@ -205,7 +205,7 @@ def _column_name(path: Path) -> str:
 
 
 def _with_open_lengths(profile: Profile, specs: Mapping[str, Any]) -> Profile:
-    """The first batches say nothing about the later ones' lengths where the dataset leaves them open."""
+    """Marks as unknown the lengths that the dataset leaves open, since later batches may differ from the first."""
     columns = {}
     for name, column in profile.columns.items():
         pairs = zip(column.lengths, specs[name].shape[1:], strict=True)

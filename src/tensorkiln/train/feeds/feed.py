@@ -24,7 +24,7 @@ Rows = Mapping[str, pa.Array]
 
 @dataclass(frozen=True)
 class StepRows:
-    """This worker's part of some steps.
+    """This worker's rows for some consecutive steps.
 
     Where it has no row in a step it gets a stand-in with a share of 0. So every worker runs the same graph,
     and no model sees an empty batch, which would turn BatchNorm's statistics into NaN.
@@ -46,7 +46,7 @@ class StepRows:
 
 
 class EpochReader(abc.ABC):
-    """One epoch. Every worker makes the same calls."""
+    """Reads one epoch, some steps at a time. Every worker makes the same calls."""
 
     @property
     @abc.abstractmethod
@@ -76,7 +76,10 @@ class Feed(abc.ABC):
         self._stand_in: Rows = {}
 
     def convert_by(self, specs: Mapping[str, ColumnSpec], stacked: Sequence[Sequence[str]] = ()) -> None:
-        """Raises, in every worker alike, if the data does not suit the specs. See `Recipe.stacked`."""
+        """Sets the specs by which rows become arrays. Raises in every worker alike if the data does not suit them.
+
+        For `stacked`, see `Recipe.stacked`.
+        """
         try:
             for spec in specs.values():
                 self.profile.check(spec)
@@ -89,14 +92,14 @@ class Feed(abc.ABC):
             raise DataError(f"In {self.name}: {error}") from None
 
     def pad_to(self, lengths: Mapping[str, Shape], apart: Sequence[str] = (), singly: bool = False) -> None:
-        """From now on these arrays have at least these row shapes.
+        """Pads these arrays to at least these row shapes from now on.
 
         Rows that still differ in the shape of an array in `apart` get separate steps. With `singly`, every row does.
         """
         self.lengths, self._apart, self._singly = lengths, apart, singly
 
     def whole_profile(self) -> Profile:
-        """With the lengths of every row's lists. Every worker calls this."""
+        """Returns a profile that covers the lengths of every row's lists. Every worker must call this."""
         return self.profile
 
     @property
@@ -104,11 +107,11 @@ class Feed(abc.ABC):
         return list(dict.fromkeys(spec.column for spec in self.specs.values()))
 
     def sample(self) -> dict[str, np.ndarray]:
-        """One real row, the same in every worker."""
+        """Returns one real row, the same in every worker."""
         return {key: to_numpy(self._stand_in[spec.column], spec) for key, spec in self.specs.items()}
 
     def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> StepRows:
-        """`sizes` are this worker's row counts by step, and `totals` all workers'."""
+        """Converts rows for some steps. `sizes` are this worker's row counts by step, and `totals` all workers'."""
         if rows and not self.is_profiled:
             require_equal_lengths(rows, self._stacked)
         if self._apart or self._singly:
@@ -181,11 +184,11 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def own_rows(self) -> Iterator[Rows]:
-        """This worker's rows, once, with no regard to the others."""
+        """Reads this worker's rows once, without keeping in step with the other workers."""
 
     @abc.abstractmethod
     def identity(self) -> tuple[str, list[int]]:
-        """What tells this data from other data, and what tells how it is dealt among the workers."""
+        """Returns a fingerprint of the data, and one of each worker's part of it."""
 
     @abc.abstractmethod
     def _first_row(self) -> Rows | None: ...

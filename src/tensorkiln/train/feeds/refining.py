@@ -40,7 +40,10 @@ class Refinement:
 
 
 def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refinement:
-    """From the training data. A binary column is an image if `reading` says so, or if it feeds an image's shape."""
+    """Decides from the training data how columns are refined before the first step.
+
+    A binary column is an image if `reading` says so, or if it feeds an input of an image's shape.
+    """
     if not isinstance(feed, ShardFeed):
         return Refinement()
     profile = feed.profile
@@ -78,7 +81,7 @@ def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refineme
 
 
 def refined(worker: Worker, feed: Feed, reading: Reading, refinement: Refinement) -> Feed:
-    """Every worker calls this alike."""
+    """Returns the feed with the refinement applied to its shard. Every worker must call this alike."""
     if not isinstance(feed, ShardFeed):
         return feed
     try:
@@ -177,7 +180,7 @@ def _with_pixels(
 
 
 def _as_pictures(profile: Profile, pictures: Mapping[str, Picture]) -> Profile:
-    """Stored as flat bytes, they are offered to the model as floats in their shape."""
+    """Describes image columns, which are stored as flat bytes, as the floats that the model is offered."""
     columns = dict(profile.columns)
     for name in pictures.keys() & columns.keys():
         lengths = tuple((side, side) for side in pictures[name])

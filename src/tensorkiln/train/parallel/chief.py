@@ -1,4 +1,4 @@
-"""The path that is always right: the chief runs a step on the global batch, and the others take over the result."""
+"""Runs a step that cannot be split: the chief runs it on the global batch, and the others copy the result."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +13,7 @@ from tensorkiln.train.parallel.local_batch import places
 
 
 def gathered(piece: StepRows, ring: Ring) -> StepRows:
-    """The same steps with all workers' rows, as one worker would have them."""
+    """Gathers all workers' rows for the same steps, in the order in which one worker would have them."""
     sizes = np.where(piece.shares > 0, np.diff(piece.bounds), 0)
     is_real = np.repeat(sizes > 0, np.diff(piece.bounds))
     own = {}

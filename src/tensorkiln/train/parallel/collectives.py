@@ -18,7 +18,7 @@ from tensorkiln.train.parallel.local_batch import BatchShare, NeedsExchange, Uns
 
 class Collectives:
     def __init__(self, exchange: Exchange | None, part: BatchShare) -> None:
-        """There is no exchange within a function that XLA compiles."""
+        """`exchange` is None within a function that XLA compiles."""
         self._exchange, self.part = exchange, part
         self.presence = tf.sign(part.share)
         """1, or 0 in a worker whose row is a stand-in."""
@@ -39,12 +39,12 @@ class Collectives:
             self._is_differentiating = False
 
     def weight(self, power: int, dtype: Any) -> Any:
-        """This worker's share to a power, and 0 for a stand-in."""
+        """Returns this worker's share of the batch to a power, or 0 if it has only a stand-in row."""
         share = self.part.share
         return tf.cast(tf.where(share > 0, share ** float(power), 0.0), dtype)
 
     def all_reduce(self, tensors: Sequence[Any], powers: Sequence[int]) -> list[Any]:
-        """Each tensor's sum over the workers, weighted by a power of their shares."""
+        """Sums each tensor over the workers, weighted by a power of their shares."""
         exchange = self.exchange
 
         @tf.custom_gradient
@@ -63,7 +63,7 @@ class Collectives:
         ]
 
     def all_gather(self, tensors: Sequence[Any]) -> list[Any]:
-        """Each tensor's rows from all workers, in the global batch's order."""
+        """Gathers each tensor's rows from all workers, in the global batch's order."""
         *wholes, own_places = self._gathered([tf.stop_gradient(each) for each in tensors])
         floats = [n for n, each in enumerate(tensors) if each.dtype.is_floating]
 

@@ -35,7 +35,10 @@ class GlobalBatch:
 
     @property
     def is_current(self) -> bool:
-        """False within a nested function, branch or loop. Hooks leave those alone, and the analysis looks inside."""
+        """Whether the step's own graph is being traced, and not a nested function, branch or loop.
+
+        Hooks leave those alone, and the analysis looks inside.
+        """
         return tf.compat.v1.get_default_graph() is self.graph and not tf.executing_eagerly()
 
     def value(self, tensor: Any) -> Value:
@@ -60,13 +63,13 @@ class GlobalBatch:
 
     @contextlib.contextmanager
     def trusted(self) -> Iterator[None]:
-        """For operations of ours, whose side effects need no proof."""
+        """Exempts the operations made in a block from `verify`. They are ours, so their side effects need no proof."""
         with self.recording() as made:
             yield
         self._trusted.update(made)
 
     def declare_shared(self, tensor: Any, axes: Any = None, **known: Any) -> Any:
-        """For the result of an exchange."""
+        """Tells the analysis that a tensor, the result of an exchange, is equal in all workers."""
         if axes is None and tensor.shape.rank is not None:
             axes = tuple((Length(Symbol()),) if n is None else (n,) * (n != 1) for n in tensor.shape)
         self.scope.given[tensor.name] = Value(Kind.SHARED, axes, **known)
@@ -82,14 +85,14 @@ class GlobalBatch:
             raise Unsplittable(reason)
 
     def term(self, tensor: Any) -> tuple[Any, int]:
-        """A tensor and a power of the shares, by which it adds up over the workers to the global batch's."""
+        """Returns this worker's term of a global value, and the power of its share by which the sum weighs it."""
         value = self.value(tensor)
         if value.kind is Kind.TOTAL and not value.mixing and not value.is_local:
             return tensor, value.power
         return self.whole(tensor), 1
 
     def mean(self, tensor: Any) -> Any:
-        """A tensor that gives the global batch's when it is weighted by the shares and summed."""
+        """Returns this worker's term of a global value, for a sum that is weighted by the workers' shares."""
         tensor, power = self.term(tensor)
         if power == 1:
             return tensor
@@ -97,7 +100,7 @@ class GlobalBatch:
         return tensor * self.collectives.weight(power - 1, tensor.dtype)
 
     def whole(self, structure: Any) -> Any:
-        """The same tensors for the global batch, equal in all workers. Gradients flow back to each one's rows."""
+        """Computes the tensors for the global batch, equal in all workers. Gradients flow back to each one's rows."""
         given = [each for each in keras.tree.flatten(structure) if _is_traced(each)]
         carried = [getattr(each, name, None) for each in given for name in (MASK, LOGITS)]
         found = self._computed(
@@ -177,7 +180,7 @@ class GlobalBatch:
         return self.declare_shared(tensor // own**exponent * total**exponent)
 
     def _mark_metrics(self) -> None:
-        """A worker holds only its part of a summed metric. A variable enters the graph when it is first used."""
+        """Tells the analysis which of the variables used so far hold only this worker's part of a metric."""
         handles = {id(variable.value.handle) for variable in self._metrics.summed}
         self.scope.given |= {
             inner.name: _METRIC_STATE for outer, inner in self.graph.captures if id(outer) in handles
@@ -201,7 +204,7 @@ def _has_custom_gradient(operation: Any) -> bool:
 
 
 def _called(operation: Any, inputs: list[Any]) -> list[Any]:
-    """The same operation on other inputs, by way of its Python function, so that a gradient tape sees it."""
+    """Repeats an operation on other inputs, by way of its Python function, so that a gradient tape sees it."""
     function = getattr(tf.raw_ops, operation.type)
     keywords, inferred = {}, set()
     # Some inputs have another name in Python, but they come first and in order.

@@ -130,7 +130,7 @@ class GradientHooks:
         return tf.nest.pack_sequence_as(gradients, flat)
 
     def _lookups(self, indices: Any) -> list[Any]:
-        """A sparse gradient's indices, by the lookup that they come from."""
+        """Splits a sparse gradient's indices by the lookup that they come from."""
         operation, value = indices.op, self._batch.value(indices)
         if self._batch.is_shared(indices) or (
             value.kind is Kind.ROWS and not value.mixing and not _is_distinct(value)
@@ -143,7 +143,7 @@ class GradientHooks:
 
 
 def combined(gradients: Sequence[Any], exchange: Exchange, presence: Any) -> list[Any]:
-    """The sums of all workers' gradients. `presence` is 0 in a worker that has only a stand-in row."""
+    """Sums all workers' gradients. `presence` is 0 in a worker that has only a stand-in row."""
     sparse = [n for n, gradient in enumerate(gradients) if isinstance(gradient, tf.IndexedSlices)]
     dense = [n for n, gradient in enumerate(gradients) if gradient is not None and n not in sparse]
     summed = list(gradients)
@@ -163,7 +163,7 @@ def combined(gradients: Sequence[Any], exchange: Exchange, presence: Any) -> lis
 
 
 def _is_distinct(value: Value) -> bool:
-    """After tf.unique, an id occurs once in plain Keras, but once for each worker that has it."""
+    """Whether ids come from tf.unique. Each occurs once in plain Keras, but here once per worker that has it."""
     return any(each.is_distinct for each in entries_in(value.axes))
 
 

@@ -9,7 +9,7 @@ import numpy as np
 
 
 class BatchShare(NamedTuple):
-    """Scalar tensors."""
+    """This worker's share of a step's global batch, as scalar tensors."""
 
     share: Any
     """Of the step's rows. It is 0 in a worker that has only a stand-in."""

@@ -25,7 +25,7 @@ class Lockstep:
         self._is_applying = False
 
     def whole(self, step: Callable[[Any], Any], batch: LocalBatch, compiled: bool) -> Logs:
-        """The step as plain Keras runs it, on a batch that holds all of its rows."""
+        """Runs the step as plain Keras does, on a batch that holds all of its rows."""
 
         def run(data: Any) -> Logs:
             return self._run(step, data, None)
@@ -33,7 +33,10 @@ class Lockstep:
         return (_compiled(run) if compiled else run)(batch.prepare(batch.tensors))
 
     def split(self, step: Callable[[Any], Any], batch: LocalBatch, part: BatchShare, compiled: bool) -> Logs:
-        """With `compiled`, XLA compiles all before the exchange of gradients, or NeedsExchange is raised."""
+        """Runs the step on this worker's rows, with the exchanges that make it act on the global batch.
+
+        With `compiled`, XLA compiles all before the exchange of gradients, or NeedsExchange is raised.
+        """
         postponed: list[Any] = []
 
         def run(tensors: Any, part: BatchShare) -> tuple[Logs, list[Any]]:

@@ -69,7 +69,7 @@ class MetricHooks:
         return not by_class or (rank > 1 and getattr(metric, "axis", -1) % rank > 0)
 
     def _one_value(self, values: Any, sample_weight: Any = None) -> tuple[Any, Any] | None:
-        """For one value a step, such as a loss: the workers' values and weights make up one between them."""
+        """Returns this worker's value and weight for a Mean of one scalar a step, such as a loss. None for others."""
         batch, share = self._batch, self._batch.collectives.part.share
         values = tf.convert_to_tensor(values)
         weight = tf.convert_to_tensor(1.0 if sample_weight is None else sample_weight)

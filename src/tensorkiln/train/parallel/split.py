@@ -65,7 +65,7 @@ def _current(batch: GlobalBatch) -> Iterator[None]:
 def _loss(
     batch: GlobalBatch, original: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None
 ) -> Any:
-    """A loss whose operations cannot be repeated on the global batch, such as a branch, is called on it."""
+    """Computes a loss on this worker's rows, or on the global batch if its operations cannot be repeated there."""
     given = (y_true, y_pred, sample_weight)
     if not batch.is_current:
         return original(loss, *given)

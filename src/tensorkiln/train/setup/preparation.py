@@ -190,7 +190,7 @@ def _adopt_keras_settings(worker: Worker, training: Training, start: Start) -> K
 
 
 def _decodes_as_shown(worker: Worker, settings: Settings, start: Start) -> bool:
-    """A checkpoint that does not say so was trained on images as they are stored, and so is the rest of its run."""
+    """Whether images are turned by EXIF and put on white. A run that began without that goes on without."""
     if (
         start.checkpoint
         and resume.IMAGES not in start.checkpoint.state["identity"]

@@ -41,14 +41,14 @@ class Spares:
         self._model, self._rebuild, self.batch_size = model, rebuild, batch_size
 
     def trace(self, run: Run, specs: Mapping[str, ColumnSpec]) -> bool:
-        """With an open number of rows and, for a model that must know it, with the run's batch size."""
+        """Traces `run` on a spare: with an open number of rows or, failing that, with the run's batch size."""
         with self.spare() as spare:
             return any(
                 symbolically(lambda batch: run(spare, batch), specs, n) for n in (None, self.batch_size)
             )
 
     def call_on_zeros(self, run: Run, specs: Mapping[str, ColumnSpec]) -> None:
-        """The last resort, for a model that only runs eagerly."""
+        """Calls `run` on a spare and a batch of zeros, for a model that only runs eagerly."""
         shapes = {key: (self.batch_size, *(size or 1 for size in spec.shape)) for key, spec in specs.items()}
         with self.spare() as spare, contextlib.suppress(Exception):
             run(spare, {key: tf.zeros(shapes[key], spec.dtype) for key, spec in specs.items()})

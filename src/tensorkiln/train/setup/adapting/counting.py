@@ -256,7 +256,7 @@ def _add(layer: Any, tally: Any, tensor: Any, mask: Any) -> None:
 
 
 def _tokenised(layer: Any, texts: Any, mask: Any) -> Any:
-    """The tokens that the layer makes of texts, by way of a twin that is adapted on just those."""
+    """Splits texts into tokens as the layer does, by way of a twin that is adapted on just those."""
     config = {key: layer.get_config()[key] for key in ("standardize", "split", "ngrams", "encoding")}
     if mask is not None and mask.numpy().any():
         is_text = texts.with_flat_values(~mask) if isinstance(texts, tf.RaggedTensor) else ~mask

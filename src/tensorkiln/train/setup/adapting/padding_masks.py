@@ -41,7 +41,7 @@ _KINDS = {
 
 @dataclass(frozen=True)
 class PaddingMask:
-    """What has become of the padding in one tensor."""
+    """Tracks where one tensor holds padding."""
 
     mask: Any = None
     """True where the value stands for padding. None if no value does."""

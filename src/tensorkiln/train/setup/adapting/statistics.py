@@ -1,4 +1,4 @@
-"""What adapting a layer needs to know of its inputs, gathered chunk by chunk and merged across workers."""
+"""Gathers the statistics by which layers are adapted, chunk by chunk, and merges them across workers."""
 
 import math
 from collections import Counter
@@ -27,7 +27,7 @@ class Moments:
 
     @property
     def variance(self) -> Any:
-        """1 where there is padding and the data never varies: dividing by 0 would blow the padding up."""
+        """Returns the variance, or 1 where there is padding and the data never varies: 0 would blow the padding up."""
         variance = self._squares / np.maximum(self.count, 1)
         return np.where(self._is_padded & (variance <= (1e-12 * self.mean) ** 2), 1.0, variance)
 
@@ -58,7 +58,7 @@ class Moments:
 
 @sendable
 class Quantiles:
-    """Exact for few values. Beyond that, neighbours are pooled into points of equal weight."""
+    """Estimates quantiles: exactly for few values, and beyond that by pooling neighbours into equal weights."""
 
     def __init__(self) -> None:
         self._values, self._weights = np.zeros(0), np.zeros(0)
@@ -104,7 +104,7 @@ class TokenCounts:
     def add_tokens(
         self, tokens: np.ndarray, owners: np.ndarray, rows: int, is_padding: np.ndarray | None
     ) -> None:
-        """`owners` is each token's row."""
+        """Counts the tokens that are not padding. `owners` is each token's row."""
         self._rows += rows
         if is_padding is not None:
             tokens, owners = tokens[~is_padding.reshape(-1)], owners[~is_padding.reshape(-1)]
@@ -122,7 +122,7 @@ class TokenCounts:
         self._rows += other._rows
 
     def ranked(self, skipped: Sequence[Any]) -> list[Any]:
-        """As Keras orders them: the most frequent first, and ties in descending order."""
+        """Orders the tokens as Keras does: the most frequent first, and ties in descending order."""
         pairs = ((count, token) for token, count in self._occurrences.items() if token not in skipped)
         return [token for _, token in sorted(pairs, reverse=True)]
 

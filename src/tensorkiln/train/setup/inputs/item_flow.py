@@ -87,7 +87,7 @@ def recording_encoders() -> Iterator[list[EncoderCall]]:
 
 
 def columns_in_line(tensor: Any, columns: Mapping[str, Any]) -> tuple[str, ...] | None:
-    """Those of `columns` that `tensor` reads, if it is made of them item by item. Otherwise None."""
+    """Returns those of `columns` that `tensor` is made of item by item, or None if it is made otherwise."""
     names = {column.op: name for name, column in columns.items()}
 
     def stops(operation: Any) -> bool:
@@ -126,7 +126,7 @@ def _adds_last_axis(operation: Any) -> bool:
 
 
 class Uses:
-    """What becomes of one input's lists. `results` are the operations whose outputs leave the trace."""
+    """Follows one input's lists through a graph. `results` are the operations whose outputs leave the trace."""
 
     def __init__(
         self, tensor: Any, calls: list[EncoderCall], results: Collection[Any], layers: Collection[int]

@@ -116,7 +116,7 @@ def _keep_apart(wired: WiredModel, feed: Feed, found: _PaddingEffects) -> None:
 
 
 def _findings(wired: WiredModel, feed: Feed) -> _PaddingEffects:
-    """The chief's, so that the workers agree."""
+    """Analyses what padding does to the model. All workers take the chief's answer, so that they agree."""
     return _PaddingEffects(*feed.ring.from_chief(dataclasses.astuple(_judged(wired))))
 
 
@@ -157,7 +157,7 @@ def _judged(wired: WiredModel) -> _PaddingEffects:
 
 
 def _least_width(wired: WiredModel, sample: Mapping[str, np.ndarray]) -> int:
-    """The shortest lists that the model can take. A convolution needs as many items as its kernel has."""
+    """Finds the shortest lists that the model can take. A convolution needs as many items as its kernel has."""
     variables = wired.model.non_trainable_variables
     before = read(variables)
     try:

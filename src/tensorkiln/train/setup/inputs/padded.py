@@ -68,7 +68,10 @@ def without_padding(
 def _with_ragged_inputs(
     trials: Trials, dense: Recipe, sources: Mapping[str, Source], say: Callable[[str], None]
 ) -> Recipe:
-    """Most of Keras's layers take no ragged tensor, and none masks one reliably. Such a model gets padded lists."""
+    """Decides whether inputs that are declared ragged get ragged tensors or padded lists.
+
+    Most of Keras's layers take no ragged tensor, and none masks one reliably. Such a model gets padded lists.
+    """
     declared = declared_inputs(trials.model) or {}
     targets = [each for each in dense.inputs if getattr(declared.get(each.name), "ragged", False)]
     if not targets:
@@ -122,7 +125,7 @@ def _marked(recipe: Recipe, target: Input, lists: Any, sources: Mapping[str, Sou
 
 
 def _may_encode(model: Any) -> bool:
-    """A layer that is not built may yet make others."""
+    """Whether the model has a layer that counts or hashes, or an unbuilt one that may yet make such a layer."""
 
     def encodes(layer: Any) -> bool:
         is_text = (
@@ -141,7 +144,7 @@ def _reads(layer: Any, padding: Padding) -> bool:
 
 
 def _padding(spec: ColumnSpec, profiles: Sequence[Profile]) -> Padding | None:
-    """None if no row of these data sets is padded."""
+    """Describes a column's padding. Returns None if no row of these data sets is padded."""
     columns = [each.columns[spec.column] for each in profiles if spec.column in each.columns]
 
     def is_short(shape: Sequence[int | None]) -> bool:

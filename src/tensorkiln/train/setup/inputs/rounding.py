@@ -24,7 +24,7 @@ def with_rounding(
     transform: Transform | None,
     exported: Assemble | None = None,
 ) -> Recipe:
-    """The recipe with what may round in each column and input. The model is traced only if something would.
+    """Notes in the recipe which columns and inputs may be rounded. It traces the model only if any would be.
 
     The first of `feeds` is the training data. `exported` is an export's transform, which has its own checks.
     """
@@ -89,7 +89,7 @@ def _narrowed_inputs(recipe: Recipe, transform: Transform | None) -> set[str]:
 
 
 def _quantities(traced: Traced, has_loss: bool) -> set[str]:
-    """Of a model that cannot be traced, nothing is shown."""
+    """Finds the arrays and inputs that are proven to be used as quantities: none, if there is no trace."""
     if traced.results is None:
         return set()
     tensors: Mapping[str, Any] = {

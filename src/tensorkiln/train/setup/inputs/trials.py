@@ -65,7 +65,7 @@ class Trials:
         self.model, self._transform, self._spares = model, transform, spares
 
     def trace(self, recipe: Recipe, assembled: Assemble | None = None, with_loss: bool = False) -> Traced:
-        """`assembled` stands in for the transform, which an export holds only as a graph."""
+        """Traces a spare model on the recipe. `assembled` replaces a transform that an export holds as a graph."""
         traces: list[Traced] = []
 
         def run(model: Any, arrays: dict[str, Any]) -> None:
@@ -130,7 +130,7 @@ class Trials:
     def eagerly_padded_calls(
         self, recipe: Recipe, paddings: Mapping[str, Padding | None]
     ) -> list[tuple[Any, Padding]]:
-        """For a model that cannot be traced: the encoders of a spare that get lists as long as a padded column's."""
+        """Runs a spare of a model that cannot be traced, to find the encoders that get lists of a padded length."""
         batch, by_length = {}, {}
         for name, spec in recipe.features.items():
             shape = (self._spares.batch_size, *(size or _ODD_LENGTH for size in spec.shape))
@@ -153,7 +153,7 @@ class Trials:
 
 
 def _with_open_lengths(recipe: Recipe) -> Recipe:
-    """The analysis knows padding by an open length, so lists that are padded to a fixed one get that."""
+    """Opens the fixed lengths to which lists are padded, since the analysis knows padding by an open length."""
     fixed = {name: s.shape[0] for name, s in recipe.features.items() if s.pad is not None and s.shape[0]}
 
     def opened(each: Any) -> Any:

@@ -36,7 +36,10 @@ def make_recipe(
     batch_size: int | None = None,
     padded: Sequence[Profile] | None = None,
 ) -> Recipe:
-    """`padded` are the profiles of all data sets whose lists `fit` pads. By default that is `profile` alone."""
+    """Matches the data's columns to the model's inputs and outputs.
+
+    `padded` are the profiles of all data sets whose lists `fit` pads. By default that is `profile` alone.
+    """
     spares = Spares(model, rebuild, batch_size or DEFAULT_BATCH_SIZE)
     named = names_in(columns.features)
     offered = [name for name in profile.columns if name not in columns.targets or name in named]
@@ -122,7 +125,7 @@ def _match(
     profile: Profile,
     say: Callable[[str], None],
 ) -> dict[str, Any]:
-    """The column or columns for each input."""
+    """Chooses the column or columns for each input."""
     for name in names_in(features):
         if name not in available:
             if name in profile.unusable:
@@ -164,7 +167,7 @@ def _match(
 def _infer_input(
     model: Any, name: str, group: str | list[str], available: Mapping[str, ColumnSpec], columns: Columns
 ) -> Input:
-    """The input of a model that does not declare it: one column as it is, or several side by side."""
+    """Infers the input of a model that does not declare it: one column as it is, or several side by side."""
     specs = [available[source] for source in names_in(group)]
     dtypes = {spec.dtype for spec in specs}
     # Keras casts whatever enters a Sequential with no Input to floats.
@@ -185,7 +188,7 @@ def _infer_input(
 def _feature_specs(
     inputs: tuple[Input, ...], available: Mapping[str, ColumnSpec], columns: Columns
 ) -> dict[str, ColumnSpec]:
-    """A column takes its input's type, and its lengths too where the axes correspond."""
+    """Gives each column its input's type, and its lengths too where the axes correspond."""
     specs: dict[str, ColumnSpec] = {}
     for each in inputs:
         for name in each.sources:
@@ -218,7 +221,7 @@ def _widened(spec: ColumnSpec, columns: Columns) -> ColumnSpec:
 def _trace_transform(
     transform: Callable[..., Any], handed: Mapping[str, ColumnSpec]
 ) -> tuple[dict[str, ColumnSpec], dict[str, Source], Stacks]:
-    """The transform's results, the columns of which each is made, and those that it stacks."""
+    """Traces the transform. Returns its results, the columns of which each is made, and those that it stacks."""
     results: dict[str, ColumnSpec] = {}
     made_of: dict[str, Source] = {}
     stacks: Stacks = {}

@@ -1,4 +1,4 @@
-"""What must be unchanged for `resume="auto"` to continue a run."""
+"""Computes the digests that must be unchanged for `resume="auto"` to continue a run."""
 
 import hashlib
 import json
@@ -41,7 +41,7 @@ def digest(*parts: Any) -> str:
 
 
 def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
-    """Of a model fresh from `build`. Also whether it holds code of the user's, which no config describes."""
+    """Digests a model fresh from `build`, and tells whether it holds user's code, which no config describes."""
     config, compiled = _described(model.get_config), _described(model.get_compile_config)
     optimizers = optimizers_of(model)
     tables = [table_of(layer) for layer in table_layers(model) if not is_unadapted(layer)]
@@ -91,7 +91,7 @@ def traced_code(wired: WiredModel, rows: int | None, trains: bool = True) -> Any
 
 
 def computation_digest(traced: Any) -> str:
-    """Of a traced function's operations. It changes with whatever the user's code reads or does."""
+    """Digests a traced function's operations, which change with whatever the user's code reads or does."""
     graph = traced.graph.as_graph_def()
     functions = [_nodes(each.node_def, each.signature.input_arg) for each in graph.library.function]
     # Only small tensors become constants of the graph.
@@ -104,7 +104,7 @@ def computation_digest(traced: Any) -> str:
 
 
 def inputs_digest(traced: Any, model: Any) -> str | None:
-    """Of the tables and the variables outside the model that a trace reads. None if it may read anything else."""
+    """Digests the tables and outside variables that a trace reads. Returns None if it may read anything else."""
     for op in {node.op for node in all_nodes(traced)} - READS - DRAWS:
         if _READS_UNDECLARED.fullmatch(op) or (is_stateful(op) and not _SELF_CONTAINED.fullmatch(op)):
             return None
@@ -127,7 +127,7 @@ def inputs_digest(traced: Any, model: Any) -> str | None:
 
 
 def _table_digest(handle: Any, key_type: Any, value_type: Any) -> int:
-    """It ignores the order of the entries."""
+    """Digests a lookup table's entries, whatever their order."""
     pair = tf.raw_ops.LookupTableExportV2(table_handle=handle, Tkeys=key_type, Tvalues=value_type)
     hashes = tf.fingerprint(tf.concat([tf.fingerprint(part) for part in pair], axis=1))
     return int(hashes.numpy().view("<u8").sum())

@@ -77,7 +77,7 @@ class Progress:
 
 
 def differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, str]:
-    """A phrase for each thing in `now` that is not as stored."""
+    """Describes, in a phrase each, what in `now` is not as stored."""
     phrases = {}
     for name, value in now.items():
         before = stored.get(name)
@@ -158,7 +158,7 @@ def scores_compare(changed: Mapping[str, str], validates: bool) -> bool:
 
 
 def reason_to_repeat(changed: Mapping[str, str], before: Sequence[int], now: Sequence[int]) -> str | None:
-    """Why a position within an epoch means nothing any more, if it does not. The lists are the shards' digests."""
+    """Says why an epoch must start over, if it must. The lists are the shards' digests."""
     if len(before) != len(now):
         return f"the number of workers changed from {len(before)} to {len(now)}"
     for name in _ORDERING:

@@ -51,7 +51,7 @@ class LookupUses:
         return [each for each in self.readers if any(block.lookup is lookup for block in each.blocks)]
 
     def encodings_of(self, lookup: Any) -> dict[str, Any]:
-        """For the lookup's table: the widths that a later warm start must know to find its rows."""
+        """Returns the widths of a lookup's encodings, which a later warm start must know to find its rows."""
         limits = [(layer, size) for source, layer, size in self.limits if source is lookup]
         widths = {layer.name: size for layer, size in limits if isinstance(layer, layers.CategoryEncoding)}
         return {"encodings": widths} if widths else {}
@@ -66,7 +66,7 @@ class LookupUses:
         )
 
     def require_room(self) -> None:
-        """On a GPU, an index beyond the table silently gives zeros."""
+        """Raises if a lookup has more tokens than its reader has room for. A GPU would silently give zeros."""
         for lookup, layer, room in self.limits:
             if isinstance(layer, layers.Embedding) and lookup.vocabulary_size() > room:
                 raise ModelError(

@@ -114,7 +114,7 @@ class WarmStart:
         )
 
     def remembered(self, layer: Any) -> dict[str, Any]:
-        """What the next warm start needs in the layer's table: how many runs in a row have lacked each token."""
+        """Returns, for the next warm start, how many runs in a row have lacked each of the layer's tokens."""
         if id(layer) not in self._counts:
             return {}
         total, absences = self._counts[id(layer)], self._absences(layer)
@@ -125,7 +125,7 @@ class WarmStart:
         return dict(zip(map(id, self._model.weights), weight_names(self._model), strict=True))
 
     def _before(self, wanted: Any) -> Table | None:
-        """The old table of the layer's name or, failing that, the next of its kind whose name is gone."""
+        """Finds the old table of the layer's name or, failing that, the next of its kind whose name is gone."""
         layers = table_layers(self._model)
         names = {layer.name for layer in layers}
         for layer in layers:
@@ -138,7 +138,7 @@ class WarmStart:
         return self._tables.get(id(wanted))
 
     def _absences(self, layer: Any) -> dict[Any, int]:
-        """By old token, in their order, and as they are counted."""
+        """Maps each old token, in order and as it is counted, to the number of runs in a row that have lacked it."""
         before = self._tables[id(layer)] or {}
         tokens, reserved = encoded(layer, before["tokens"][before["special"] :]), reserved_tokens(layer)
         pairs = zip(tokens, before.get("absences", [0] * len(tokens)), strict=True)
@@ -185,7 +185,7 @@ class WarmStart:
     def _by_token(
         self, weight: Any, values: np.ndarray, readers: list[TableUse], now: Mapping[int, Table]
     ) -> np.ndarray | None:
-        """The old values with each row at its token's new index. None if the rows cannot be told apart."""
+        """Moves each row of the old values to its token's new index. None if the rows cannot be told apart."""
         layer, result = readers[0].layer, np.array(weight.numpy())
         axis = 0 if isinstance(layer, keras.layers.Embedding) else max(result.ndim - 2, 0)
         if values.ndim != result.ndim or not _fits(values.take([0], axis), result.take([0], axis)):
@@ -253,7 +253,7 @@ class WarmStart:
 
 
 def _fits(values: np.ndarray | None, weight: Any) -> bool:
-    """A quantised weight has the name and shape of the one that it replaces, and other units."""
+    """Whether old values suit a weight. A quantised one has the same name and shape, but other units."""
     is_whole = "int" in str(weight.dtype)
     return (
         values is not None

@@ -30,7 +30,7 @@ def merged(
 
 
 def source_indices(before: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndarray:
-    """For each index of the table `now`, the index that stood for the same in the table `before`, or FRESH."""
+    """Maps each index of the table `now` to the index that stood for the same in `before`, or to FRESH."""
     then, special = before["tokens"][: before["special"]], now["tokens"][: now["special"]]
     sources = []
     for index, mark in enumerate(special):
@@ -45,7 +45,7 @@ def source_indices(before: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndar
 
 
 def source_rows(before: Mapping[str, Any], now: Mapping[str, Any], old_size: int, size: int) -> np.ndarray:
-    """The same for each row of a weight, which may have more rows than there are tokens.
+    """Like `source_indices`, for each row of a weight, which may have more rows than there are tokens.
 
     New tokens and spare rows take the old spare rows, which after a normalisation add to every result.
     """

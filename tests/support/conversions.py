@@ -14,8 +14,7 @@ from tensorkiln.data.shards.shard import Shard, Spill
 from tensorkiln.data.sources.tables import table_source
 from tensorkiln.errors import DataError
 from tensorkiln.model.inputs import assembler
-from tensorkiln.model.saved_model.export import export_files
-from tensorkiln.model.saved_model.loader import write_files
+from tensorkiln.model.saved_model.export import export_model
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.rest import Rest
 from tensorkiln.serve.rpc import _Handlers
@@ -61,7 +60,7 @@ def first_step(wired, data):
 
 
 def export(wired, folder):
-    write_files(export_files(wired.model, wired.recipe, wired.assemble, [], None, {}), folder)
+    export_model(wired.model, wired.recipe, wired.assemble, [], None, {}).copy_into(folder)
     return folder
 
 

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 
 import tensorkiln as tk
-from tensorkiln.api.result import weights_of
+from tensorkiln.api.result import unwrapped
 
 
 def rows(count=40, seed=0, slope=2):
@@ -26,7 +26,7 @@ def fit(model_dir=None, build=build, data=None, **changes):
 
 def weights(result):
     """As one vector, without the cost of making the model in this process."""
-    return np.concatenate([array.ravel() for array in weights_of(result, "result").weights])
+    return np.concatenate([array.ravel() for array in unwrapped(result).snapshot().weights])
 
 
 def loss_of(vector, data):

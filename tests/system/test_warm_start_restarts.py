@@ -8,7 +8,7 @@ import pytest
 from linear import weights
 from test_warm_start import MONDAY, TUESDAY, embedding, fit
 
-from tensorkiln.api.result import weights_of
+from tensorkiln.api.result import unwrapped
 
 
 @pytest.mark.slow
@@ -26,4 +26,4 @@ def test_a_lost_worker_changes_neither_weights_nor_vocabulary(tmp_path):
     shaken = fit(embedding, TUESDAY, old, model_dir=tmp_path / "run", callbacks=callbacks, **shared)
     assert (tmp_path / "0").exists() and (tmp_path / "1").exists()
     assert np.array_equal(weights(shaken), weights(calm))
-    assert weights_of(shaken, "shaken").tables == weights_of(calm, "calm").tables
+    assert unwrapped(shaken).snapshot().tables == unwrapped(calm).snapshot().tables

@@ -1,14 +1,13 @@
 """`tk.evaluate`: a trained model's loss and metrics on any data."""
 
 import contextlib
-import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tensorkiln.api.context import Context
-from tensorkiln.api.result import Location, Result, final_in, require_ours, saved_model_of, trained_of
+from tensorkiln.api.result import Result, unwrapped
 from tensorkiln.arguments import require_count, require_flag
 from tensorkiln.cluster.job import Service
 from tensorkiln.data.columns.convert import ColumnSpec
@@ -22,20 +21,21 @@ from tensorkiln.driver.fit_arguments import require_build
 from tensorkiln.driver.keras_job import keras_job
 from tensorkiln.driver.launch import Compute, Mixed, check_rows, in_any_order
 from tensorkiln.driver.team import Team, team_for
+from tensorkiln.driver.trained import Location, TrainedModel, keras_export_of
 from tensorkiln.errors import ArgumentError
 from tensorkiln.messages import Request
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST, Manifest
-from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.saved_model.manifest import MANIFEST, Manifest, architecture_in
+from tensorkiln.runs import RunFolder
+from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train import keras_settings
+from tensorkiln.train.file_transfer import FileService
 from tensorkiln.train.keras_settings import KerasSettings
 from tensorkiln.train.messages import (
     DataSet,
     Evaluation,
-    GetModel,
     ShowNote,
     Status,
-    Stored,
     rebuilding_notes,
 )
 from tensorkiln.train.settings import Columns, Selection, names_in, selection_of
@@ -103,7 +103,7 @@ def evaluate(
     arguments = {"label": label, "weight": weight, "batch_size": batch_size and int(batch_size), "gpus": gpus}
     arguments["model"] = f"a Result at step {model.step}" if isinstance(model, Result) else "a path"
     with team.assembled(arguments), contextlib.closing(Display(verbose)) as display, with_remarks([source]):
-        stored, task, sets = _planned(team, model, data, source, label, weight, batch_size, build)
+        stored, task, sets = _planned(team, unwrapped(model), data, source, label, weight, batch_size, build)
         team.agree_on({"the data": sets[0][0] if sets else source})
         job = keras_job(
             task,
@@ -118,41 +118,21 @@ def evaluate(
 
 def _planned(
     team: Team,
-    model: Result | Location,
+    model: TrainedModel | Location,
     data: Any,
     source: Source,
     label: Selection | None,
     weight: str | None,
     batch_size: int | None,
     build: Callable[[], Any] | None,
-) -> tuple[Stored, Evaluation, list[Mixed]]:
+) -> tuple[TemporaryFolder | None, Evaluation, list[Mixed]]:
     """The model is the chief's, which alone may reach its path."""
-    stored: Stored
-    transform = architecture = None
-    is_own_build = build is not None
-    if isinstance(model, Result):
-        trained = trained_of(model)
-        notes = rebuilding_notes(trained.keras_settings, trained.attributes)
-        stored, recipe, trained_size, origin = team.from_chief(
-            lambda: (trained.snapshot, trained.recipe, trained.batch_size, notes)
-        )
-        build, transform = build or trained.build, trained.transform
-    elif final := team.from_chief(lambda: final_in(model)):
-        stored, recipe = Snapshot.from_arrays(final.arrays), Recipe.from_json(final.state["recipe"])
-        trained_size, architecture = final.state["batch_size"], final.state["architecture"]
-        origin = final.state["origin"]
-        if recipe.has_transform:
-            raise ArgumentError(
-                "The run's last fit had a `transform` and export=False, so its folder lacks the transform. Pass "
-                'that fit\'s result, or repeat the call with export="last", which trains no step.'
-            )
-    else:
-        stored, where = team.from_chief(lambda: saved_model_of(model))
-        require_ours(stored, where, "model")
-        manifest = Manifest.from_bytes(stored[MANIFEST], where)
-        recipe, trained_size = manifest.recipe, manifest.batch_size
-        architecture = json.loads(stored[KERAS_STATE])["architecture"]
-        origin = dict(manifest.origin)
+    described: Any
+    stored, described = _stored(model) if team.is_chief else (None, None)
+    recipe, trained_size, origin, architecture = team.from_chief(lambda: described)
+    transform, is_own_build = None, build is not None
+    if isinstance(model, TrainedModel):
+        build, transform = build or model.build, model.transform
 
     # A label under another name is filled and padded as the remembered one was.
     old_labels = [spec for group in recipe.labels.values() for spec in group]
@@ -183,10 +163,28 @@ def _planned(
         DataSet("the data", "", function, reading),
         batch_size or trained_size,
         _settings_for(origin.get("keras_settings", {}), is_own_build),
-        architecture if isinstance(stored, Snapshot) else None,
+        architecture,
         origin.get("attributes"),
     )
     return stored, task, sets
+
+
+def _stored(model: TrainedModel | Location) -> tuple[TemporaryFolder, Any]:
+    """Returns the model's files, and its recipe, batch size, origin and architecture."""
+    if isinstance(model, TrainedModel):
+        notes = rebuilding_notes(model.keras_settings, model.attributes)
+        return model.weights, (model.recipe, model.batch_size, notes, None)
+    if final := RunFolder(model).final() if isinstance(model, str | os.PathLike) else None:
+        recipe, state = Recipe.from_json(final.state["recipe"]), final.state
+        if recipe.has_transform:
+            raise ArgumentError(
+                "The run's last fit had a `transform` and export=False, so its folder lacks the transform. Pass "
+                'that fit\'s result, or repeat the call with export="last", which trains no step.'
+            )
+        return final.arrays.files, (recipe, state["batch_size"], state["origin"], state["architecture"])
+    saved = keras_export_of(model, "model")
+    manifest = Manifest.from_bytes(saved.files[MANIFEST].read_bytes(), saved.where)
+    return saved.files, (manifest.recipe, manifest.batch_size, manifest.origin, architecture_in(saved))
 
 
 def _settings_for(trained_with: KerasSettings, is_own_build: bool) -> KerasSettings:
@@ -197,25 +195,27 @@ def _settings_for(trained_with: KerasSettings, is_own_build: bool) -> KerasSetti
     return {**own, **keras_settings.OF_MODELS, **trained_with, **read_now}
 
 
-class _EvaluationService(Service):
-    def __init__(self, stored: Stored, display: Display | None) -> None:
-        self._stored, self._display = stored, display
+class _EvaluationService(FileService):
+    def __init__(self, stored: TemporaryFolder | None, display: Display | None) -> None:
+        super().__init__()
+        self.offers["weights"], self._display = stored, display
 
     def serve(self, request: Request[Any]) -> Any:
         match request:
-            case GetModel():
-                return self._stored
-            case Status() if self._display:
-                self._display.show(request)
+            case Status():
+                if self._display:
+                    self._display.show(request)
             case ShowNote(text):
                 self.say(text)
+            case _:
+                return super().serve(request)
 
     def say(self, text: str, stream: str = "stderr") -> None:
         if self._display:
             self._display.say(text, stream)
 
     def remote(self) -> Service:
-        return _EvaluationService(self._stored, None)
+        return _EvaluationService(self.offers["weights"], None)
 
 
 def _paired_labels(label: Any, recipe: Recipe) -> list[tuple[str, ColumnSpec]]:

@@ -5,10 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from tensorkiln.api.context import Context
-from tensorkiln.api.result import Location, Result, Trained
+from tensorkiln.api.result import Result, unwrapped
 from tensorkiln.arguments import require, require_flag
 from tensorkiln.driver.fit_arguments import checked_callbacks, checked_settings, require_build
 from tensorkiln.driver.launch import Compute
+from tensorkiln.driver.trained import Location
 from tensorkiln.driver.training import TrainingRun, plan_training
 from tensorkiln.train.settings import Columns, Selection, selection_of
 
@@ -150,20 +151,10 @@ def fit(
         checked_callbacks(callbacks),
         compute,
         model_dir,
-        warm_start,
+        None if warm_start is None else unwrapped(warm_start),
         Context,
     )
-    outcome, snapshot, export_dir = TrainingRun(plan, verbose).run()
-
-    trained = Trained(
-        build,
-        transform,
-        outcome.recipe,
-        snapshot,
-        settings.batch_size,
-        outcome.keras_settings,
-        outcome.origin.get("attributes"),
-    )
+    outcome, trained, export_dir = TrainingRun(plan, verbose).run()
     return Result(
         outcome.progress, export_dir, trained, plan.training.validation_prefixes, plan.team.is_chief
     )

@@ -1,86 +1,45 @@
-"""What `fit` returns."""
+"""`tk.Result`: what `fit` returns."""
 
-import contextlib
 import functools
-import os
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
-from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.manifest import GRAPH, KERAS_STATE
-from tensorkiln.model.snapshot import Snapshot
-from tensorkiln.noise import import_tensorflow_quietly
-from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Folder, is_saved_model, read_saved_model
-from tensorkiln.train import keras_settings
-from tensorkiln.train.keras_settings import KerasSettings
-from tensorkiln.train.messages import Stored, rebuilding_notes
-from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
+from tensorkiln.driver.trained import Location, TrainedModel, saved_model_of
+from tensorkiln.errors import TensorkilnError
+from tensorkiln.storage import Folder
 from tensorkiln.train.setup.resuming.resume import Progress
-
-Location = str | os.PathLike[str]
-_REBUILD = "`build` must make the same model each time that it is called."
-
-
-@dataclass(frozen=True)
-class Trained:
-    """All that it takes to bring the trained model to life in any process."""
-
-    build: Callable[[], Any]
-    transform: Callable[..., Any] | None
-    recipe: Recipe
-    snapshot: Snapshot
-    batch_size: int | None
-    keras_settings: KerasSettings
-    attributes: Mapping[str, Any] | None
-    """What callbacks changed in the model besides its weights."""
-
-    @contextlib.contextmanager
-    def revived(self) -> Iterator[Any]:
-        """Makes the model. Until the block ends, Keras has the global settings that it was trained with."""
-        import_tensorflow_quietly()
-        from tensorkiln.model.layers import whole_tokens
-        from tensorkiln.model.weights import revive
-        from tensorkiln.train.callbacks.attributes import set_attributes
-
-        with keras_settings.using(self.keras_settings), whole_tokens():
-            model = revive(
-                self.build(), self.recipe, self.snapshot, _REBUILD, self.batch_size or DEFAULT_BATCH_SIZE
-            )
-            set_attributes(model, self.attributes)
-            yield model
 
 
 class Result:
-    """A finished run. tensorkiln makes it."""
+    """Holds the metrics and the model of a finished run. `fit` makes it.
 
-    history: dict[str, list[Any]]
-    """For each metric, a value per epoch. An epoch that was cut short counts."""
-    evaluations: list[dict[str, Any]]
-    """Every validation, each with its "step"."""
-    metrics: dict[str, Any]
-    """Of the last epoch."""
-    step: int
-    export_dir: str | None
-    """The SavedModel, as the chief reaches it. None after export=False."""
-    is_chief: bool = True
-    """False on all nodes but one of a cluster that a platform started."""
+    It goes wherever a model does: into `predict`, `evaluate` and `warm_start`. The weights wait in a temporary
+    file that lives as long as the result.
+
+    Attributes:
+        metrics: The last epoch's loss and metrics.
+        history: For each metric, a value per epoch. An epoch that was cut short counts.
+        evaluations: Every validation, as a dict with its "step".
+        step: The steps of the whole run.
+        export_dir: The SavedModel, as the chief reaches it. None after export=False.
+        is_chief: False on all nodes but one of a cluster that a platform started.
+
+    Example:
+        >>> result = tk.fit(build, train, label="y", validation=test, epochs=3)
+        >>> print(result.history["val_loss"])
+        >>> scored = tk.predict(result, test)
+    """
 
     def __init__(
         self,
         progress: Progress,
         export_dir: str | None,
-        trained: Trained,
+        trained: TrainedModel,
         prefixes: list[str],
         is_chief: bool = True,
     ) -> None:
-        self.history, self.evaluations, self.metrics = (
-            progress.history,
-            progress.evaluations,
-            progress.metrics,
-        )
+        self.metrics: dict[str, Any] = progress.metrics
+        self.history: dict[str, list[Any]] = progress.history
+        self.evaluations: list[dict[str, Any]] = progress.evaluations
         self.step, self.export_dir, self.is_chief = progress.step, export_dir, is_chief
         self._trained, self._prefixes = trained, prefixes
 
@@ -95,18 +54,46 @@ class Result:
 
     @functools.cached_property
     def model(self) -> Any:
-        """The trained Keras model, made in this process on first use."""
-        with self._trained.revived() as model:
+        """The trained Keras model. The first use calls `build` in this process, and loads the weights.
+
+        Raises:
+            TensorkilnError: If `build` now makes another model than the one that was trained.
+
+        Example:
+            >>> result.model.summary()
+        """
+        with self._trained.revived() as (model, _):
             return model
 
     def export(self, path: Location) -> str:
-        """Writes the SavedModel into `path`, which must be new or empty. Returns where it is."""
-        target = Folder(path)
-        target.publish(saved_model_of(self)[0], last=GRAPH)
-        return str(target)
+        """Writes the SavedModel into a folder, whole or not at all. It works after export=False too.
+
+        Args:
+            path: The path or URI of a new or empty folder.
+
+        Returns:
+            Where the SavedModel is.
+
+        Raises:
+            TensorkilnError: If the folder is not empty or cannot be written, or the model cannot be exported.
+
+        Example:
+            >>> result.export("s3://models/churn/7")
+        """
+        return saved_model_of(self._trained).publish(path)
 
     def plot(self) -> Any:
-        """A Matplotlib figure with a panel of curves for each metric."""
+        """Draws the history.
+
+        Returns:
+            A Matplotlib figure with a panel of curves for each metric.
+
+        Raises:
+            TensorkilnError: If Matplotlib, the extra `plot`, is not installed.
+
+        Example:
+            >>> result.plot().savefig("history.png")
+        """
         try:
             from tensorkiln.driver.plot import curves
         except ImportError:
@@ -114,72 +101,6 @@ class Result:
         return curves(self.history, self._prefixes)
 
 
-def trained_of(result: Result) -> Trained:
-    return result._trained
-
-
-def saved_model_of(model: Result | Location) -> tuple[dict[str, bytes], str]:
-    """A SavedModel's files as they are now, and its name for messages."""
-    if not isinstance(model, Result | str | os.PathLike):
-        raise ArgumentError(
-            f"`model` is a {type(model).__name__}. Pass what tk.fit returned, or the path of a SavedModel "
-            "(Keras writes one with model.export(path))."
-        )
-    # Only the chief is sure to reach the export.
-    location = (model.export_dir if model.is_chief else None) if isinstance(model, Result) else model
-    if location is not None:
-        folder = export_in(location)
-        return read_saved_model(folder), folder.shown
-    assert isinstance(model, Result)
-    trained = trained_of(model)
-    origin = {"step": model.step} | rebuilding_notes(trained.keras_settings, trained.attributes)
-    with trained.revived() as revived:
-        from tensorkiln.model.inputs import assembler
-        from tensorkiln.model.saved_model.export import export_files
-
-        assemble = assembler(trained.recipe, trained.transform)
-        files = export_files(
-            revived, trained.recipe, assemble, trained.snapshot.tables, trained.batch_size, origin
-        )
-    return files, "of this result"
-
-
-def export_in(location: Location) -> Folder:
-    """Finds the SavedModel that a path means. A run's folder never means one that its last `fit` outdated."""
-    return RunFolder(location).saved_model()
-
-
-def final_in(location: Any) -> Checkpoint | None:
-    """Returns the weights of the last `fit` that finished in a run's folder, if no export holds them."""
-    if not isinstance(location, str | os.PathLike):
-        return None
-    run = RunFolder(location)
-    return None if is_saved_model(run.folder) else run.final()
-
-
-def weights_of(source: Result | Location, argument: str) -> Stored:
-    """Returns the weights of a result, an export, or a run: its last `fit`'s, or an unfinished one's so far."""
-    if isinstance(source, Result):
-        return trained_of(source).snapshot
-    if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(
-            f"`{argument}` is a {type(source).__name__}. Pass what tk.fit returned, or a path."
-        )
-    run, checkpoint = RunFolder(source), final_in(source)
-    is_final = checkpoint is not None and run.is_at(checkpoint.run, checkpoint.step)
-    export = run.latest_export()
-    if not is_final and (export is None or run.is_replaced(export)) and run.holds_run():
-        checkpoint = run.latest() or checkpoint
-    if checkpoint:
-        return Snapshot.from_arrays(checkpoint.arrays)
-    files, where = saved_model_of(source)
-    require_ours(files, where, argument)
-    return files
-
-
-def require_ours(files: Mapping[str, bytes], where: str, argument: str) -> None:
-    if KERAS_STATE not in files:
-        raise ModelError(
-            f"`{argument}` needs a model that tk.fit made, and the SavedModel {where} was made otherwise. "
-            "tk.predict takes any SavedModel."
-        )
+def unwrapped(model: Result | Location) -> TrainedModel | Location:
+    """Returns a result in the form that the packages below take, and a path as it is."""
+    return model._trained if isinstance(model, Result) else model

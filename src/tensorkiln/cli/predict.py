@@ -98,12 +98,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _predict(arguments: argparse.Namespace, progress: ScoringProgress) -> None:
     from tensorkiln.api.csv import csv as delimited
-    from tensorkiln.api.result import export_in
     from tensorkiln.data.formats.writing import format_of
     from tensorkiln.data.sources.files import file_source
     from tensorkiln.noise import import_tensorflow_quietly
+    from tensorkiln.runs import RunFolder
     from tensorkiln.scoring.files import FileScoring
-    from tensorkiln.storage import Folder, OutputFile
+    from tensorkiln.storage import Folder, OutputFile, copy_saved_model
 
     # What is quick to check comes first.
     features, outputs = features_of(arguments.features), outputs_of(arguments.outputs)
@@ -111,14 +111,14 @@ def _predict(arguments: argparse.Namespace, progress: ScoringProgress) -> None:
     options = delimited(arguments.inputs, **told).options if told else None
     place = None if arguments.output is None else Folder(arguments.output)
     form = format_of(place.name if place else ".csv", arguments.verbatim)
-    model = export_in(arguments.model)
+    model = RunFolder(arguments.model).saved_model()
     output = OutputFile(place, arguments.overwrite) if place else None
     progress.wait("reading the input")
     source = file_source(arguments.inputs, arguments.skip_corrupt, options)
     progress.wait("loading the model")
     import_tensorflow_quietly()
     scoring = FileScoring.plan(
-        str(model),
+        copy_saved_model(model),
         source,
         batch_size=arguments.batch_size,
         signature=arguments.signature,

@@ -15,16 +15,17 @@ try:
 except ModuleNotFoundError as error:
     raise no_pyspark(__name__) from error
 
-from tensorkiln.api.predict import score_frame
-from tensorkiln.api.result import saved_model_of
 from tensorkiln.compat import TFCluster, TFParallel
 from tensorkiln.compat._spark_nodes import Namespace
 from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.data.columns.profile import require_column
+from tensorkiln.driver.trained import saved_model_of
 from tensorkiln.errors import ArgumentError, TensorkilnError
 from tensorkiln.ml.params import accessors
+from tensorkiln.scoring.frames import score_frame
 from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.spark.plans import quoted, select_as_collected
+from tensorkiln.storage import SavedModelCopy, TemporaryFolder
 
 _SHARED_DEFAULTS: dict[str, Any] = {
     "input_mapping": {},
@@ -127,7 +128,7 @@ class TFModel(
 
     def _transform(self, dataset: Any) -> Any:
         inputs, outputs = _mapping(self, "Input", dataset), dict(sorted(_mapping(self, "Output").items()))
-        scorer, files = self._scorer(list(inputs.values()), list(outputs))
+        scorer, saved = self._scorer(list(inputs.values()), list(outputs))
         tensors = {spec.column: name for name, spec in scorer.inputs.items()}
         inputs = {
             column: name if name in scorer.inputs else tensors.get(name, name)
@@ -150,7 +151,7 @@ class TFModel(
             for tensor in inputs.values()
         }
         rows = select_as_collected(dataset, {name: f" {tensor}" for name, tensor in inputs.items()})
-        scored = score_frame(dataclasses.replace(scorer, inputs=specs).judged(), files, rows)
+        scored = score_frame(dataclasses.replace(scorer, inputs=specs).judged(), saved, rows)
         columns = {
             name: functions.col(quoted(field.name))
             for name, field in zip(scorer.outputs, scorer.schema, strict=True)
@@ -164,7 +165,7 @@ class TFModel(
             ]
         )
 
-    def _scorer(self, inputs: list[str], outputs: list[str]) -> tuple[Scorer, Mapping[str, bytes]]:
+    def _scorer(self, inputs: list[str], outputs: list[str]) -> tuple[Scorer, SavedModelCopy]:
         key, tags = (
             self.getSignatureDefKey(),
             tuple(tag.strip() for tag in (self.getTagSet() or "serve").split(",")),
@@ -173,13 +174,13 @@ class TFModel(
             raise ArgumentError("TFModel needs an export_dir, or a model_dir and no signature_def_key.")
         saved = None
         if self.getExportDir():
-            saved, where = saved_model_of(self.getExportDir())
+            saved = saved_model_of(self.getExportDir())
             if key:
-                return Scorer.of(saved, where, self.getBatchSize(), Choice(key, tags), offered=inputs), saved
+                return Scorer.of(saved, self.getBatchSize(), Choice(key, tags), offered=inputs), saved
             # Used as it is where it can be: an export of TensorFlow 2 does not list its variables for a Saver.
             with contextlib.suppress(TensorkilnError):
                 scorer = Scorer.of(
-                    saved, where, self.getBatchSize(), Choice("serving_default", tags), offered=inputs
+                    saved, self.getBatchSize(), Choice("serving_default", tags), offered=inputs
                 )
                 if set(inputs) in (set(scorer.inputs), set(scorer.columns)) and scorer.outputs.keys() >= set(
                     outputs
@@ -188,8 +189,11 @@ class TFModel(
         from tensorkiln.compat._graph.named_tensors import export_by_names
 
         # Without a signature, the mappings name tensors of the graph.
-        files = export_by_names(saved, tags, self.getModelDir(), inputs, outputs)
-        return Scorer.of(files, "of TFModel", self.getBatchSize()), files
+        files = export_by_names(
+            saved.files.path if saved else None, tags, self.getModelDir(), inputs, outputs
+        )
+        made = SavedModelCopy(TemporaryFolder(files), "of TFModel")
+        return Scorer.of(made, self.getBatchSize()), made
 
 
 class TFEstimator(

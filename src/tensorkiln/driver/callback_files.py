@@ -55,6 +55,6 @@ def earlier_log(path: CallbackPath) -> bytes | None:
     return folder.read(path.name) if path.attribute == "filename" and folder.has(path.name) else None
 
 
-def receive(path: CallbackPath, name: str, content: bytes, appends: bool) -> None:
+def receive(path: CallbackPath, name: str, content: Path, appends: bool) -> None:
     folder = Folder(path.folder)
     (folder.append if appends else folder.write)(name, content)

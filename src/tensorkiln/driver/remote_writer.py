@@ -1,18 +1,20 @@
 """Stands in for the `RunWriter` beside rank 0, when the executors cannot reach a Spark Connect client."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkiln.cluster.job import Service
 from tensorkiln.messages import Request, message
-from tensorkiln.runs import RunFolder
+from tensorkiln.runs import CheckpointCopy, RunFolder
+from tensorkiln.storage import Files, TemporaryFolder, pieces
+from tensorkiln.train.file_transfer import FileService, ListFiles, Offer, ReadChunk, WriteChunk, chunks_of
 from tensorkiln.train.messages import (
     AppendSummaries,
     FinishTraining,
     GetCallbackLog,
     GetStart,
     SaveCheckpoint,
+    SaveExport,
     Start,
     Status,
     WriteCallbackFile,
@@ -24,69 +26,77 @@ class Restarted:
     reason: str
 
 
-class RemoteRunWriter(Service):
-    """It commits checkpoints to a folder that both sides reach, or else holds the newest for the driver."""
+class RemoteRunWriter(FileService):
+    """Commits checkpoints to a folder that both sides reach, or else holds the newest for the driver."""
 
-    def __init__(self, start: Start, shared: RunFolder | None, callback_logs: list[bytes | None]) -> None:
-        self._shared, self._callback_logs = shared, callback_logs
+    def __init__(
+        self,
+        start: Start,
+        offers: Mapping[Offer, TemporaryFolder | None],
+        shared: RunFolder | None,
+        callback_logs: list[bytes | None],
+    ) -> None:
+        super().__init__()
+        self._start, self._shared, self._callback_logs = start, shared, callback_logs
+        self.offers = dict(offers)
         # A checkpoint that can be read from here need not travel inside the task.
-        self._is_stored = shared is not None and start.checkpoint is not None
-        self._start = dataclasses.replace(start, checkpoint=None) if self._is_stored else start
+        self._is_stored = shared is not None and self.offers.pop("checkpoint", None) is not None
         self._events: list[bytes] = []
-        self._requests: list[Any] = []
+        self._held: list[tuple[Any, Files]] = []
+        """The requests for the driver, each with its upload."""
 
     def serve(self, request: Request[Any]) -> Any:
         match request:
+            case WriteChunk() | ListFiles() | ReadChunk():
+                return super().serve(request)
             case GetStart():
-                if self._shared and self._is_stored:
-                    self._start = dataclasses.replace(
-                        self._start, checkpoint=self._shared.latest(self._start.run)
-                    )
-                    self._is_stored = False
+                if self._shared and self._is_stored and (found := self._shared.copy_latest(self._start.run)):
+                    self.offers["checkpoint"] = found.arrays.files
+                self._is_stored = False
                 return self._start
             case Status():
-                self._requests += [request] if request.ends_epoch else []
+                self._held += [(request, {})] if request.ends_epoch else []
                 return False
             case AppendSummaries(events):
                 self._events.append(events)
             case GetCallbackLog(number):
-                sent = [
-                    r.content
-                    for r in self._requests
-                    if isinstance(r, WriteCallbackFile) and r.number == number
-                ]
-                return sent[-1] if sent else self._callback_logs[number]
-            case WriteCallbackFile(number, name, appends=False):
-                self._forget(
-                    lambda r: isinstance(r, WriteCallbackFile) and (r.number, r.name) == (number, name)
-                )
-                self._requests.append(request)
+                for sent, files in reversed(self._held):
+                    if isinstance(sent, WriteCallbackFile) and sent.number == number:
+                        return b"".join(pieces(files[sent.name]))
+                return self._callback_logs[number]
+            case WriteCallbackFile(number, name, appends):
+                if not appends:
+                    self._forget(
+                        lambda r: isinstance(r, WriteCallbackFile) and (r.number, r.name) == (number, name)
+                    )
+                self._held.append((request, self.take_upload()))
             case SaveCheckpoint():
-                self._save(request)
-            case FinishTraining():
-                self._requests.append(request)
-                return request.origin is not None
+                self._save(request, self.take_upload())
+            case FinishTraining(origin):
+                self._held.append((request, self.take_upload()))
+                return origin is not None
+            case SaveExport():
+                self._held.append((request, self.take_upload()))
             case _:
-                self._requests.append(request)
+                self._held.append((request, {}))
 
     def restarting(self, reason: str) -> None:
+        super().restarting(reason)
         self._events = []
-        self._requests.append(Restarted(reason))
+        self._held.append((Restarted(reason), {}))
 
     def report(self) -> Any:
-        return self._requests
+        return [each for request, files in self._held for each in (*chunks_of(files), request)]
 
-    def _save(self, request: SaveCheckpoint) -> None:
-        checkpoint, events, self._events = request.checkpoint, b"".join(self._events), []
-        self._start = dataclasses.replace(
-            self._start, checkpoint=checkpoint, is_restart=True, warm_start=None
-        )
+    def _save(self, request: SaveCheckpoint, files: TemporaryFolder) -> None:
+        events, self._events = b"".join(self._events), []
+        self._start, self.offers = dataclasses.replace(self._start, is_restart=True), {"checkpoint": files}
         if self._shared:
-            self._shared.append_summaries(checkpoint.run, events)
-            self._shared.save(checkpoint, *self._start.retention)
+            self._shared.append_summaries(self._start.run, events)
+            self._shared.save(CheckpointCopy.open(files), *self._start.retention)
         else:
             self._forget(lambda earlier: isinstance(earlier, SaveCheckpoint))
-            self._requests += [AppendSummaries(events), request]
+            self._held += [(AppendSummaries(events), {}), (request, files)]
 
     def _forget(self, is_outdated: Callable[[Any], bool]) -> None:
-        self._requests = [request for request in self._requests if not is_outdated(request)]
+        self._held = [(request, files) for request, files in self._held if not is_outdated(request)]

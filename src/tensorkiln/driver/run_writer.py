@@ -1,22 +1,23 @@
 """The driver's side of `fit`. Only it writes the run's folder, so workers need no shared disk or credentials."""
 
+import dataclasses
 import secrets
 import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from tensorkiln.api.result import Location, Result, weights_of
 from tensorkiln.cluster.job import Service
 from tensorkiln.driver.callback_files import earlier_log, receive
 from tensorkiln.driver.display import Display
 from tensorkiln.driver.remote_writer import RemoteRunWriter, Restarted
+from tensorkiln.driver.trained import Location, TrainedModel, weights_of
 from tensorkiln.errors import StorageError, TensorkilnError
 from tensorkiln.messages import Request
 from tensorkiln.model.saved_model.manifest import Manifest
-from tensorkiln.model.snapshot import Snapshot
-from tensorkiln.runs import Checkpoint, RunFolder
-from tensorkiln.storage import Folder
+from tensorkiln.runs import CheckpointCopy, RunFolder
+from tensorkiln.storage import Folder, TemporaryFolder
+from tensorkiln.train.file_transfer import FileService
 from tensorkiln.train.messages import (
     AppendSummaries,
     CallbackPath,
@@ -29,27 +30,30 @@ from tensorkiln.train.messages import (
     ShowNote,
     Start,
     Status,
-    Stored,
     WriteCallbackFile,
 )
 from tensorkiln.train.settings import Settings
 
 
-class RunWriter(Service):
+class RunWriter(FileService):
+    """Answers the workers of a `fit`, and commits what they upload to the run's folder."""
+
     def __init__(
         self,
         folder: RunFolder,
         settings: Settings,
         display: Display,
-        warm_start: Result | Location | None,
+        warm_start: TrainedModel | Location | None,
         callback_paths: Sequence[CallbackPath],
     ):
         """The caller holds the folder's lease, and calls `close` before releasing it."""
+        super().__init__()
         self._folder, self._settings, self._display = folder, settings, display
         self._callback_paths = callback_paths
-        found = None if settings.resume is False else folder.latest()
+        found = None if settings.resume is False else folder.copy_latest()
         self.resumes, self.first_step = found is not None, found.step if found else 0
-        self.snapshot: Snapshot | None = None
+        self.weights: TemporaryFolder | None = None
+        """The final ones, in the format of a checkpoint."""
         self.export_dir: str | None = None
         self.is_training = self.must_stop = False
         self._run = found.run if found else time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(3)
@@ -68,7 +72,7 @@ class RunWriter(Service):
             case ShowNote(text):
                 self._display.say(text)
             case Status():
-                self.is_training, self._start = True, None
+                self.is_training, self._start, self.offers = True, None, {}
                 self._settle(waits=False)
                 self._display.show(request)
                 return self.must_stop
@@ -76,26 +80,31 @@ class RunWriter(Service):
                 self._writes.append(self._writer.submit(self._folder.append_summaries, self._run, events))
             case GetCallbackLog(number):
                 return earlier_log(self._callback_paths[number])
-            case WriteCallbackFile(number, name, content, appends):
-                receive(self._callback_paths[number], name, content, appends)
-            case SaveCheckpoint(checkpoint):
-                self.save_checkpoint(checkpoint)
-            case FinishTraining(snapshot, origin):
+            case WriteCallbackFile(number, name, appends):
+                files = self.take_upload()
+                receive(self._callback_paths[number], name, files[name], appends)
+            case SaveCheckpoint():
+                self.save_checkpoint(CheckpointCopy.open(self.take_upload()))
+            case FinishTraining(origin):
                 self._settle()
-                self.snapshot, self.export_dir = snapshot, self._export_of(origin) if origin else None
+                self.weights, self.export_dir = (
+                    self.take_upload(),
+                    self._export_of(origin) if origin else None,
+                )
                 return origin is not None and self.export_dir is None
-            case SaveExport(files):
+            case SaveExport():
+                files = self.take_upload()
                 self.export_dir = self.export_dir or self._folder.publish_export(files)
             case _:
                 return super().serve(request)
 
-    def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self._settle()  # so that at most two are in memory
+    def save_checkpoint(self, checkpoint: CheckpointCopy) -> None:
+        self._settle()  # so that at most two wait on this disk
         self._writes.append(self._writer.submit(self._folder.save, checkpoint, *self._retention))
 
     def keep_final_weights(self, outcome: Outcome) -> None:
         """Stores the weights that `fit` returns unless an export holds them. A checkpoint has those of training."""
-        if self.snapshot is None or self.export_dir or self._export_of(outcome.origin):
+        if self.weights is None or self.export_dir or self._export_of(outcome.origin):
             self._folder.drop_final()
             return
         state = {
@@ -104,14 +113,14 @@ class RunWriter(Service):
             "origin": outcome.origin,
             "architecture": outcome.architecture,
         }
-        self._folder.save_final(
-            Checkpoint(self._run, outcome.progress.step, state, self.snapshot.to_arrays())
-        )
+        final = CheckpointCopy.open(self.weights)
+        self._folder.save_final(dataclasses.replace(final, step=outcome.progress.step, state=state))
 
     def say(self, text: str, stream: str = "stderr") -> None:
         self._display.say(text, stream)
 
     def restarting(self, reason: str) -> None:
+        super().restarting(reason)
         self._settle()
         self._start, self.is_training = None, False
         self._display.close()
@@ -119,7 +128,8 @@ class RunWriter(Service):
 
     def remote(self) -> Service:
         shared = None if self._folder.folder.is_local else self._folder
-        return RemoteRunWriter(self._current_start(), shared, list(map(earlier_log, self._callback_paths)))
+        start, logs = self._current_start(), list(map(earlier_log, self._callback_paths))
+        return RemoteRunWriter(start, self.offers, shared, logs)
 
     def take_report(self, report: Any) -> None:
         for request in report:
@@ -134,9 +144,13 @@ class RunWriter(Service):
         self._writer.shutdown()
         self._settle()
 
-    def _read(self, warm_start: Result | Location) -> Stored | None:
+    def _read(self, warm_start: TrainedModel | Location) -> TemporaryFolder | None:
         """Returns None if the run has begun, and the weights that it began with may be gone."""
-        if self.resumes and not isinstance(warm_start, Result) and Folder(warm_start) == self._folder.folder:
+        if (
+            self.resumes
+            and not isinstance(warm_start, TrainedModel)
+            and Folder(warm_start) == self._folder.folder
+        ):
             return None
         try:
             return weights_of(warm_start, "warm_start")
@@ -157,15 +171,16 @@ class RunWriter(Service):
     def _current_start(self) -> Start:
         if self._start is None:
             self._settle()
-            self._start = self._starting_from(self._folder.latest(self._run))
+            self._start = self._starting_from(self._folder.copy_latest(self._run))
         return self._start
 
-    def _starting_from(self, checkpoint: Checkpoint | None) -> Start:
+    def _starting_from(self, checkpoint: CheckpointCopy | None) -> Start:
+        """Also offers the workers its files."""
         self._folder.rewind_summaries(self._run, checkpoint)
         is_restart = checkpoint is not None and checkpoint.sequence != self._first_sequence
-        return Start(
-            self._run, checkpoint, is_restart, None if is_restart else self._warm_start, self._retention
-        )
+        self.offers = {"checkpoint": checkpoint.arrays.files} if checkpoint else {}
+        self.offers["weights"] = None if is_restart else self._warm_start
+        return Start(self._run, is_restart, self._retention)
 
     def _settle(self, waits: bool = True) -> None:
         """Raises the error of a write that failed."""

@@ -25,6 +25,8 @@ from tensorkiln.driver.agreement import (
 )
 from tensorkiln.driver.launch import Mixed, dealer, launcher_for, spark_for
 from tensorkiln.errors import ArgumentError, ClusterError
+from tensorkiln.storage import TemporaryFolder
+from tensorkiln.train.file_transfer import chunks_of
 
 T = TypeVar("T")
 
@@ -53,6 +55,10 @@ class Team:
 
     def from_chief(self, make: Callable[[], T]) -> T:
         return make()
+
+    def files_from_chief(self, files: TemporaryFolder) -> TemporaryFolder:
+        """Fills the other nodes' empty folders with the chief's files."""
+        return files
 
     def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
         return launcher_for(job, sets, self._session)
@@ -101,6 +107,15 @@ class JoinedTeam(Team):
     def from_chief(self, make: Callable[[], T]) -> T:
         assert self._peers
         return self._peers.from_chief(self._peers.new_topic(), make)
+
+    def files_from_chief(self, files: TemporaryFolder) -> TemporaryFolder:
+        assert self._peers
+        chunks = chunks_of(files if self.is_chief else {})
+        # A gather waits for every node, so no chunks pile up in one with a slow disk.
+        while chunk := self._peers.gather(self._peers.new_topic(), next(chunks, None))[0]:
+            if not self.is_chief:
+                files.append(chunk.name, chunk.data)
+        return files
 
     def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
         assert self._peers

@@ -16,10 +16,10 @@ from tensorkiln.driver.launch import Compute, Mixed, in_any_order
 from tensorkiln.driver.run_writer import RunWriter
 from tensorkiln.driver.sets import gather_sets
 from tensorkiln.driver.team import Team, team_for
+from tensorkiln.driver.trained import TrainedModel
 from tensorkiln.errors import ArgumentError, ClusterError
-from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import RunFolder
-from tensorkiln.storage import scratch_folder
+from tensorkiln.storage import TemporaryFolder, scratch_folder
 from tensorkiln.train import keras_settings
 from tensorkiln.train.messages import Outcome, Training
 from tensorkiln.train.settings import Columns, Settings
@@ -86,8 +86,8 @@ class TrainingRun:
         self._display = Display(verbose, None if epochs == float("inf") else int(epochs))
         self._writer: RunWriter | None = None
 
-    def run(self) -> tuple[Outcome, Snapshot, str | None]:
-        """Returns the chief's outcome, the trained weights and the export's path, on every node."""
+    def run(self) -> tuple[Outcome, TrainedModel, str | None]:
+        """Returns the chief's outcome, the trained model and the export's path, on every node."""
         team, sets = self._team, self._training.sets
         with (
             deferring_sigterm(self._request_stop),
@@ -97,13 +97,26 @@ class TrainingRun:
             team.agree_on({each.name: source for each, source in zip(sets, self._sources, strict=True)})
             if not team.is_chief:
                 self._run_job(Service())
-            outcome, snapshot, export_dir = team.from_chief(self._run_as_chief)
-        if outcome.was_terminated or snapshot is None:
+            outcome, export_dir = team.from_chief(self._run_as_chief)
+            own = self._writer and self._writer.weights
+            weights = team.files_from_chief(own or TemporaryFolder())
+        if outcome.was_terminated or not weights:
             raise ClusterError(
                 f"Another node got SIGTERM, so training stopped, and step {outcome.progress.step} is saved. "
                 "Start every node again to resume."
             )
-        return outcome, snapshot, export_dir
+        trained = TrainedModel(
+            self._training.build,
+            self._training.columns.transform,
+            outcome.recipe,
+            weights,
+            outcome.progress.step,
+            self._training.settings.batch_size,
+            outcome.keras_settings,
+            outcome.origin.get("attributes"),
+            export_dir if team.is_chief else None,
+        )
+        return outcome, trained, export_dir
 
     def _run_job(self, service: Service) -> Outcome:
         settings = self._training.settings
@@ -114,7 +127,7 @@ class TrainingRun:
         ]
         return self._team.launcher(self._job, sets).run(self._job, service)[0]
 
-    def _run_as_chief(self) -> tuple[Outcome, Snapshot | None, str | None]:
+    def _run_as_chief(self) -> tuple[Outcome, str | None]:
         settings, paths, say = self._training.settings, self._training.callback_paths, self._display.say
         folder = RunFolder(scratch_folder() if self._model_dir is None else self._model_dir)
         with folder.lease():
@@ -132,7 +145,7 @@ class TrainingRun:
                 f"No step was trained: the run in {folder.folder.shown} had finished, at step {writer.first_step}. "
                 "Raise `epochs` or `max_steps` to continue it, or pass resume=False to start afresh."
             )
-        return outcome, writer.snapshot, writer.export_dir
+        return outcome, writer.export_dir
 
     def _request_stop(self) -> bool:
         """Returns whether the run will save and end by itself."""

@@ -9,6 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 from typing import Any, Self
 
 from pyspark.ml import Estimator
@@ -26,9 +27,9 @@ from tensorkiln.ml.arguments import NAME, NotSaved, from_literals, imported, nam
 from tensorkiln.ml.model import KerasModel
 from tensorkiln.ml.output_types import AUTO, checked_build
 from tensorkiln.ml.params import SharedParams, count, keywords, param, require_frame, with_accessors
-from tensorkiln.ml.persistence import Persistent, passing_folder
+from tensorkiln.ml.persistence import Persistent
 from tensorkiln.ml.slots import Turns, slots_of
-from tensorkiln.storage import Folder
+from tensorkiln.storage import Folder, TemporaryFolder
 from tensorkiln.train import keras_settings
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 
@@ -211,10 +212,10 @@ class KerasEstimator(
         if self.getModelDir():
             yield str(Folder(self.getModelDir()) / (time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(6)))
         else:
-            with passing_folder() as folder:
-                yield str(folder)
+            folder = TemporaryFolder()  # Not kept, or a search of many fits would fill the disk.
+            yield str(folder.path)
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], dict[str, bytes]]:
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Path]]:
         params = self._set_params()
         if "modelDir" in params:
             params["modelDir"] = without_credentials(params["modelDir"])
@@ -223,7 +224,7 @@ class KerasEstimator(
         return params, state, {}
 
     @classmethod
-    def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Self:
+    def _restored(cls, state: Mapping[str, Any], files: TemporaryFolder, path: str) -> Self:
         params = {name: from_literals(state[name]) for name in ("buildArgs", "fitArgs") if name in state}
         return cls(build=state["build"] or NotSaved() if "build" in state else None, **params)
 

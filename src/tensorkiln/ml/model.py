@@ -2,36 +2,30 @@
 
 import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 from pyspark.ml import Model
 from pyspark.sql import functions as f
 from pyspark.sql.types import ArrayType, NumericType
 
-from tensorkiln.api.predict import predict
-from tensorkiln.api.result import Location, Result, saved_model_of
+from tensorkiln.api.result import Result, unwrapped
 from tensorkiln.arguments import require
 from tensorkiln.credentials import without_credentials
 from tensorkiln.data.columns.nesting import listed
+from tensorkiln.driver.trained import Location, saved_model_of
 from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.ml.columns import spark_columns
-from tensorkiln.ml.output_types import TENSORS, description_in, resolved
+from tensorkiln.ml.output_types import TENSORS, resolved
 from tensorkiln.ml.params import SharedParams, count, param, require_frame, with_accessors
-from tensorkiln.ml.persistence import Persistent, passing_folder
-from tensorkiln.model.saved_model.loader import write_files
-from tensorkiln.model.saved_model.manifest import GRAPH, MANIFEST
+from tensorkiln.ml.persistence import Persistent
+from tensorkiln.model.saved_model.manifest import MANIFEST, architecture_in
+from tensorkiln.scoring.predict import with_predictions
 from tensorkiln.scoring.scorer import Choice, Scorer
-from tensorkiln.storage import Folder
+from tensorkiln.storage import SavedModelCopy, TemporaryFolder
 from tensorkiln.train.settings import names_in, selection_of
 
 _ADDED = ("rawPredictionCol", "probabilityCol", "predictionCol")
-
-
-@dataclass(frozen=True, repr=False)
-class _Export:
-    files: Mapping[str, bytes]
-    where: str
 
 
 def _name(name: str, value: Any) -> str:
@@ -61,20 +55,18 @@ class KerasModel(Model, SharedParams, Persistent):
             signature=None, features=None, outputs=None, scoringBatchSize=None, outputType=TENSORS
         )
         self.setParams(**params)
-        self._export = model if isinstance(model, _Export) else _Export(*saved_model_of(model))
+        self._export = model if isinstance(model, SavedModelCopy) else saved_model_of(unwrapped(model))
         self.history = model.history if isinstance(model, Result) else {}
 
     def export(self, path: Location) -> str:
         """Writes the SavedModel into `path`, which must be new or empty. Returns where it is."""
-        files, target = self._export.files, Folder(path)
-        target.publish(files, last=GRAPH if GRAPH in files else f"{GRAPH}txt")
-        return str(target)
+        return self._export.publish(path)
 
     def _transform(self, dataset: Any) -> Any:
         require_frame(dataset)
         outputs, choice = self.getOutputs(), Choice(self.getSignature())
         wanted = list(outputs) if isinstance(outputs, Mapping) else names_in(outputs)
-        scorer = Scorer.of(self._export.files, self._export.where, None, choice, wanted or None)
+        scorer = Scorer.of(self._export, None, choice, wanted or None)
         if self.getOutputType() != TENSORS:
             return self._with_spark_columns(dataset, scorer)
         if len(scorer.outputs) > 1 or isinstance(outputs, Mapping):
@@ -92,7 +84,7 @@ class KerasModel(Model, SharedParams, Persistent):
         hidden = {name: f"output_{secrets.token_hex(8)}" for name in scorer.outputs}
         scored = self._scored(dataset, scorer, hidden)
         shapes = [_shape(name, scorer, scored.schema[column].dataType) for name, column in hidden.items()]
-        output_type = resolved(self.getOutputType(), description_in(self._export.files), shapes)
+        output_type = resolved(self.getOutputType(), architecture_in(self._export), shapes)
         (output,), width = hidden.values(), (*shapes[0], 1)[0]
         made = spark_columns(f.col(output), output_type, width)
         # VectorAssembler needs a vector's size to take it from a stream.
@@ -120,11 +112,8 @@ class KerasModel(Model, SharedParams, Persistent):
 
     def _scored(self, dataset: Any, scorer: Scorer, outputs: Any) -> Any:
         features = self._features(scorer, dataset.columns)
-        # `predict` has read the folder when it returns.
-        with passing_folder() as folder:
-            write_files(self._export.files, folder)
-            chosen = {"signature": self.getSignature(), "features": features, "outputs": outputs}
-            return predict(folder, dataset, batch_size=self.getScoringBatchSize(), **chosen)
+        chosen = {"signature": self.getSignature(), "features": features, "outputs": outputs}
+        return with_predictions(self._export, dataset, batch_size=self.getScoringBatchSize(), **chosen)
 
     def _features(self, scorer: Scorer, columns: list[str]) -> Any:
         if self.isSet("features") and self.isSet("featuresCol"):
@@ -140,12 +129,12 @@ class KerasModel(Model, SharedParams, Persistent):
             else None
         )
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, bytes]]:
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Path]]:
         return self._set_params(), {"history": self.history}, self._export.files
 
     @classmethod
-    def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Self:
-        export: Any = _Export(files, f"in {without_credentials(path)}")
+    def _restored(cls, state: Mapping[str, Any], files: TemporaryFolder, path: str) -> Self:
+        export: Any = SavedModelCopy(files, f"in {without_credentials(path)}")
         model = cls(model=export)
         model.history = state["history"]
         return model

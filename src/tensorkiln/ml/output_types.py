@@ -1,11 +1,9 @@
 """What a model's output means. Its loss tells, as Keras describes it; where that leaves doubt, the user must."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.model.saved_model.manifest import KERAS_STATE
 
 AUTO, REGRESSION, PROBABILITIES, LOGITS, TENSORS = OUTPUT_TYPES = (
     "auto",
@@ -29,10 +27,6 @@ _CATEGORICAL_LOSSES = {
 }
 _SQUASHING = {"sigmoid", "softmax"}
 _OPAQUE_LAYERS = {"Lambda", "Identity", "Pipeline", "TimeDistributed"}
-
-
-def description_in(files: Mapping[str, bytes]) -> Any:
-    return json.loads(files[KERAS_STATE])["architecture"] if KERAS_STATE in files else None
 
 
 def resolved(output_type: str, description: Any, shapes: Shapes | None) -> str:

@@ -4,12 +4,10 @@
 end, in numbered pieces.
 """
 
-import contextlib
 import hashlib
-import io
 import os
-import shutil
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +23,7 @@ from pyspark.ml.util import (
 
 from tensorkiln.errors import StorageError
 from tensorkiln.spark.session import driver_python, is_connect
-from tensorkiln.storage import scratch_folder
+from tensorkiln.storage import CHUNK_BYTES, TemporaryFolder, pieces
 
 FORMAT_VERSION = 1
 _PIECE_BYTES = 1 << 20
@@ -42,24 +40,14 @@ class Persistent(MLReadable, MLWritable):
     def read(cls) -> MLReader:
         return _StageReader(cls)
 
-    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, bytes]]:
+    def _stored(self) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Path]]:
         """The parameters that are set and any other state, both as JSON, and the files."""
         raise NotImplementedError
 
     @classmethod
-    def _restored(cls, state: Mapping[str, Any], files: dict[str, bytes], path: str) -> Any:
+    def _restored(cls, state: Mapping[str, Any], files: TemporaryFolder, path: str) -> Any:
         """The stage, with no parameter set but those in `state`."""
         raise NotImplementedError
-
-
-@contextlib.contextmanager
-def passing_folder() -> Iterator[Path]:
-    """Removed after the block, since a search of many fits would otherwise fill the disk."""
-    folder = scratch_folder()
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Writer(MLWriter):
@@ -80,16 +68,17 @@ class _Writer(MLWriter):
     def saveImpl(self, path: str) -> None:
         spark = self.sparkSession
         params, state, files = self._stage._stored()
-        content = b"".join(files.values())
-        own = {"version": FORMAT_VERSION, "state": state, "sha256": hashlib.sha256(content).hexdigest()}
-        own["files"] = [[name, len(each)] for name, each in files.items()]
-        with driver_python(spark):
+        with tempfile.TemporaryFile() as content, driver_python(spark):
+            content.writelines(piece for file in files.values() for piece in pieces(file))
+            size = content.tell()
+            own = {"version": FORMAT_VERSION, "state": state, "sha256": _digest(content)}
+            own["files"] = [[name, file.stat().st_size] for name, file in files.items()]
             # First, because it refuses a folder that holds a stage. The digest exposes a save that was cut short.
             DefaultParamsWriter.saveMetadata(self._stage, path, _context(spark), {"tensorkiln": own}, params)
-            for pieces in _jobs(len(content)):
-                rows = [(n, content[n * _PIECE_BYTES : (n + 1) * _PIECE_BYTES]) for n in pieces]
+            for numbers in _jobs(size):
+                rows = [(number, content.read(_PIECE_BYTES)) for number in numbers]
                 writer = spark.createDataFrame(rows, _SCHEMA).coalesce(1).write
-                writer.parquet(os.path.join(path, "data"), "append" if pieces.start else "error")
+                writer.parquet(os.path.join(path, "data"), "append" if numbers.start else "error")
 
 
 class _StageReader(MLReader):
@@ -116,25 +105,35 @@ class _StageReader(MLReader):
         return stage
 
 
-def _files(spark: Any, path: str, own: Mapping[str, Any]) -> dict[str, bytes]:
+def _files(spark: Any, path: str, own: Mapping[str, Any]) -> TemporaryFolder:
     damaged = StorageError(f"The model in {path} is incomplete or damaged. Copy or save it again.")
-    content = io.BytesIO()
-    for pieces in _jobs(sum(size for _, size in own["files"])):
-        try:
-            frame = spark.read.schema(_SCHEMA).parquet(os.path.join(path, "data"))
-            rows = frame.where(frame.piece.between(pieces[0], pieces[-1])).collect()
-        except AnalysisException as error:
-            raise damaged from error
-        content.writelines(row.content for row in sorted(rows))
-    if hashlib.sha256(content.getbuffer()).hexdigest() != own["sha256"]:
-        raise damaged
+    files = TemporaryFolder()
+    with tempfile.TemporaryFile() as content:
+        for numbers in _jobs(sum(size for _, size in own["files"])):
+            try:
+                frame = spark.read.schema(_SCHEMA).parquet(os.path.join(path, "data"))
+                rows = frame.where(frame.piece.between(numbers[0], numbers[-1])).collect()
+            except AnalysisException as error:
+                raise damaged from error
+            content.writelines(row.content for row in sorted(rows))
+        if _digest(content) != own["sha256"]:
+            raise damaged
+        for name, size in own["files"]:
+            files.write(name, (content.read(min(left, CHUNK_BYTES)) for left in range(size, 0, -CHUNK_BYTES)))
+    return files
+
+
+def _digest(content: Any) -> str:
+    """Hashes a whole file, and leaves it at its start."""
     content.seek(0)
-    return {name: content.read(size) for name, size in own["files"]}
+    digest = hashlib.file_digest(content, "sha256").hexdigest()
+    content.seek(0)
+    return digest
 
 
 def _jobs(size: int) -> list[range]:
-    pieces = range(-(-size // _PIECE_BYTES))
-    return [pieces[first : first + _PIECES_PER_JOB] for first in pieces[::_PIECES_PER_JOB]]
+    numbers = range(-(-size // _PIECE_BYTES))
+    return [numbers[first : first + _PIECES_PER_JOB] for first in numbers[::_PIECES_PER_JOB]]
 
 
 def _context(spark: Any) -> Any:

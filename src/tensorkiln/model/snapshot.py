@@ -2,14 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.messages import message
 
-
-@message
+@dataclass(frozen=True)
 class Snapshot:
     names: Sequence[str]
     weights: Sequence[np.ndarray]

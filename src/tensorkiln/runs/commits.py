@@ -4,8 +4,10 @@ import hashlib
 import logging
 import re
 import secrets
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tensorkiln.errors import StorageError
 from tensorkiln.runs.checkpoint import (
@@ -14,14 +16,14 @@ from tensorkiln.runs.checkpoint import (
     Checkpoint,
     DamagedError,
     check_size,
-    read_arrays,
-    read_checkpoint,
+    checked_chunks,
     read_manifest,
     write_checkpoint,
 )
 from tensorkiln.storage import Folder
 
 log = logging.getLogger("tensorkiln")
+C = TypeVar("C", bound=Checkpoint)
 
 # The run and the step are in the name, so that they are known even when the manifest is garbled.
 _NAME = re.compile(r"([0-9]{8,})-step([0-9]+)-([0-9a-f]{12})-[0-9a-f]{8}")
@@ -76,17 +78,20 @@ class Commits:
         self._checksum_passed[name] = True
         return Commit(sequence, name, checkpoint.step, key)
 
-    def latest(self, run: str | None) -> Checkpoint | None:
+    def latest(self, run: str | None, read: Callable[[Folder], C]) -> C | None:
+        """Returns the newest whole checkpoint of `run`, or of the newest run, as `read` gives it."""
         for _ in range(_LISTINGS):
             commits, faults = self.of_run(run), []
             if not commits:
                 return None
             for commit in commits:
                 try:
-                    checkpoint = read_checkpoint(self.folder / commit.name)
-                except DamagedError as error:
+                    checkpoint = read(self.folder / commit.name)
+                except StorageError as error:
                     if commit not in self.finished():  # A live run pruned it while we were reading.
                         break
+                    if not isinstance(error, DamagedError):
+                        raise
                     log.warning("%s Skipping it.", error)
                     self._checksum_passed[commit.name] = False
                     faults.append(str(error))
@@ -141,7 +146,7 @@ class Commits:
         try:
             manifest = self.manifest(commit)
             if commit.name not in self._checksum_passed:  # Once each: saving is on the hot path.
-                read_arrays(self.folder / commit.name, manifest)
+                deque(checked_chunks(self.folder / commit.name, manifest), maxlen=0)
         except DamagedError as error:
             if self._checksum_passed.get(commit.name, True):
                 log.warning("%s Removing it.", error)

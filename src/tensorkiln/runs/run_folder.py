@@ -1,4 +1,4 @@
-"""A run's model_dir."""
+"""Reads and writes a run's model_dir."""
 
 import logging
 import os
@@ -9,7 +9,13 @@ from typing import Any
 
 from tensorkiln.errors import ArgumentError, StorageError
 from tensorkiln.runs import exports, restarts
-from tensorkiln.runs.checkpoint import Checkpoint, DamagedError
+from tensorkiln.runs.checkpoint import (
+    Checkpoint,
+    CheckpointCopy,
+    DamagedError,
+    copy_checkpoint,
+    read_checkpoint,
+)
 from tensorkiln.runs.commits import Commits
 from tensorkiln.runs.lease import Lease, LeaseLostError, current_holder
 from tensorkiln.runs.summaries import Summaries
@@ -20,7 +26,7 @@ _DEFAULT_KEEP = 3
 
 
 class RunFolder:
-    """Calls may come from any thread, one at a time.
+    """Reads and writes a run's checkpoints, exports and summaries. Calls may come from any thread, one at a time.
 
     A pickled copy has no lease of its own, and writes unchecked on behalf of the holder.
     """
@@ -86,21 +92,22 @@ class RunFolder:
 
     def latest(self, run: str | None = None) -> Checkpoint | None:
         """The newest whole checkpoint of `run`, or of the newest run. None only if it has no commit."""
-        return self._commits.latest(run)
+        return self._commits.latest(run, read_checkpoint)
 
-    def save_final(self, final: Checkpoint) -> None:
+    def copy_latest(self, run: str | None = None) -> CheckpointCopy | None:
+        """As `latest`, but brings the arrays to this machine's disk and not into memory."""
+        return self._commits.latest(run, copy_checkpoint)
+
+    def save_final(self, final: CheckpointCopy) -> None:
         """Commits the weights that a `fit` returned and did not export, in place of any earlier ones.
 
         They take no room if the run's newest checkpoint holds the same.
         """
         self._check_lease()
-        newest = self.latest(final.run)
-        is_held = newest and all(
-            name in newest.arrays and newest.arrays[name].tobytes() == array.tobytes()
-            for name, array in final.arrays.items()
-        )
+        newest = self.copy_latest(final.run)
+        arrays: Any = {} if newest and newest.arrays.holds(final.arrays) else final.arrays
         state = final.state | {"newest_export": self._newest_export_version()}
-        commit = self._finals.add(replace(final, state=state, arrays={} if is_held else final.arrays))
+        commit = self._finals.add(Checkpoint(final.run, final.step, state, arrays))
         self._finals.prune(commit, keep=1)
 
     def drop_final(self) -> None:
@@ -108,12 +115,13 @@ class RunFolder:
         for commit in reversed(self._finals.finished()):
             self._finals.remove(commit)
 
-    def final(self) -> Checkpoint | None:
+    def final(self) -> CheckpointCopy | None:
         """Returns what `save_final` stored, unless an export or another run has come since."""
-        final = self._finals.latest(None) if self.has_final() else None
+        is_current = not is_saved_model(self.folder) and self.has_final()
+        final = self._finals.latest(None, copy_checkpoint) if is_current else None
         if final is None or final.arrays:
             return final
-        newest = self.latest(final.run)
+        newest = self.copy_latest(final.run)
         return newest and replace(final, step=newest.step, arrays=newest.arrays)
 
     def has_final(self) -> bool:

@@ -1,7 +1,6 @@
 """What the scores of a model with class names mean, for `tensorkiln predict`."""
 
-import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +8,8 @@ import pyarrow as pa
 
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.errors import ArgumentError
-from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST, Manifest
+from tensorkiln.model.saved_model.manifest import architecture_in, manifest_in
+from tensorkiln.storage import SavedModelCopy
 
 
 @dataclass(frozen=True)
@@ -19,15 +19,15 @@ class Classes:
     """For a single score: above this it means the second class."""
 
     @classmethod
-    def of(cls, files: Mapping[str, bytes], where: str) -> "Classes | None":
+    def of(cls, model: SavedModelCopy) -> "Classes | None":
         """None unless the model has class names, and its one output is known to tell them apart."""
-        manifest = Manifest.from_bytes(files[MANIFEST], where) if MANIFEST in files else None
+        manifest = manifest_in(model)
         if not manifest or not (names := manifest.recipe.classes):
             return None
         shapes = [output.shape for output in manifest.outputs.values()]
         if shapes == [(len(names),)] and len(names) > 1:
             return cls(names, None)
-        threshold = _threshold(files) if shapes in ([(1,)], [()]) and len(names) == 2 else None
+        threshold = _threshold(model) if shapes in ([(1,)], [()]) and len(names) == 2 else None
         return None if threshold is None else cls(names, threshold)
 
     @staticmethod
@@ -57,10 +57,10 @@ class Classes:
         return pa.array(self.names).take(pa.array(numbers, mask=np.isnan(values).any(axis=1)))
 
 
-def _threshold(files: Mapping[str, bytes]) -> float | None:
+def _threshold(model: SavedModelCopy) -> float | None:
     """The values alone cannot tell a probability from a logit, so the last layer and the loss are asked."""
     try:
-        architecture = json.loads(files[KERAS_STATE])["architecture"]
+        architecture = architecture_in(model)
         activation = architecture["config"]["layers"][-1]["config"]["activation"]
         if activation == "linear" and architecture["compile_config"]["loss"]["config"]["from_logits"]:
             return 0

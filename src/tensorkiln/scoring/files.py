@@ -22,6 +22,7 @@ from tensorkiln.scoring.classes import Classes
 from tensorkiln.scoring.images import score_images
 from tensorkiln.scoring.plan import Features, Outputs, plan_scoring
 from tensorkiln.scoring.scorer import Scorer
+from tensorkiln.storage import SavedModelCopy
 
 _VALUES_PER_BATCH = 1 << 20
 _MOST_ROWS = 1 << 15
@@ -39,7 +40,7 @@ class FileScoring:
     @classmethod
     def plan(
         cls,
-        model: str,
+        model: SavedModelCopy,
         source: FileSource,
         *,
         batch_size: int | None,
@@ -49,12 +50,12 @@ class FileScoring:
         class_column: str | None,
         skips_corrupt: bool,
     ) -> "FileScoring":
-        scorer, files = plan_scoring(
+        scorer = plan_scoring(
             model, source, batch_size=batch_size, signature=signature, features=features, outputs=outputs
         )
         if skips_corrupt and not scorer.pictures:
             raise ArgumentError("--skip-corrupt is for a model that tk.fit trained on images. Leave it out.")
-        classes = Classes.of(files, model)
+        classes = Classes.of(model)
         if class_column is not None:
             Classes.require(classes, class_column, [*source.files.schema.names, *scorer.schema.names])
         return cls(source.with_text(scorer.text_columns), scorer, classes, class_column, skips_corrupt)

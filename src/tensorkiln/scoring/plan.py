@@ -6,7 +6,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from tensorkiln.api.result import Location, Result, saved_model_of
 from tensorkiln.arguments import require_count
 from tensorkiln.data.columns.assembled import Examples, Stack
 from tensorkiln.data.columns.convert import ColumnSpec
@@ -21,21 +20,22 @@ from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.model.saved_model.manifest import MANIFEST
 from tensorkiln.scoring.scorer import Choice, Scorer
 from tensorkiln.spark.plans import quoted
+from tensorkiln.storage import SavedModelCopy
 
 Features = str | Sequence[str] | Mapping[str, str | Sequence[str]] | None
 Outputs = str | Sequence[str] | Mapping[str, str] | None
 
 
 def plan_scoring(
-    model: Result | Location,
+    model: SavedModelCopy,
     source: RowSource,
     *,
     batch_size: int | None = None,
     signature: str | None = None,
     features: Features = None,
     outputs: Outputs = None,
-) -> tuple[Scorer, dict[str, bytes]]:
-    """The scorer, and the files of the model as they are now."""
+) -> Scorer:
+    """Returns a scorer that feeds the model from the columns of `source`."""
     require_count("batch_size", batch_size, optional=True)
     if signature is not None and not (signature and isinstance(signature, str)):
         raise ArgumentError(f"`signature` is {signature!r}. Give a name; `tensorkiln inspect` lists them.")
@@ -44,12 +44,11 @@ def plan_scoring(
         if outputs is None
         else _names(list(outputs) if isinstance(outputs, Mapping) else outputs, "outputs")
     )
-    files, where = saved_model_of(model)
     offered = {*source.columns, *source.unusable, *(features if isinstance(features, Mapping) else ())}
-    scorer = Scorer.of(files, where, batch_size, Choice(signature), chosen, offered)
+    scorer = Scorer.of(model, batch_size, Choice(signature), chosen, offered)
     if isinstance(outputs, Mapping):
         scorer = dataclasses.replace(scorer, names=_names(list(outputs.values()), "outputs"))
-    scorer = _fed(scorer.with_quantities(), source, features, is_ours=MANIFEST in files)
+    scorer = _fed(scorer.with_quantities(), source, features, is_ours=MANIFEST in model.files)
     # Spark does not tell names apart by case.
     taken = {name.lower() for name in (*source.columns, *source.unusable)}
     if clashes := [name for name in scorer.schema.names if name.lower() in taken]:
@@ -59,7 +58,7 @@ def plan_scoring(
         )
     if scorer.unranked_inputs or scorer.unranked_outputs:
         scorer = _with_ranks(scorer, source)
-    return scorer.judged(), files
+    return scorer.judged()
 
 
 def _names(given: Any, argument: str, may_repeat: bool = False) -> list[str]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import hashlib
 import math
 import threading
 import warnings
@@ -25,10 +24,11 @@ from tensorkiln.errors import ArgumentError, DataError, ModelError
 from tensorkiln.model.call_sizes import CallSizes, places_in
 from tensorkiln.model.recipe import Picture
 from tensorkiln.model.saved_model.batching import Batching
-from tensorkiln.model.saved_model.loader import SERVE, LoadedModel, Signature, Tensor, Unpack, write_files
-from tensorkiln.model.saved_model.manifest import MANIFEST, SIGNATURE, Manifest, Output
+from tensorkiln.model.saved_model.loader import SERVE, LoadedModel, Signature, Tensor, Unpack
+from tensorkiln.model.saved_model.manifest import SIGNATURE, Output, manifest_in
 from tensorkiln.model.saved_model.parsing import ParsedFeature
 from tensorkiln.scoring.padding import Arrays, ListScoring, Part
+from tensorkiln.storage import SavedModelCopy
 
 _MODELS_KEPT = 3
 _loaded: OrderedDict[str, LoadedModel] = OrderedDict()
@@ -71,26 +71,18 @@ class Scorer:
     @classmethod
     def of(
         cls,
-        files: Mapping[str, bytes],
-        where: str,
+        model: SavedModelCopy,
         batch_size: int | None,
         choice: Choice = _DEFAULT,
         outputs: Sequence[str] | None = None,
         offered: Collection[str] = (),
     ) -> "Scorer":
-        """An input that has a default is fed only if its name is among the `offered`."""
-        digest = hashlib.sha256(repr(choice.tags).encode())
-        for name in sorted(files):
-            digest.update(name.encode())
-            digest.update(files[name])
-        scorer = cls(digest.hexdigest(), where, functools.partial(write_files, files), choice, batch_size)
-        if (
-            MANIFEST not in files
-            or choice.signature not in (None, SIGNATURE)
-            or choice.tags not in (None, SERVE)
-        ):
+        """Reads a model's inputs and outputs. One that has a default is fed only if it is among the `offered`."""
+        scorer = cls(f"{model.digest} {choice.tags}", model.where, model.files.copy_into, choice, batch_size)
+        is_default = choice.signature in (None, SIGNATURE) and choice.tags in (None, SERVE)
+        manifest = manifest_in(model) if is_default else None
+        if manifest is None:
             return scorer._as_stated(outputs, offered)
-        manifest = Manifest.from_bytes(files[MANIFEST], where)
         return dataclasses.replace(
             scorer,
             inputs={manifest.arguments[name]: spec for name, spec in manifest.recipe.given.items()},
@@ -172,7 +164,7 @@ class Scorer:
             warnings.warn(
                 f"The model {self.where} is called row by row, which is slow, because a row's result may depend "
                 f"on other rows, through {batching.mixing}.",
-                stacklevel=4,
+                stacklevel=5,
             )
         return dataclasses.replace(self, batching=batching)
 

@@ -1,15 +1,14 @@
 """Chooses which version of the model is served, as versions come and go. One thread at a time may change it."""
 
-import functools
 import logging
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.errors import ModelError, StorageError, TensorkilnError
-from tensorkiln.model.saved_model.loader import LoadedModel, Signature, write_files
+from tensorkiln.model.saved_model.loader import LoadedModel, Signature
 from tensorkiln.runs import RunFolder
-from tensorkiln.storage import Folder, is_saved_model, read_saved_model, stamp_of, versions
+from tensorkiln.storage import Folder, copy_saved_model, is_saved_model, stamp_of, versions
 
 _OLDER_KEPT = 2
 # A copy that reserves its files' sizes looks finished before it is.
@@ -132,7 +131,7 @@ class Versions:
 
 def _ready_model(folder: Folder) -> LoadedModel:
     """Loads and analyses a model. No signature is called to warm it up, since one may change its variables."""
-    model = LoadedModel(functools.partial(write_files, read_saved_model(folder)), folder.shown)
+    model = LoadedModel(copy_saved_model(folder).files.copy_into, folder.shown)
     if not model.names:
         raise ModelError(f"The SavedModel {folder.shown} has no signature. Export it with one.")
     for signature in map(model.signature, model.names):

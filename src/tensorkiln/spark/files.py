@@ -1,34 +1,40 @@
 """Gets a model's files to executors that share no disk with the driver."""
 
-import io
+import functools
 import os
+import tempfile
 import uuid
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tensorkiln.spark.session import is_connect
-from tensorkiln.storage import scratch_folder
+from tensorkiln.storage import TemporaryFolder, pieces
 
 
-def ship(spark: Any, files: Mapping[str, bytes]) -> Callable[[Path], None]:
+def ship(spark: Any, files: Mapping[str, Path]) -> Callable[[Path], None]:
     """Returns a function that, called in a task, writes the files into a folder."""
-    packed = io.BytesIO()
+    scratch = TemporaryFolder()
+    packed = scratch.path / f"tensorkiln-{uuid.uuid4().hex}.model"
     with zipfile.ZipFile(packed, "w") as archive:
-        for name, content in files.items():
-            archive.writestr(name, content)
-    if not is_connect(spark):
-        broadcast = spark.sparkContext.broadcast(packed.getvalue())
-        return lambda folder: zipfile.ZipFile(io.BytesIO(broadcast.value)).extractall(folder)
-    name = f"tensorkiln-{uuid.uuid4().hex}.model"
-    path = scratch_folder() / name
-    path.write_bytes(packed.getbuffer())
-    try:
-        spark.addArtifact(str(path), file=True)
-    finally:
-        path.unlink()
-    return lambda folder: _unpack_artifact(name, folder)
+        for name, path in files.items():
+            archive.write(path, name)
+    if is_connect(spark):
+        spark.addArtifact(str(packed), file=True)
+        return functools.partial(_unpack_artifact, packed.name)
+    # Not addFile: Spark never lets go of such a file, and sends it to every executor for every later job.
+    broadcasts = [spark.sparkContext.broadcast(bytes(piece)) for piece in pieces(packed)]
+    return functools.partial(_unpack_broadcasts, broadcasts)
+
+
+def _unpack_broadcasts(broadcasts: Sequence[Any], folder: Path) -> None:
+    with tempfile.TemporaryFile(dir=folder) as packed:
+        for each in broadcasts:
+            # `value` stays in memory once it is read. Only an encrypted broadcast has no file.
+            packed.write(each.load_from_path(each._path) if hasattr(each, "_path") else each.value)
+        with zipfile.ZipFile(packed) as archive:
+            archive.extractall(folder)
 
 
 def _unpack_artifact(name: str, folder: Path) -> None:

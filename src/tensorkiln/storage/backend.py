@@ -1,6 +1,6 @@
 """The few operations that `Folder` needs of a store. They raise OSError or pyarrow's errors."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Literal, Protocol, TypeAlias
 
 import pyarrow as pa
@@ -28,7 +28,7 @@ class Backend(Protocol):
     def put(self, path: str, pieces: Iterable[memoryview]) -> None:
         """Writes a file durably, and makes its parents."""
 
-    def append(self, path: str, pieces: Sequence[memoryview]) -> None: ...
+    def append(self, path: str, pieces: Iterable[memoryview]) -> None: ...
 
     def rename(self, source: str, target: str) -> None:
         """Replaces a file by a file, or an empty folder by a folder."""

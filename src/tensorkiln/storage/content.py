@@ -2,23 +2,34 @@
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import TypeAlias
 
 from tensorkiln.errors import StorageError
 
 Bytes: TypeAlias = bytes | bytearray | memoryview
-Content: TypeAlias = Bytes | Sequence[Bytes]
+Content: TypeAlias = Bytes | Sequence[Bytes] | Path
+"""A path stands for the content of a local file."""
 Files: TypeAlias = Mapping[str, Content]
 
+CHUNK_BYTES = 4 << 20
+"""The most of a file that is in memory while it is copied or sent."""
 _TEMPORARY = re.compile(r"\.tensorkiln-[0-9a-f]{16}\.tmp")
 
 
-def pieces(content: Content) -> list[memoryview]:
-    """Flat views of the content's bytes, in order. Only a piece that is not contiguous is copied."""
+def pieces(content: Content) -> Iterator[memoryview]:
+    """Yields the content's bytes in flat chunks. Only a part that is not contiguous is copied."""
+    if isinstance(content, Path):
+        with content.open("rb") as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield memoryview(chunk)
+        return
     parts = content if isinstance(content, list | tuple) else [content]
-    views = [memoryview(part) for part in parts]  # type: ignore[arg-type]
-    return [v.cast("B") if v.c_contiguous else memoryview(v.tobytes()) for v in views if v.nbytes]
+    for part in parts:
+        if (view := memoryview(part)).nbytes:  # type: ignore[arg-type]
+            flat = view.cast("B") if view.c_contiguous else memoryview(view.tobytes())
+            yield from (flat[first : first + CHUNK_BYTES] for first in range(0, len(flat), CHUNK_BYTES))
 
 
 def checked_name(name: str) -> str:

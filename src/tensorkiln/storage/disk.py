@@ -4,7 +4,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,7 +55,7 @@ class Disk:
             os.fsync(file.fileno())
         _sync_folder(os.path.dirname(path))
 
-    def append(self, path: str, pieces: Sequence[memoryview]) -> None:
+    def append(self, path: str, pieces: Iterable[memoryview]) -> None:
         _make_folder(os.path.dirname(path))
         with open(path, "ab", buffering=0) as file:
             size = file.tell()

@@ -11,7 +11,15 @@ import pyarrow as pa
 from tensorkiln.errors import StorageError
 from tensorkiln.storage.backend import Backend
 from tensorkiln.storage.clients import is_global
-from tensorkiln.storage.content import Content, Files, checked_name, is_temporary, pieces, temporary_name
+from tensorkiln.storage.content import (
+    CHUNK_BYTES,
+    Content,
+    Files,
+    checked_name,
+    is_temporary,
+    pieces,
+    temporary_name,
+)
 from tensorkiln.storage.disk import Disk
 from tensorkiln.storage.failures import explained
 from tensorkiln.storage.location import Location, parse
@@ -119,6 +127,13 @@ class Folder:
         file = self / name
         with explained("read", file._location):
             return self._store.read(file.path)
+
+    def chunks(self, name: str) -> Iterator[bytes]:
+        """Reads a file a few megabytes at a time. Raises MissingError if there is no such file."""
+        file = self / name
+        with explained("read", file._location), self._store.open(file.path) as opened:
+            while chunk := opened.read(min(CHUNK_BYTES, opened.size() - opened.tell())):
+                yield chunk
 
     def read_all(self) -> dict[str, bytes]:
         return {name: self.read(name) for name in self.sizes()}
@@ -239,7 +254,7 @@ class Folder:
             self._discard(temporary)
             raise
 
-    def _upload(self, contents: dict[str, list[memoryview]], last: str) -> None:
+    def _upload(self, contents: dict[str, Iterator[memoryview]], last: str) -> None:
         begun = []
         try:
             for name in sorted(contents, key=lambda name: name == last):

@@ -2,7 +2,7 @@
 
 import errno
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 
@@ -13,6 +13,8 @@ from tensorkiln.storage.backend import Kind
 from tensorkiln.storage.clients import connect
 from tensorkiln.storage.failures import explained
 from tensorkiln.storage.location import Location
+
+_PIECES_IN_FLIGHT = 16
 
 
 class Remote:
@@ -70,10 +72,13 @@ class Remote:
             self._fs.create_dir(posixpath.dirname(path))
         # By default pyarrow would compress a file whose name ends in .gz.
         with self._fs.open_output_stream(self._key(path), compression=None) as stream:
-            for piece in pieces:
+            for count, piece in enumerate(pieces, 1):
                 stream.write(piece)
+                # Arrow uploads to S3 in the background, and queues without limit what it has not sent.
+                if self._location.scheme == "s3" and count % _PIECES_IN_FLIGHT == 0:
+                    stream.flush()
 
-    def append(self, path: str, pieces: Sequence[memoryview]) -> None:
+    def append(self, path: str, pieces: Iterable[memoryview]) -> None:
         if self.kind(path) is None:
             self.put(path, [memoryview(b"".join(pieces))])
         elif self._is_hdfs:

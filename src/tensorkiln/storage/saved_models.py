@@ -1,16 +1,47 @@
-"""Finds the SavedModel that a path means, and reads it whole."""
+"""Finds the SavedModel that a path means, and copies it to this machine."""
 
+import functools
+import hashlib
 import os
 from collections.abc import Hashable
+from dataclasses import dataclass
 
 from tensorkiln.errors import StorageError
 from tensorkiln.storage.failures import MissingError
 from tensorkiln.storage.folder import Folder
+from tensorkiln.storage.scratch import TemporaryFolder
 
 _PARTS = ("saved_model.", "variables/", "assets", "fingerprint")
 # Small, and they hold the checksums of the graph and the weights.
 _CHECKSUMS = ("fingerprint.pb", "variables/variables.index")
 _READS = 3
+
+
+@dataclass(frozen=True)
+class SavedModelCopy:
+    """A private copy of a SavedModel, which stays as it is whatever happens to the original."""
+
+    files: TemporaryFolder
+    where: str
+    """What messages call it."""
+
+    @functools.cached_property
+    def digest(self) -> str:
+        hashed = hashlib.sha256()
+        for name, path in self.files.items():
+            with path.open("rb") as file:
+                hashed.update(name.encode() + hashlib.file_digest(file, "sha256").digest())
+        return hashed.hexdigest()
+
+    def read(self, name: str) -> bytes | None:
+        """Returns one of the small files, or None if the model lacks it."""
+        return self.files[name].read_bytes() if name in self.files else None
+
+    def publish(self, path: str | os.PathLike[str]) -> str:
+        """Writes the SavedModel into a new or empty folder, and returns where it is."""
+        target, graph = Folder(path), "saved_model.pb"
+        target.publish(self.files, last=graph if graph in self.files else f"{graph}txt")
+        return str(target)
 
 
 def is_saved_model(folder: Folder) -> bool:
@@ -56,14 +87,15 @@ def stamp_of(model: Folder) -> Hashable:
     return tuple(sizes.items()), tuple(model.read(name) for name in _CHECKSUMS if name in sizes)
 
 
-def read_saved_model(model: Folder) -> dict[str, bytes]:
-    """The files of one version, even if another is taking its place."""
+def copy_saved_model(model: Folder) -> SavedModelCopy:
+    """Copies the files of one version, even if another is taking its place."""
     for _ in range(_READS):
         try:
-            before = stamp_of(model)
-            files = {name: model.read(name) for name in _sizes(model)}
+            before, files = stamp_of(model), TemporaryFolder()
+            for name in _sizes(model):
+                files.write(name, model.chunks(name))
             if stamp_of(model) == before:
-                return files
+                return SavedModelCopy(files, model.shown)
         except MissingError:
             continue
     raise StorageError(f"The SavedModel {model.shown} is being written. Try again when that has finished.")

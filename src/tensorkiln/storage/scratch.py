@@ -1,4 +1,4 @@
-"""Temporary folders that live as long as the process."""
+"""Temporary folders, which never outlive the process."""
 
 import atexit
 import functools
@@ -6,11 +6,66 @@ import os
 import shutil
 import subprocess
 import tempfile
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from tensorkiln.errors import StorageError
+from tensorkiln.storage.content import Content, Files, checked_name
+from tensorkiln.storage.folder import Folder
 
 _SWEEPER = 'trap "" HUP INT TERM; exec 3<&0; { read -r line <&3; rm -rf -- "$1"; } &'
+
+
+class TemporaryFolder(Mapping[str, Path]):
+    """Holds files on this machine's disk for as long as the object lives, and maps their names to their paths.
+
+    It is how a process holds a model without having it in memory. A pickle of it contains the files.
+    """
+
+    def __init__(self, files: Files | None = None, within: Path | None = None) -> None:
+        self.path = Path(tempfile.mkdtemp(dir=within)) if within else scratch_folder()
+        weakref.finalize(self, _remove, self.path, os.getpid())
+        for name, content in (files or {}).items():
+            self.append(name, content)
+
+    def __getitem__(self, name: str) -> Path:
+        if not (path := self.path / checked_name(name)).is_file():
+            raise KeyError(name)
+        return path
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.sizes())
+
+    def __len__(self) -> int:
+        return len(self.sizes())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TemporaryFolder, (Folder(self.path).read_all(),)
+
+    def sizes(self) -> dict[str, int]:
+        return Folder(self.path).sizes()
+
+    def append(self, name: str, content: Content) -> None:
+        """Adds to a file, and makes it if need be."""
+        try:
+            Folder(self.path).append(name, content)
+        except StorageError as error:
+            raise StorageError(f"{error} TMPDIR chooses where temporary files go.") from error
+
+    def write(self, name: str, chunks: Iterable[bytes]) -> None:
+        """Makes a new file, be it empty."""
+        self.append(name, b"")
+        for chunk in chunks:
+            self.append(name, chunk)
+
+    def copy_into(self, folder: Path) -> None:
+        """Links the files where it can, so the copies may be removed but not changed."""
+        try:
+            shutil.copytree(self.path, folder, copy_function=os.link, dirs_exist_ok=True)
+        except OSError:  # another disk, or one without links
+            shutil.copytree(self.path, folder, dirs_exist_ok=True)
 
 
 def scratch_folder() -> Path:

@@ -10,8 +10,9 @@ import numpy as np
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.model.weights import read
-from tensorkiln.runs import Checkpoint
+from tensorkiln.runs import Checkpoint, checkpoint_files
 from tensorkiln.train.callbacks.runner import Callbacks
+from tensorkiln.train.file_transfer import upload
 from tensorkiln.train.messages import SaveCheckpoint, Start
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.preparation import Prepared
@@ -99,7 +100,8 @@ class Checkpoints:
                 "summarised": prepared.summaries.written_at(progress.step),
             }
             prepared.summaries.send()
-            self._worker.node.ask(SaveCheckpoint(Checkpoint(self.run, progress.step, state, arrays)))
+            files = checkpoint_files(Checkpoint(self.run, progress.step, state, arrays))
+            upload(self._worker.node, files, SaveCheckpoint())
         self.saved_at = time.monotonic()
 
     def note_scored(self) -> None:

@@ -9,12 +9,10 @@ from tensorkiln.messages import Request, message
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
+from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train.keras_settings import KerasSettings, unusual
 from tensorkiln.train.settings import Columns, Settings
 from tensorkiln.train.setup.resuming.resume import Progress
-
-Stored = Snapshot | Mapping[str, bytes]
-"""A trained model's state, or the files of an export that holds it."""
 
 
 @dataclass(frozen=True)
@@ -69,21 +67,23 @@ class Evaluation:
     batch_size: int | None
     keras_settings: KerasSettings = field(default_factory=dict)
     architecture: Any = None
-    """Keras's description of a model that is stored as a snapshot, if there is no `build`."""
+    """Keras's description of the model, from which it is made if there is no `build`."""
     attributes: Mapping[str, Any] | None = None
     """What callbacks changed in the model besides its weights."""
 
 
 @message
 class Start:
+    """Tells a worker where training begins. The worker adds the last two fields from what it downloads."""
+
     run: str
-    checkpoint: Checkpoint | None
     is_restart: bool
     """Whether this very call wrote the checkpoint, so that it is continued whatever `resume` says."""
-    warm_start: Stored | None
-    """With a checkpoint it is only compared, and is None if it can no longer be read."""
     retention: tuple[int, int]
     """Which checkpoints stay. Each checkpoint records it for the next call."""
+    checkpoint: Checkpoint | None = None
+    warm_start: TemporaryFolder | Snapshot | None = None
+    """With a checkpoint it is only compared, and is None if it can no longer be read."""
 
 
 @message
@@ -118,11 +118,6 @@ class GetStart(Request[Start]):
 
 
 @message
-class GetModel(Request[Stored]):
-    """Asks for the model to evaluate."""
-
-
-@message
 class ShowNote(Request[None]):
     text: str
 
@@ -141,28 +136,28 @@ class GetCallbackLog(Request[bytes | None]):
 
 @message
 class WriteCallbackFile(Request[None]):
+    """Follows the upload of a file, or of what was added to it."""
+
     number: int
     name: str
-    content: bytes
     appends: bool
 
 
 @message
 class SaveCheckpoint(Request[None]):
-    checkpoint: Checkpoint
+    """Follows the upload of a checkpoint."""
 
 
 @message
 class FinishTraining(Request[bool]):
-    """Hands over the final weights. The answer is whether to export: not if the newest export is this model."""
+    """Follows the upload of the final weights. The answer is whether to export: not if that is done already."""
 
-    snapshot: Snapshot
     origin: Mapping[str, Any] | None
 
 
 @message
 class SaveExport(Request[None]):
-    files: Mapping[str, bytes]
+    """Follows the upload of a SavedModel."""
 
 
 def rebuilding_notes(settings: KerasSettings, attributes: Mapping[str, Any] | None) -> dict[str, Any]:

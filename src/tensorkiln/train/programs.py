@@ -13,20 +13,21 @@ from tensorkiln.errors import ModelError
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise, whole_tokens
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.export import architecture, export_files, read_export
-from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.saved_model.export import architecture, export_model, read_export
+from tensorkiln.model.saved_model.manifest import KERAS_STATE
 from tensorkiln.model.weights import revive, write
+from tensorkiln.runs import Checkpoint, checkpoint_files
 from tensorkiln.train import keras_settings
 from tensorkiln.train.callbacks.attributes import set_attributes
 from tensorkiln.train.callbacks.files import FileRelay
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.checkpoints import Checkpoints
 from tensorkiln.train.feeds.refining import Refinement, refined
+from tensorkiln.train.file_transfer import upload
 from tensorkiln.train.loop import Loop, Terminated
 from tensorkiln.train.messages import (
     Evaluation,
     FinishTraining,
-    GetModel,
     Outcome,
     SaveExport,
     Status,
@@ -36,6 +37,7 @@ from tensorkiln.train.messages import (
 from tensorkiln.train.metrics import Logs
 from tensorkiln.train.replica import Replica, built_by
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE, Settings, names_in
+from tensorkiln.train.setup.initialise import snapshot_in
 from tensorkiln.train.setup.inputs.lengths import apply_lengths
 from tensorkiln.train.setup.inputs.rounding import with_rounding
 from tensorkiln.train.setup.inputs.trials import Trials
@@ -60,7 +62,7 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     files = FileRelay(worker.node, training.callbacks, training.callback_paths if worker.is_chief else ())
     callbacks = Callbacks(training.callbacks, prepared, settings.most_epochs(prepared.feed.steps), files)
     checkpoints = Checkpoints(worker, settings, prepared, callbacks, start)
-    del start  # it holds a copy of the weights
+    del start  # its files take room on the disk
     progress, recipe = checkpoints.progress, prepared.replica.recipe
     try:
         Loop(worker, settings, prepared, callbacks, checkpoints).run()
@@ -102,8 +104,9 @@ def _hand_over(
     identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
     origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
     origin |= rebuilding_notes(prepared.keras_settings, attributes)
-    if worker.node.ask(FinishTraining(snapshot, origin if settings.export else None)):
-        files = export_files(
+    weights = checkpoint_files(Checkpoint(checkpoints.run, step, {}, snapshot.to_arrays()))
+    if upload(worker.node, weights, FinishTraining(origin if settings.export else None)):
+        files = export_model(
             replica.model,
             replica.recipe,
             replica.assemble,
@@ -112,19 +115,17 @@ def _hand_over(
             origin,
             worker.node.scratch,
         )
-        worker.node.ask(SaveExport(files))
+        upload(worker.node, files, SaveExport())
     return origin
 
 
 @whole_tokens()
 def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
-    stored, recipe, columns = worker.node.ask(GetModel()), evaluation.recipe, evaluation.columns
+    stored, recipe, columns = worker.download("weights"), evaluation.recipe, evaluation.columns
+    assert stored is not None
     keras_settings.adopt(evaluation.keras_settings)
-    if isinstance(stored, Snapshot):
-        snapshot, assemble, described = stored, None, evaluation.architecture
-    else:
-        snapshot, assemble, described = read_export(stored, worker.node.scratch)
-    build = evaluation.build or (lambda: _deserialised(described, evaluation.custom_objects))
+    snapshot, assemble = read_export(stored) if KERAS_STATE in stored else (snapshot_in(stored), None)
+    build = evaluation.build or (lambda: _deserialised(evaluation.architecture, evaluation.custom_objects))
     model, rows = built_by(build, 0), evaluation.batch_size or DEFAULT_BATCH_SIZE
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])

@@ -1,5 +1,6 @@
 """What training and evaluating have in common in a worker: the ring, TensorFlow's set-up and the feeds."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,8 +14,12 @@ from tensorkiln.collective.ring import Ring
 from tensorkiln.collective.tensors import Exchange, TensorFlowExchange
 from tensorkiln.data.shards.shard import Shard
 from tensorkiln.errors import ClusterError, ModelError
+from tensorkiln.messages import Reply, Request
+from tensorkiln.runs import CheckpointCopy
+from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train.feeds.dataset_feed import DatasetFeed
 from tensorkiln.train.feeds.feed import Feed, ShardFeed
+from tensorkiln.train.file_transfer import Offer, download
 from tensorkiln.train.messages import DataSet, GetStart, ShowNote, Start
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
 from tensorkiln.train.setup.resuming.resume import FROZEN
@@ -43,7 +48,17 @@ class Worker:
             self.node.ask(ShowNote(text))
 
     def start(self) -> Start:
-        own: Any = self.node.ask(GetStart()) if self.is_chief or not self.is_joined else None
+        """Asks where training begins, and brings the checkpoint and the warm start to this disk."""
+        start, stored = self._ask_driver(GetStart()), self.download("checkpoint")
+        checkpoint = None if stored is None else CheckpointCopy.open(stored)
+        return dataclasses.replace(start, checkpoint=checkpoint, warm_start=self.download("weights"))
+
+    def download(self, offer: Offer) -> TemporaryFolder | None:
+        return download(self._ask_driver, offer, self.node.scratch)
+
+    def _ask_driver(self, request: Request[Reply]) -> Reply:
+        """Every worker must call this. In a joined cluster only the chief's script knows the answer."""
+        own: Any = self.node.ask(request) if self.is_chief or not self.is_joined else None
         return self.ring.from_chief(own) if self.is_joined else own
 
     def agreed(self, identity: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,7 +57,7 @@ def test_joined_workers_equal_one_and_only_the_chief_writes(tmp_path):
 
 
 FAULTY_SCRIPT = """
-from tensorkiln.api.result import weights_of
+from tensorkiln.api.result import unwrapped
 
 fault, steps = int(sys.argv[2]), int(sys.argv[3])
 
@@ -81,7 +81,7 @@ def build():
 a, b = np.random.default_rng(0).normal(size=(2, 40)).astype("float32")
 result = tk.fit(build, {"a": a, "b": b, "y": 2 * a - b}, label="y", batch_size=10, shuffle=False,
                 max_steps=steps, checkpoint_steps=4, model_dir="run", export=False)
-tell("weights", np.concatenate([array.ravel() for array in weights_of(result, "result").weights]))
+tell("weights", np.concatenate([array.ravel() for array in unwrapped(result).snapshot().weights]))
 """
 
 

@@ -19,6 +19,7 @@ from saved_models import save, spec
 import tensorkiln as tk
 from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
 from tensorkiln.data.sources.tables import table_source
+from tensorkiln.driver.trained import saved_model_of
 from tensorkiln.errors import DataError
 from tensorkiln.scoring.plan import plan_scoring
 
@@ -108,7 +109,7 @@ ROW = {**{name: [0.0 if name in BITS else 0] for name in TARGETS}, "string": [""
 def paths(request, tmp_path_factory):
     wired = wire(echo, ROW, transform=request.param)
     folder = export(wired, tmp_path_factory.mktemp("echo"))
-    scorer, _ = plan_scoring(folder, table_source(ROW))
+    scorer = plan_scoring(saved_model_of(folder), table_source(ROW))
     with served(folder) as server:
         yield Paths(wired, scorer, server)
 
@@ -173,7 +174,7 @@ def of_examples(tmp_path_factory):
         return {"scores": scores, "classes": tf.strings.as_string(parsed["int64"])[:, None]}
 
     folder = save(tmp_path_factory.mktemp("examples"), serving_default=(parse, spec("string")))
-    scorer, _ = plan_scoring(folder, table_source({"float32": [0], "int64": [0]}))
+    scorer = plan_scoring(saved_model_of(folder), table_source({"float32": [0], "int64": [0]}))
     with served(folder) as server:
         yield scorer, server
 

@@ -13,7 +13,7 @@ from oracle import QUICK, assert_same_logs, assert_same_weights, refusal, seeded
 from paths import FIXTURES
 
 import tensorkiln as tk
-from tensorkiln.api.result import trained_of
+from tensorkiln.api.result import unwrapped
 from tensorkiln.model.saved_model.manifest import MANIFEST
 
 GIVEN = {"label": {"score": "y"}, "batch_size": 4, "shuffle": False}
@@ -55,7 +55,7 @@ def error(scores, rows):
 
 
 def lengths_of(result):
-    return trained_of(result).recipe.lengths
+    return unwrapped(result).recipe.lengths
 
 
 @pytest.fixture(scope="module")

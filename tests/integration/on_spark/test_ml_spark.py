@@ -25,6 +25,7 @@ import tensorkiln as tk
 from tensorkiln.errors import ArgumentError, DataError, ModelError, StorageError
 from tensorkiln.ml import KerasEstimator, KerasModel, persistence
 from tensorkiln.ml.columns import spark_columns
+from tensorkiln.storage import Folder
 
 pytestmark = pytest.mark.slow
 FROZEN = FIXTURES / "stages-v1"
@@ -298,7 +299,7 @@ def test_a_model_is_saved_in_pieces_and_overwrites_only_when_told(spark, plain, 
     model.write().overwrite().save(saved.as_uri())
     loaded = KerasModel.load(saved.as_uri())
     assert loaded.extractParamMap() == model.extractParamMap()
-    assert loaded._export.files == model._export.files
+    assert Folder(loaded.export(tmp_path / "loaded")).read_all() == Folder(plain).read_all()
 
     first, _ = (saved / "data").glob("*.parquet")
     for remove in (first.unlink, lambda: shutil.rmtree(saved / "data")):

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from keras import layers, ops
 
-from tensorkiln.api.result import weights_of
+from tensorkiln.api.result import unwrapped
 from tensorkiln.errors import ModelError
 
 
@@ -51,7 +51,7 @@ def embedding(rate, max_tokens=5, rows=5, vocabulary=None, **options):
 
 
 def rows_by_token(result):
-    snapshot = weights_of(result, "result")
+    snapshot = unwrapped(result).snapshot()
     return dict(zip(snapshot.tables[0]["tokens"], snapshot.weights[0].tolist(), strict=False))
 
 
@@ -181,7 +181,7 @@ def test_lists_keep_their_tokens_and_their_padding_becomes_none(capsys):
         return {"d": list(map(list, rows)), "r": list(map(list, rows)), "y": [1.0] * len(rows)}
 
     old = fit(listed, lists("aab", "", "ba", "c"))
-    tables = weights_of(old, "old").tables
+    tables = unwrapped(old).snapshot().tables
     assert [table["tokens"] for table in tables] == [["[UNK]", *"abc"]] * 4
     np.testing.assert_allclose(
         next(t["idf"] for t in tables if "idf" in t)[1:], np.log1p(4 / np.r_[3, 3, 2]), 1e-6

@@ -21,8 +21,8 @@ import tensorkiln as tk
 from tensorkiln.compat import estimator
 from tensorkiln.data.columns.profile import Profile
 from tensorkiln.model.inputs import assembler
-from tensorkiln.model.saved_model.export import export_files, export_note
-from tensorkiln.model.saved_model.loader import Signature, write_files
+from tensorkiln.model.saved_model.export import export_model, export_note
+from tensorkiln.model.saved_model.loader import Signature
 from tensorkiln.serve.batching import Batcher, PendingCall
 from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.versions import Versions
@@ -50,7 +50,7 @@ def exported(model, folder, batch_size=None, **columns):
     """As `fit` exports, but with no training."""
     profile = Profile.of(pa.record_batch({name: pa.array(list(values)) for name, values in columns.items()}))
     recipe = make_recipe(model, profile, Columns(None, None, None, {}, {}, None), lambda: model, print)
-    write_files(export_files(model, recipe, assembler(recipe, None), [], batch_size, {}), folder)
+    export_model(model, recipe, assembler(recipe, None), [], batch_size, {}).copy_into(folder)
     return folder
 
 

@@ -15,7 +15,7 @@ from saved_models import FEATURES, save, save_v1, spec, v1, worth
 
 import tensorkiln as tk
 from tensorkiln.model.saved_model.manifest import Manifest
-from tensorkiln.storage import Folder, read_saved_model
+from tensorkiln.storage import Folder, copy_saved_model
 
 HOUSES = {"size": [10, 20, 30], "rooms": [2.0, None, 4.0], "tags": [["a", "bc"], [], None], "id": [7, 8, 9]}
 WORTH = [25.0, 41.0, 64.0]
@@ -257,16 +257,16 @@ def test_the_model_dir_of_an_estimator(tmp_path):
 
 def test_a_model_that_is_replaced_while_it_is_read_is_not_mixed(tmp_path, monkeypatch):
     old, new = saved_models.scaling(tmp_path / "old", 2), saved_models.scaling(tmp_path / "new", 3)
-    expected, read = read_saved_model(Folder(new)), Folder.read
+    chunks = Folder.chunks
 
     def read_then_replace(folder, name):
-        content = read(folder, name)
+        yield from chunks(folder, name)
         if "data" in name:
             shutil.copytree(new, old, dirs_exist_ok=True)
-        return content
 
-    monkeypatch.setattr(Folder, "read", read_then_replace)
-    assert read_saved_model(Folder(old)) == expected
+    monkeypatch.setattr(Folder, "chunks", read_then_replace)
+    copy = copy_saved_model(Folder(old))
+    assert Folder(copy.files.path).read_all() == Folder(new).read_all()
 
 
 def test_an_input_with_a_default_takes_its_column_if_there_is_one(tmp_path):

@@ -1,7 +1,7 @@
 """Makes a SavedModel from a stored graph and the names of its tensors."""
 
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import tensorflow.compat.v1 as tf
@@ -13,18 +13,16 @@ from tensorkiln.storage import Folder
 
 
 def export_by_names(
-    saved: Mapping[str, bytes] | None,
+    saved: Path | None,
     tags: Sequence[str],
     model_dir: Any,
     inputs: Sequence[str],
     outputs: Sequence[str],
 ) -> dict[str, bytes]:
-    """Exports named tensors of a SavedModel's files or, with none, of the newest checkpoint and its graph."""
-    with tempfile.TemporaryDirectory() as folder, tf.Graph().as_default() as graph, tf.Session() as session:
+    """Exports named tensors of a SavedModel's folder or, with none, of the newest checkpoint and its graph."""
+    with tf.Graph().as_default() as graph, tf.Session() as session:
         if saved is not None:
-            for name, content in saved.items():
-                Folder(folder).write(name, content)
-            default = tf.saved_model.loader.load(session, list(tags), folder).signature_def.get(
+            default = tf.saved_model.loader.load(session, list(tags), str(saved)).signature_def.get(
                 "serving_default"
             )
         elif checkpoint := latest_checkpoint(model_dir):

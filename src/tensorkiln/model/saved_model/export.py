@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import tempfile
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +23,6 @@ from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.saved_model.batching import Batching
-from tensorkiln.model.saved_model.loader import write_files
 from tensorkiln.model.saved_model.manifest import (
     KERAS_STATE,
     MANIFEST,
@@ -46,12 +44,12 @@ from tensorkiln.model.saved_model.trained_shapes import (
 )
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import read, weight_names
-from tensorkiln.storage import Folder
+from tensorkiln.storage import TemporaryFolder
 
 _KERAS_BATCH_SIZE = 32
 
 
-def export_files(
+def export_model(
     model: Any,
     recipe: Recipe,
     assemble: Assemble,
@@ -59,8 +57,11 @@ def export_files(
     batch_size: int | None,
     origin: Mapping[str, Any],
     scratch: Path | None = None,
-) -> dict[str, bytes]:
-    """The signature takes the feature columns by name, so a caller cannot stack them in another order."""
+) -> TemporaryFolder:
+    """Writes the SavedModel into a temporary folder.
+
+    The signature takes the feature columns by name, so a caller cannot stack them in another order.
+    """
     arguments = identifiers(recipe.features)
     specs = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.features.items()}
 
@@ -109,25 +110,24 @@ def export_files(
         root.class_names = tf.Variable(recipe.classes, trainable=False)
     if recipe.has_transform:
         root.prepare = tf.function(prepare, input_signature=[specs], autograph=False)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
-        try:
-            tf.saved_model.save(root, folder, signatures={SIGNATURE: signature})
-        except (AssertionError, ValueError) as error:
-            raise ModelError(
-                f"The model cannot be exported: {str(error)[:600]}\nKeep tables and variables as attributes of "
-                f"the model's layers. {WITHOUT_EXPORT}"
-            ) from error
-        files = Folder(folder).read_all()
+    files = TemporaryFolder(within=scratch)
+    try:
+        tf.saved_model.save(root, str(files.path), signatures={SIGNATURE: signature})
+    except (AssertionError, ValueError) as error:
+        raise ModelError(
+            f"The model cannot be exported: {str(error)[:600]}\nKeep tables and variables as attributes of "
+            f"the model's layers. {WITHOUT_EXPORT}"
+        ) from error
     outputs = {
         name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
         for name, tensor in signature.structured_outputs.items()
     }
-    assets = {name: len(content) for name, content in files.items() if name.startswith("assets/")}
-    files[MANIFEST] = Manifest(
-        _with_quantities(recipe, signature, fed), arguments, outputs, batch_size, origin, batching, assets
-    ).to_bytes()
+    assets = {name: size for name, size in files.sizes().items() if name.startswith("assets/")}
+    recorded = _with_quantities(recipe, signature, fed)
+    manifest = Manifest(recorded, arguments, outputs, batch_size, origin, batching, assets)
+    files.append(MANIFEST, manifest.to_bytes())
     state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
-    files[KERAS_STATE] = json.dumps(state).encode()
+    files.append(KERAS_STATE, json.dumps(state).encode())
     return files
 
 
@@ -141,19 +141,21 @@ def export_note(model: Any) -> str | None:
     return None
 
 
-def read_export(files: Mapping[str, bytes], scratch: Path) -> tuple[Snapshot, Assemble | None, Any]:
-    """An export's trained state, its transform if it has one, and Keras's description of the model."""
-    folder = Path(tempfile.mkdtemp(dir=scratch))
-    write_files(files, folder)
-    manifest, state = Manifest.from_bytes(files[MANIFEST], "given"), json.loads(files[KERAS_STATE])
-    manifest.require_whole(folder, "the export")
-    root = tf.saved_model.load(str(folder))
+def read_export(files: TemporaryFolder) -> tuple[Snapshot, Assemble | None]:
+    """Returns an export's trained state, and its transform if it has one.
+
+    The transform may read the assets, so `files` must outlive it.
+    """
+    manifest = Manifest.from_bytes(files[MANIFEST].read_bytes(), "given")
+    state = json.loads(files[KERAS_STATE].read_bytes())
+    manifest.require_whole(files.path, "the export")
+    root = tf.saved_model.load(str(files.path))
 
     def assemble(columns: dict[str, Any]) -> list[Any]:
         return root.prepare({argument: columns[name] for name, argument in manifest.arguments.items()})
 
     snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
-    return snapshot, assemble if manifest.recipe.has_transform else None, state["architecture"]
+    return snapshot, assemble if manifest.recipe.has_transform else None
 
 
 def _with_quantities(recipe: Recipe, signature: Any, fed: Mapping[str, str]) -> Recipe:

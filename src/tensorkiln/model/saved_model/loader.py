@@ -190,11 +190,6 @@ class LoadedModel:
         return self._signatures[name]
 
 
-def write_files(files: Mapping[str, bytes], folder: Path) -> None:
-    for name, content in files.items():
-        Folder(folder).write(name, content)
-
-
 def meta_graphs(folder: Folder, where: str) -> Any:
     """A SavedModel's graphs and their signatures, without loading it."""
     import_tensorflow_quietly()

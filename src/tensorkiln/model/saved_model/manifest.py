@@ -12,14 +12,13 @@ from tensorkiln.data.columns.convert import Shape
 from tensorkiln.errors import StorageError
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.saved_model.batching import Batching
-from tensorkiln.storage import Folder
+from tensorkiln.storage import Folder, SavedModelCopy
 
 FORMAT_VERSION = 3
 """Version 2 adds images and class names, and 3 marked padding and nested inputs. An export has the lowest it can."""
 MANIFEST = "assets.extra/tensorkiln.json"
 KERAS_STATE = "assets.extra/keras.json"
 SIGNATURE = "serving_default"
-GRAPH = "saved_model.pb"
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,18 @@ class Manifest:
     @classmethod
     def of(cls, export: Folder) -> "Manifest | None":
         return cls.from_bytes(export.read(MANIFEST), export.shown) if export.has(MANIFEST) else None
+
+
+def manifest_in(model: SavedModelCopy) -> Manifest | None:
+    """Returns None for a SavedModel that `fit` did not make."""
+    content = model.read(MANIFEST)
+    return None if content is None else Manifest.from_bytes(content, model.where)
+
+
+def architecture_in(model: SavedModelCopy) -> Any:
+    """Returns Keras's description of the model, or None if the export has none."""
+    content = model.read(KERAS_STATE)
+    return None if content is None else json.loads(content)["architecture"]
 
 
 def identifiers(names: Iterable[str]) -> dict[str, str]:

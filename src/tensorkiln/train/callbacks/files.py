@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.cluster.node import Node
+from tensorkiln.train.file_transfer import upload
 from tensorkiln.train.messages import CallbackPath, GetCallbackLog, WriteCallbackFile
 
 _SECONDS_BETWEEN_LOOKS = 1.0
@@ -40,10 +41,14 @@ class FileRelay:
                 status, (size, changed_at) = file.stat(), self._sent.get(file, (0, None))
                 if (status.st_size, status.st_mtime_ns) == (size, changed_at):
                     continue
-                start = size if file.name.startswith("events.out.tfevents.") else 0  # those only grow
-                with file.open("rb") as opened:
-                    opened.seek(start)
-                    content = opened.read()
-                self._node.ask(WriteCallbackFile(number, str(file.relative_to(folder)), content, start > 0))
-                self._sent[file] = start + len(content), status.st_mtime_ns
+                name, grows = str(file.relative_to(folder)), file.name.startswith("events.out.tfevents.")
+                content = _part_of(file, size, status.st_size) if grows else file
+                upload(self._node, {name: content}, WriteCallbackFile(number, name, grows and size > 0))
+                self._sent[file] = status.st_size, status.st_mtime_ns
         self._looked_at = time.monotonic()
+
+
+def _part_of(file: Path, start: int, end: int) -> bytes:
+    with file.open("rb") as opened:
+        opened.seek(start)
+        return opened.read(end - start)

@@ -7,8 +7,11 @@ from tensorkiln.model.keras_hooks import LOOKUPS
 from tensorkiln.model.layers import all_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
 from tensorkiln.model.saved_model.export import read_export
+from tensorkiln.model.saved_model.manifest import KERAS_STATE
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import restore_tables, restore_weights
+from tensorkiln.runs import CheckpointCopy
+from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.messages import Start
 from tensorkiln.train.replica import Replica
@@ -36,11 +39,7 @@ def initialise(
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
 
-    old, warm = start.warm_start, None
-    if old is not None:
-        warm = WarmStart(
-            model, old if isinstance(old, Snapshot) else read_export(old, worker.node.scratch)[0]
-        )
+    warm = None if start.warm_start is None else WarmStart(model, snapshot_in(start.warm_start))
     adapter = Adapter(model, replica.forward, feed, replica.recipe)
     if replica.is_callable:
         adapter.adapt(warm.finish if warm else finish_afresh)
@@ -60,6 +59,15 @@ def initialise(
         for table, layer in zip(tables_of(model, in_order_of_use), table_layers(model), strict=True)
     ]
     return [*tables, *lora_tables(model)]
+
+
+def snapshot_in(stored: TemporaryFolder | Snapshot) -> Snapshot:
+    """Reads the model's state from a checkpoint or an export, unless that is done already."""
+    if isinstance(stored, Snapshot):
+        return stored
+    if KERAS_STATE in stored:
+        return read_export(stored)[0]
+    return Snapshot.from_arrays(CheckpointCopy.open(stored).arrays)
 
 
 def _uses(replica: Replica, signature: Any) -> LookupUses:

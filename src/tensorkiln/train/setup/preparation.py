@@ -10,7 +10,7 @@ from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.keras_hooks import is_from_keras
-from tensorkiln.model.saved_model.export import export_files, export_note
+from tensorkiln.model.saved_model.export import export_model, export_note
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train import keras_settings
 from tensorkiln.train.feeds.dataset_feed import DatasetFeed
@@ -249,4 +249,4 @@ def _rehearse_the_end(worker: Worker, training: Training, prepared: Prepared, ha
         worker.say(note)
     if settings.export and worker.is_chief and (has_own_code or replica.recipe.has_transform):
         size = replica.batch_size or settings.batch_size
-        export_files(replica.model, replica.recipe, replica.assemble, [], size, {}, worker.node.scratch)
+        export_model(replica.model, replica.recipe, replica.assemble, [], size, {}, worker.node.scratch)

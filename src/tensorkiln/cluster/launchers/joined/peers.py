@@ -93,13 +93,13 @@ class PeerGroup:
             value = make()
             self._send(_Post(topic, value), among)
             return value
-        return self.wait(topic, bool)[0]
+        return self._take(topic, bool)[0]
 
     def gather(self, topic: str, value: T, among: int | None = None) -> list[T]:
         count = among or len(self.platform.tasks)
 
         def collect() -> list[T]:
-            mail = self.wait(topic, lambda mail: len(mail) == count)
+            mail = self._take(topic, lambda mail: len(mail) == count)
             return [mail[position] for position in range(count)]
 
         self.report(topic, value)
@@ -133,6 +133,12 @@ class PeerGroup:
         for reader, link in zip(self._readers, self._links.values(), strict=True):
             reader.join(self._silence)
             link.close()
+
+    def _take(self, topic: str, is_enough: Callable[[Mail], Any]) -> Mail:
+        """Waits for a topic's mail, and does not keep it: a model passes this way."""
+        self.wait(topic, is_enough)
+        with self._changed:
+            return self._mail.pop(topic)
 
     def _send(self, item: _Post | _Abort | _Stop, among: int | None = None) -> None:
         payload = encode(item)

@@ -10,8 +10,6 @@ import keras
 import numpy as np
 
 from tensorkiln.model.layers import all_layers
-from tensorkiln.model.saved_model.export import read_export
-from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import read
 from tensorkiln.train.callbacks import builtin
 from tensorkiln.train.callbacks.python_code import Description
@@ -20,6 +18,7 @@ from tensorkiln.train.feeds.dataset_feed import DatasetFeed
 from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.messages import Start, Training
 from tensorkiln.train.replica import Replica, built_by
+from tensorkiln.train.setup.initialise import snapshot_in
 from tensorkiln.train.setup.resuming import resume
 from tensorkiln.train.setup.resuming.identity import computation_digest, digest, inputs_digest, traced_code
 from tensorkiln.train.state import optimizers_of
@@ -42,14 +41,14 @@ class Sameness:
             self._terms[resume.FIRST_WEIGHTS], self._outline = _first_weights(model)
 
     def note_warm_start(self, start: Start) -> Start:
-        """Returns `start` with the export that this has read in place of its files."""
+        """Returns `start` with the weights that this has read in place of their files."""
         old = start.warm_start
         if not self._looks:
             return start
         if old is None:
             self._terms[resume.WARM_START] = None if self._training.has_warm_start else "none"
             return start
-        old = old if isinstance(old, Snapshot) else read_export(old, self._worker.node.scratch)[0]
+        old = snapshot_in(old)
         self._terms[resume.WARM_START] = digest(list(old.names), list(old.tables), _of_arrays(old.weights))
         return replace(start, warm_start=old)
 

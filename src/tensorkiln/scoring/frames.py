@@ -1,0 +1,54 @@
+"""Scores a Spark DataFrame, in its tasks."""
+
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from tensorkiln.noise import import_tensorflow_quietly
+from tensorkiln.scoring.images import score_images
+from tensorkiln.scoring.scorer import Scorer
+from tensorkiln.spark.files import ship
+from tensorkiln.spark.session import driver_python, session_of, spark_type
+from tensorkiln.storage import SavedModelCopy
+
+
+def score_frame(scorer: Scorer, model: SavedModelCopy, frame: Any, skips_corrupt: bool = False) -> Any:
+    """Returns a lazy DataFrame with the outputs as further columns. The model is sent to the executors now."""
+    from pyspark.sql.types import StructField, StructType
+
+    scorer = dataclasses.replace(scorer, unpack=ship(session_of(frame), model.files))
+    added = [StructField(field.name, spark_type(field.type)) for field in scorer.schema]
+    names, schema = frame.columns, StructType([*frame.schema.fields, *added])
+    # mapInArrow would read a dot in a name as a path.
+    numbered = frame.toDF(*(f"c{number}" for number in range(len(names))))
+    with driver_python(session_of(frame)):
+        return numbered.mapInArrow(
+            lambda batches: _score_task(scorer, skips_corrupt, (b.rename_columns(names) for b in batches)),
+            schema,
+        )
+
+
+def _score_task(
+    scorer: Scorer, skips_corrupt: bool, batches: Iterable[pa.RecordBatch]
+) -> Iterator[pa.RecordBatch]:
+    from pyspark import TaskContext
+
+    context = TaskContext.get()
+    gpus = context.resources().get("gpu")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus.addresses) if gpus else "-1"
+    import_tensorflow_quietly()
+    import tensorflow as tf
+
+    # The executor's other cores run other tasks. Not set in the environment, which a later fit would inherit.
+    with contextlib.suppress(RuntimeError):  # this process has already run TensorFlow
+        threads = os.environ.get("TF_NUM_INTRAOP_THREADS", max(1, context.cpus()))
+        tf.config.threading.set_intra_op_parallelism_threads(int(threads))
+        tf.config.threading.set_inter_op_parallelism_threads(1)
+    fields = list(scorer.schema)
+    for batch in batches:
+        kept, added = score_images(scorer, batch, [] if skips_corrupt else None)
+        yield pa.record_batch([*kept.columns, *added], schema=pa.schema([*batch.schema, *fields]))

@@ -1,0 +1,94 @@
+"""Moves a model's files between a worker and the driver in chunks, so that neither has them in memory."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal
+
+from tensorkiln.cluster.job import Service
+from tensorkiln.cluster.node import Node
+from tensorkiln.messages import Reply, Request, message
+from tensorkiln.storage import CHUNK_BYTES, Files, TemporaryFolder, pieces
+
+Offer = Literal["checkpoint", "weights"]
+"""A folder for the workers: the checkpoint to resume from, or the model to start from or to evaluate."""
+
+
+@message
+class WriteChunk(Request[None]):
+    """Adds to a file of the upload that is under way. A later request says what the upload is."""
+
+    name: str
+    data: bytes
+
+
+@message
+class ListFiles(Request[dict[str, int] | None]):
+    offer: Offer
+
+
+@message
+class ReadChunk(Request[bytes]):
+    offer: Offer
+    name: str
+    offset: int
+
+
+class FileService(Service):
+    """Answers these requests on the driver. An upload waits in a temporary folder until it is complete."""
+
+    def __init__(self) -> None:
+        self.offers: dict[Offer, TemporaryFolder | None] = {}
+        self._upload: TemporaryFolder | None = None
+
+    def serve(self, request: Request[Any]) -> Any:
+        match request:
+            case WriteChunk(name, data):
+                if self._upload is None:
+                    self._upload = TemporaryFolder()
+                return self._upload.append(name, data)
+            case ListFiles(offer):
+                files = self.offers.get(offer)
+                return None if files is None else files.sizes()
+            case ReadChunk(offer, name, offset) if (files := self.offers.get(offer)) is not None:
+                with files[name].open("rb") as file:
+                    file.seek(offset)
+                    return file.read(CHUNK_BYTES)
+        return super().serve(request)
+
+    def take_upload(self) -> TemporaryFolder:
+        upload, self._upload = self._upload, None
+        assert upload is not None
+        return upload
+
+    def restarting(self, reason: str) -> None:
+        self._upload = None  # its worker was cut off
+
+
+def chunks_of(files: Files) -> Iterator[WriteChunk]:
+    """Yields at least one for each file. Small arrays share a chunk."""
+    for name, content in files.items():
+        waiting = bytearray()
+        for piece in pieces(content):
+            if len(waiting) + len(piece) > CHUNK_BYTES:
+                yield WriteChunk(name, bytes(waiting))
+                waiting.clear()
+            waiting += piece
+        yield WriteChunk(name, bytes(waiting))
+
+
+def upload(node: Node, files: Files, request: Request[Reply]) -> Reply:
+    """Sends the files, and then the request that takes them."""
+    for chunk in chunks_of(files):
+        node.ask(chunk)
+    return node.ask(request)
+
+
+def download(ask: Callable[[Request[Any]], Any], offer: Offer, scratch: Path) -> TemporaryFolder | None:
+    """Returns None if the driver offers no such folder."""
+    sizes = ask(ListFiles(offer))
+    if sizes is None:
+        return None
+    files = TemporaryFolder(within=scratch)
+    for name, size in sizes.items():
+        files.write(name, (ask(ReadChunk(offer, name, offset)) for offset in range(0, size, CHUNK_BYTES)))
+    return files

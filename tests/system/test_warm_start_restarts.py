@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 from linear import weights
-from test_warm_start import MONDAY, TUESDAY, embedding, fit
+from nightly import MONDAY, TUESDAY, embedding, fit
 
 from tensorkiln.api.result import unwrapped
 

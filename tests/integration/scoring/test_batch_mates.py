@@ -1,7 +1,5 @@
 """A row's score does not depend on the rows that `predict` or `serve` gets with it, and rows still share calls."""
 
-import asyncio
-import contextlib
 import json
 import os
 import warnings
@@ -16,19 +14,14 @@ from canned_models import COLUMNS, TAG, X
 from keras import layers, ops
 from paths import FIXTURES
 from saved_models import save, save_v1, spec, v1
+from untrained_exports import exported, of_texts, served
 
 import tensorkiln as tk
 from tensorkiln.compat import estimator
-from tensorkiln.data.columns.profile import Profile
-from tensorkiln.model.inputs import assembler
-from tensorkiln.model.saved_model.export import export_model, export_note
+from tensorkiln.model.saved_model.export import export_note
 from tensorkiln.model.saved_model.loader import Signature
-from tensorkiln.serve.batching import Batcher, PendingCall
-from tensorkiln.serve.limits import Limits
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder
-from tensorkiln.train.settings import Columns
-from tensorkiln.train.setup.inputs.wiring import make_recipe
 
 TEXTS = ["a b", "c " * 9, "d", "a b"]
 NUMBERS = np.random.default_rng(0).normal(size=(5, 2, 3)).astype("float32")
@@ -44,32 +37,6 @@ def sizes(monkeypatch):
         lambda s, x, *rest: seen.append(len(next(iter(x.values())))) or call(s, x, *rest),
     )
     return seen
-
-
-def exported(model, folder, batch_size=None, **columns):
-    """As `fit` exports, but with no training."""
-    profile = Profile.of(pa.record_batch({name: pa.array(list(values)) for name, values in columns.items()}))
-    recipe = make_recipe(model, profile, Columns(None, None, None, {}, {}, None), lambda: model, print)
-    export_model(model, recipe, assembler(recipe, None), [], batch_size, {}).copy_into(folder)
-    return folder
-
-
-def served(folder, *requests):
-    """The answers to requests that arrive together."""
-    signature = Versions(Folder(folder)).newest.model.signature(None)
-
-    async def ask_all():
-        with contextlib.closing(Batcher(Limits())) as batcher:
-            calls = (PendingCall(signature, inputs, tuple(signature.outputs)) for inputs in requests)
-            return await asyncio.gather(*map(batcher.result_of, calls))
-
-    return asyncio.run(ask_all())
-
-
-def of_texts(masks, *last):
-    words = layers.TextVectorization(vocabulary=list("abcd"))
-    vectors = layers.Embedding(6, 3, mask_zero=masks, embeddings_initializer="he_normal")
-    return keras.Sequential([keras.Input((), dtype="string", name="t"), words, vectors, *last])
 
 
 @pytest.mark.parametrize("masks", [False, True])

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from keras import layers
 from saved_models import save, spec
-from test_batch_mates import exported, of_texts, served
+from untrained_exports import exported, of_texts, served
 
 import tensorkiln as tk
 from tensorkiln.data.columns.convert import ColumnSpec

@@ -130,14 +130,15 @@ def driver_python(spark: Any) -> Iterator[None]:
 
 def spark_type(kind: "pa.DataType", keeps_local_times: bool = False) -> Any:
     """Converts an Arrow type. With `keeps_local_times`, a timestamp that has no zone stays without one."""
+    import pyarrow as pa
     from pyspark.sql.pandas.types import from_arrow_type
 
-    try:
-        return from_arrow_type(kind, prefer_timestamp_ntz=keeps_local_times)
-    except TypeError:
-        raise DataError(
-            f"Spark has no type for {kind}. Convert those values to numbers or strings."
-        ) from None
+    for number in range(kind.num_fields):  # so that an error names the innermost type
+        spark_type(kind.field(number).type)
+    if not pa.types.is_time(kind):  # PySpark 4 converts a time of day, which its JVM then refuses.
+        with contextlib.suppress(TypeError):
+            return from_arrow_type(kind, prefer_timestamp_ntz=keeps_local_times)
+    raise DataError(f"Spark has no type for {kind}. Convert those values to numbers or strings.")
 
 
 def _registered_slots(spark: Any) -> int | None:

@@ -71,7 +71,9 @@ class MapEntries:
     ) -> tuple[np.ndarray, pa.Array]:
         if (other := tags != tags[0]).any():
             raise _MixedKinds(
-                rows[other.argmax()], mixed_kinds(self.name, FeatureKind(tags[other.argmax()]), kind)
+                rows[other.argmax()],
+                f"has {FeatureKind(tags[other.argmax()]).label} for {self.name!r}, where others have {kind.label}. "
+                "Read them apart, or give a whole `schema` without that column.",
             )
         if kind is FeatureKind.BYTES:
             counts, items = wire.repeated(self.data, lists)
@@ -88,13 +90,6 @@ class MapEntries:
 
 class _MixedKinds(BadRecord):
     """Raised when a feature's kinds differ, which may be just an empty list in an unusual encoding."""
-
-
-def mixed_kinds(name: str, found: FeatureKind, other: FeatureKind) -> str:
-    return (
-        f"has {found.label} for {name!r}, where others have {other.label}. Read them apart, or give a whole "
-        "`schema` without that column."
-    )
 
 
 def _not_empty(labels: np.ndarray, spans: Spans) -> tuple[np.ndarray, np.ndarray, Spans]:

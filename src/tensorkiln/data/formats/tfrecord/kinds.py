@@ -16,7 +16,7 @@ _CHOSEN = b"tensorkiln.kind"
 _WIDE_DECIMAL = pa.decimal256(76, 37)  # no float32 has over 39 digits before the point
 
 
-class FeatureKind(enum.Enum):
+class FeatureKind(enum.IntEnum):
     """The three lists of a Feature, by their tags."""
 
     BYTES = wire.FIRST

@@ -9,7 +9,6 @@ import pyarrow as pa
 from tensorkiln import errors
 from tensorkiln.data.formats.tfrecord.compression import Compression
 from tensorkiln.data.formats.tfrecord.dataset import Given, RecordPiece, tfrecord_set
-from tensorkiln.data.formats.tfrecord.kinds import FeatureKind
 from tensorkiln.data.formats.tfrecord.precision import Misfit
 from tensorkiln.data.formats.tfrecord.ranges import divide
 from tensorkiln.data.formats.tfrecord.spark_types import for_spark
@@ -69,24 +68,8 @@ def _read_as(piece: RecordPiece, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
 def _surveys(spark: Any, files: Sequence[InputFile]) -> list[Survey]:
     tasks = _task_count(spark, files)
     parts = divide(files, tasks)
-
-    def work(numbers: Batches) -> list[dict[str, Any]]:
-        return [
-            {
-                name: vars(seen) | {"kind": seen.kind and seen.kind.name}
-                for name, seen in survey(parts[n]).items()
-            }
-            for n in _ids(numbers)
-        ]
-
-    return [
-        {
-            name: Seen(**seen | {"kind": seen["kind"] and FeatureKind[seen["kind"]]})
-            for name, seen in found.items()
-        }
-        for task in _collect(_numbers(spark, len(parts), tasks), work)
-        for found in task
-    ]
+    found = _collect(_numbers(spark, len(parts), tasks), lambda ids: [survey(parts[n]) for n in _ids(ids)])
+    return [{name: Seen.from_json(seen) for name, seen in each.items()} for task in found for each in task]
 
 
 def _task_count(spark: Any, files: Sequence[InputFile]) -> int:

@@ -1,8 +1,8 @@
 """Infers the types of features from what all the records hold."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import partial
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 
@@ -20,8 +20,7 @@ _LEAVES = {
 _REMEDY = "Read them apart, or give a whole `schema` that says which columns to read."
 
 
-@dataclass(frozen=True)
-class Seen:
+class Seen(NamedTuple):
     """Evidence of one feature's type, from some of the records."""
 
     file: str
@@ -36,6 +35,11 @@ class Seen:
         longest, has_empty = int(lists.counts.max(initial=0)), not lists.counts.all()
         is_text = lists.kind is not FeatureKind.BYTES or _is_text(lists.values)
         return cls(file, is_feature_list, lists.kind, longest, has_empty, is_text)
+
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Seen":
+        seen = cls(*fields)
+        return seen._replace(kind=seen.kind and FeatureKind(seen.kind))
 
     def merged(self, other: "Seen", name: str) -> "Seen":
         if self.is_feature_list != other.is_feature_list:

@@ -1,44 +1,16 @@
 """`tk.evaluate`: a trained model's loss and metrics on any data."""
 
-import contextlib
-import os
-import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.api.context import Context
 from tensorkiln.api.result import Result, unwrapped
 from tensorkiln.arguments import require_count, require_flag
-from tensorkiln.cluster.job import Service
-from tensorkiln.data.columns.convert import ColumnSpec
-from tensorkiln.data.columns.nesting import STRING
-from tensorkiln.data.sources.files import FileSource
-from tensorkiln.data.sources.reading import reading_of
-from tensorkiln.data.sources.remarks import with_remarks
-from tensorkiln.data.sources.source import FunctionSource, Source, source_of
-from tensorkiln.driver.display import Display
+from tensorkiln.driver.evaluation import run_evaluation
 from tensorkiln.driver.fit_arguments import require_build
-from tensorkiln.driver.keras_job import keras_job
-from tensorkiln.driver.launch import Compute, Mixed, check_rows, in_any_order
-from tensorkiln.driver.team import Team, team_for
-from tensorkiln.driver.trained import Location, TrainedModel, keras_export_of
-from tensorkiln.errors import ArgumentError
-from tensorkiln.messages import Request
-from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.manifest import MANIFEST, Manifest, architecture_in
-from tensorkiln.runs import RunFolder
-from tensorkiln.storage import TemporaryFolder
-from tensorkiln.train import keras_settings
-from tensorkiln.train.file_transfer import FileService
-from tensorkiln.train.keras_settings import KerasSettings
-from tensorkiln.train.messages import (
-    DataSet,
-    Evaluation,
-    ShowNote,
-    Status,
-    rebuilding_notes,
-)
-from tensorkiln.train.settings import Columns, Selection, names_in, selection_of
+from tensorkiln.driver.launch import Compute
+from tensorkiln.driver.trained import Location
+from tensorkiln.train.settings import Selection, selection_of
 
 
 def evaluate(
@@ -92,158 +64,5 @@ def evaluate(
     require_flag("verbose", verbose)
     if build is not None:
         require_build(build)
-    label, source = selection_of("label", label), source_of(data)
-    team = team_for(
-        "evaluate",
-        [source],
-        spark,
-        workers,
-        model_dir=model if isinstance(model, str | os.PathLike) else None,
-    )
-    arguments = {"label": label, "weight": weight, "batch_size": batch_size and int(batch_size), "gpus": gpus}
-    arguments["model"] = f"a Result at step {model.step}" if isinstance(model, Result) else "a path"
-    with team.assembled(arguments), contextlib.closing(Display(verbose)) as display, with_remarks([source]):
-        stored, task, sets = _planned(team, unwrapped(model), data, source, label, weight, batch_size, build)
-        team.agree_on({"the data": sets[0][0] if sets else source})
-        job = keras_job(
-            task,
-            {"build": task.build, "data": task.data.function},
-            Context,
-            team.workers,
-            gpus,
-            restarts=compute.max_restarts,
-        )
-        return team.launcher(job, sets).run(job, _EvaluationService(stored, display))[0]
-
-
-def _planned(
-    team: Team,
-    model: TrainedModel | Location,
-    data: Any,
-    source: Source,
-    label: Selection | None,
-    weight: str | None,
-    batch_size: int | None,
-    build: Callable[[], Any] | None,
-) -> tuple[TemporaryFolder | None, Evaluation, list[Mixed]]:
-    """The model is the chief's, which alone may reach its path."""
-    described: Any
-    stored, described = _stored(model) if team.is_chief else (None, None)
-    recipe, trained_size, origin, architecture = team.from_chief(lambda: described)
-    transform, is_own_build = None, build is not None
-    if isinstance(model, TrainedModel):
-        build, transform = build or model.build, model.transform
-
-    # A label under another name is filled and padded as the remembered one was.
-    old_labels = [spec for group in recipe.labels.values() for spec in group]
-    renamed = _paired_labels(label, recipe)
-    fill = {name: spec.fill for name, spec in renamed if spec.fill is not None}
-    pad = {name: spec.pad for name, spec in renamed if spec.pad is not None}
-    columns = Columns(None, label, weight, fill, pad, transform)
-    specs = [*recipe.features.values(), *([] if label else old_labels)]
-    specs += [recipe.weight] if recipe.weight and weight is None else []
-    needed = list(dict.fromkeys([*(spec.column for spec in specs), *columns.targets]))
-
-    if isinstance(source, FileSource):
-        source = source.with_text(spec.column for spec in specs if spec.dtype == STRING)
-    reading = reading_of(data, source)
-    reading.require_like(recipe.pictures)
-    sets: list[Mixed] = []
-    if not isinstance(source, FunctionSource):
-        check_rows(
-            source, "the data", needed, [*fill, *(spec.column for spec in specs if spec.fill is not None)]
-        )
-        sets.append(in_any_order(source.select(reading.with_path(needed, source.columns))))
-    function = source.function if isinstance(source, FunctionSource) else None
-    task = Evaluation(
-        build,
-        {} if build else dict(_custom_objects(architecture)),
-        recipe,
-        columns,
-        DataSet("the data", "", function, reading),
-        batch_size or trained_size,
-        _settings_for(origin.get("keras_settings", {}), is_own_build),
-        architecture,
-        origin.get("attributes"),
-    )
-    return stored, task, sets
-
-
-def _stored(model: TrainedModel | Location) -> tuple[TemporaryFolder, Any]:
-    """Returns the model's files, and its recipe, batch size, origin and architecture."""
-    if isinstance(model, TrainedModel):
-        notes = rebuilding_notes(model.keras_settings, model.attributes)
-        return model.weights, (model.recipe, model.batch_size, notes, None)
-    if final := RunFolder(model).final() if isinstance(model, str | os.PathLike) else None:
-        recipe, state = Recipe.from_json(final.state["recipe"]), final.state
-        if recipe.has_transform:
-            raise ArgumentError(
-                "The run's last fit had a `transform` and export=False, so its folder lacks the transform. Pass "
-                'that fit\'s result, or repeat the call with export="last", which trains no step.'
-            )
-        return final.arrays.files, (recipe, state["batch_size"], state["origin"], state["architecture"])
-    saved = keras_export_of(model, "model")
-    manifest = Manifest.from_bytes(saved.files[MANIFEST].read_bytes(), saved.where)
-    return saved.files, (manifest.recipe, manifest.batch_size, manifest.origin, architecture_in(saved))
-
-
-def _settings_for(trained_with: KerasSettings, is_own_build: bool) -> KerasSettings:
-    """Returns the model's settings, but the driver's where it has changed one that plain Keras would read now."""
-    own = keras_settings.current()
-    changed = keras_settings.unusual(own)
-    read_now = {name: value for name, value in changed.items() if is_own_build or name == "epsilon"}
-    return {**own, **keras_settings.OF_MODELS, **trained_with, **read_now}
-
-
-class _EvaluationService(FileService):
-    def __init__(self, stored: TemporaryFolder | None, display: Display | None) -> None:
-        super().__init__()
-        self.offers["weights"], self._display = stored, display
-
-    def serve(self, request: Request[Any]) -> Any:
-        match request:
-            case Status():
-                if self._display:
-                    self._display.show(request)
-            case ShowNote(text):
-                self.say(text)
-            case _:
-                return super().serve(request)
-
-    def say(self, text: str, stream: str = "stderr") -> None:
-        if self._display:
-            self._display.say(text, stream)
-
-    def remote(self) -> Service:
-        return _EvaluationService(self.offers["weights"], None)
-
-
-def _paired_labels(label: Any, recipe: Recipe) -> list[tuple[str, ColumnSpec]]:
-    """Each column of `label`, with the spec of the column that its output was trained on."""
-    if isinstance(label, Mapping) and label.keys() <= recipe.labels.keys():
-        groups = [(label[output], recipe.labels[output]) for output in label]
-    else:
-        groups = [(label, tuple(spec for group in recipe.labels.values() for spec in group))]
-    return [pair for columns, specs in groups for pair in zip(names_in(columns), specs, strict=False)]
-
-
-def _custom_objects(config: Any) -> Iterator[tuple[str, Any]]:
-    """The user's classes and functions that a config names, if this process has them. Nothing is imported."""
-    if isinstance(config, dict) and isinstance(config.get("module"), str):
-        name = config.get("config") if config.get("class_name") == "function" else config.get("class_name")
-        registered = config.get("registered_name") if config.get("class_name") != "function" else name
-        if isinstance(name, str) and not config["module"].startswith("keras"):
-            found = (
-                sys.modules["keras"].saving.get_registered_object(registered)
-                if "keras" in sys.modules
-                else None
-            )
-            found = found or getattr(sys.modules["__main__"], name, None)
-            kinds: Any = getattr(getattr(sys.modules.get(config["module"]), name, None), "__mro__", ())
-            found = found or (
-                kinds[0] if any(kind.__module__.startswith("keras.") for kind in kinds) else None
-            )
-            if found is not None:
-                yield registered or name, found
-    for value in config.values() if isinstance(config, dict) else config if isinstance(config, list) else ():
-        yield from _custom_objects(value)
+    label = selection_of("label", label)
+    return run_evaluation(unwrapped(model), data, label, weight, batch_size, build, compute, Context, verbose)

@@ -40,8 +40,15 @@ def predict(
             or an output's name is already a column. On Spark, a bad row shows only when the result is computed.
 
     Example:
-        >>> result = tk.fit(build, train, label="y")
-        >>> tk.predict(result, test).select("y", "prediction").show()
+        >>> import keras
+        >>> import tensorkiln as tk
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> result = tk.fit(build, {"x": [0.0, 1.0], "y": [1.0, 3.0]}, label="y")
+        >>> tk.predict(result, {"x": [2.0, 3.0]})["prediction"].shape
+        (2,)
     """
     saved = saved_model_of(unwrapped(model))
     return with_predictions(

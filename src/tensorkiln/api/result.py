@@ -24,9 +24,15 @@ class Result:
         is_chief: False on all nodes but one of a cluster that a platform started.
 
     Example:
-        >>> result = tk.fit(build, train, label="y", validation=test, epochs=3)
-        >>> print(result.history["val_loss"])
-        >>> scored = tk.predict(result, test)
+        >>> import keras
+        >>> import tensorkiln as tk
+        >>> def build():
+        ...     model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+        ...     model.compile("sgd", "mse")
+        ...     return model
+        >>> result = tk.fit(build, {"x": [0.0, 1.0], "y": [1.0, 3.0]}, label="y", epochs=3)
+        >>> result.step, len(result.history["loss"])
+        (3, 3)
     """
 
     def __init__(

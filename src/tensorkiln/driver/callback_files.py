@@ -56,5 +56,6 @@ def earlier_log(path: CallbackPath) -> bytes | None:
 
 
 def receive(path: CallbackPath, name: str, content: Path, appends: bool) -> None:
+    """Stores a file that a callback wrote on an executor, or what it added to one."""
     folder = Folder(path.folder)
     (folder.append if appends else folder.write)(name, content)

@@ -14,6 +14,7 @@ from pyspark.ml.linalg import Vectors
 from saved_models import save, save_v1, spec, v1
 
 import tensorkiln as tk
+from tensorkiln.storage import content
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,12 @@ def test_every_column_and_the_order_are_kept(spark, tmp_path):
         scored, before = tk.predict(model, rows, features="x.y", batch_size=7), rows.collect()
         assert scored.schema.fields[:-1] == frame.schema.fields
         assert [tuple(row) for row in scored.collect()] == [(*row, 2 * row["x.y"]) for row in before]
+
+
+def test_a_model_of_several_chunks_arrives_whole(spark, tmp_path, monkeypatch):
+    model = saved_models.scaling(tmp_path, 7)
+    monkeypatch.setattr(content, "CHUNK_BYTES", (tmp_path / "saved_model.pb").stat().st_size // 3)
+    assert tk.predict(model, spark.sql("SELECT 2.0 AS x")).first().prediction == 14
 
 
 def test_examples_lists_and_several_outputs(spark, tmp_path):

@@ -95,9 +95,9 @@ class TrainingRun:
             contextlib.closing(self._display),
         ):
             team.agree_on({each.name: source for each, source in zip(sets, self._sources, strict=True)})
-            if not team.is_chief:
-                self._run_job(Service())
-            outcome, export_dir = team.from_chief(self._run_as_chief)
+            # The job comes first on every node, since they tell their exchanges apart by counting them.
+            ended = self._run_as_chief() if team.is_chief else (self._run_job(Service()), None)
+            outcome, export_dir = team.from_chief(lambda: ended)
             own = self._writer and self._writer.weights
             weights = team.files_from_chief(own or TemporaryFolder())
         if outcome.was_terminated or not weights:

@@ -1,6 +1,6 @@
 """Traces functions, and finds operations in the graphs that result."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +10,10 @@ from tensorkiln.data.columns.convert import ColumnSpec
 
 def tensor_spec(spec: ColumnSpec, name: str | None = None) -> Any:
     return tf.TensorSpec((None, *spec.shape), spec.dtype, name)
+
+
+def batch_specs(specs: Mapping[str, ColumnSpec], rows: int | None) -> dict[str, Any]:
+    return {key: tf.TensorSpec((rows, *spec.shape), spec.dtype) for key, spec in specs.items()}
 
 
 def trace(function: Callable[..., Any], *specs: Any) -> Any:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorkiln.collective.tensors import Exchange
 from tensorkiln.errors import ArgumentError, ModelError, TensorkilnError
 from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
-from tensorkiln.model.graphs import trace
+from tensorkiln.model.graphs import batch_specs, trace
 from tensorkiln.model.inputs import Assemble
 from tensorkiln.model.keras_hooks import require_working_hooks
 from tensorkiln.model.layers import watching_adaptables
@@ -77,12 +77,8 @@ class Replica(WiredModel):
                 model.compute_metrics(x, y, predicted, weight)
 
         def attempt(rows: int | None) -> None:
-            specs = self.recipe.specs
             with tf.variable_creator_scope(_created_at_once):
-                trace(
-                    build,
-                    {key: tf.TensorSpec([rows, *spec.shape], spec.dtype) for key, spec in specs.items()},
-                )
+                trace(build, batch_specs(self.recipe.specs, rows))
             self.batch_size = rows
 
         try:

@@ -65,7 +65,7 @@ class MaskHooks:
         return outputs
 
     def _convolution(self, original: Any, layer: Any, inputs: Any) -> Any:
-        """A causal one looks only back, and the real items come first."""
+        """Notes that a causal convolution ignores padding: it looks only back, and the real items come first."""
         output = original(layer, inputs)
         is_causal = (
             layer.padding == "causal" and layer.strides == (1,) and layer.data_format == "channels_last"
@@ -76,7 +76,7 @@ class MaskHooks:
         return output
 
     def _pass_on(self, output: Any, inputs: Sequence[Any], mask: Any) -> None:
-        """The output leaks only what the inputs do, provided that the mask is off in the steps' padding."""
+        """Notes that the output depends on padding only as the inputs do, if the mask is off in the padding."""
 
         def revise(value: Value) -> Value:
             given = [self._scope.value(each.name) for each in inputs]
@@ -96,7 +96,7 @@ class MaskHooks:
         self._scope.revisions[output.name] = revise
 
     def _loss(self, original: Any, loss: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
-        """A masked mean is scaled up and down by the padded size, which cancels."""
+        """Notes that a masked loss ignores padding: its mean is scaled up and down by the padded size."""
         recorded: list[Any] = []
 
         def call(inner: Any, called: Any, *arguments: Any, **keywords: Any) -> Any:

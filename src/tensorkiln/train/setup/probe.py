@@ -13,7 +13,7 @@ import tensorflow as tf
 from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.data.columns.nesting import STRING
 from tensorkiln.model.building import eager_builds
-from tensorkiln.model.graphs import trace
+from tensorkiln.model.graphs import batch_specs, trace
 from tensorkiln.model.layers import all_layers, is_unadapted, watching_adaptables
 from tensorkiln.train.setup.adapting.adapt import give_stand_in
 
@@ -26,10 +26,8 @@ def symbolically(
 ) -> bool:
     """Whether `run` can be traced on a batch of `specs`."""
     try:
-        trace(run, {key: tf.TensorSpec((rows, *spec.shape), spec.dtype) for key, spec in specs.items()})
-    except (
-        Exception
-    ):  # whatever the user's code raises: if it is a fault, the first real call raises it again
+        trace(run, batch_specs(specs, rows))
+    except Exception:  # if it is a fault of the user's code, the first real call raises it again
         return False
     return True
 

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tensorkiln.model.analysis.effects import DRAWS, READS
 from tensorkiln.model.analysis.nodes import is_stateful
-from tensorkiln.model.graphs import all_nodes, trace
+from tensorkiln.model.graphs import all_nodes, batch_specs, trace
 from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.keras_hooks import is_from_keras
 from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
@@ -84,10 +84,7 @@ def traced_code(wired: WiredModel, rows: int | None, trains: bool = True) -> Any
         # A branch that only scoring takes is part of the export.
         return logs, wired.forward(arrays) if wired.is_callable else None
 
-    return trace(
-        both,
-        {key: tf.TensorSpec((rows, *spec.shape), spec.dtype) for key, spec in wired.recipe.specs.items()},
-    )
+    return trace(both, batch_specs(wired.recipe.specs, rows))
 
 
 def computation_digest(traced: Any) -> str:

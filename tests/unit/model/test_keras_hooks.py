@@ -127,7 +127,7 @@ PRIVATE = re.compile(
 )
 LIBRARIES = re.compile(r"(keras|tf|layers)\.")
 KERAS_OBJECTS = re.compile(r"(self\.)?_?(model|layer|lookup|callback|metric|loss|optimizer|tensor|tape)\.")
-NOT_OF_KERAS = ("_asdict", "_resetUid")  # a named tuple's, and a Spark ML model's
+NOT_OF_KERAS = ("_asdict", "_resetUid", "_trained")  # of a named tuple, a Spark ML model and a Result
 
 
 def reaches_inside(node):

@@ -2,9 +2,14 @@
 
 import ast
 import importlib.metadata
+import inspect
 import re
+from collections import Counter
 
+import pytest
 from paths import ROOT
+
+import tensorkiln as tk
 
 SOURCE = ROOT / "src" / "tensorkiln"
 PRIVATE = re.compile(r"tensorflow\.python|tensorflow_io|(tf_)?keras\.src|(tensorflow|keras|pyspark)\b.*\._")
@@ -37,3 +42,23 @@ def test_only_public_modules_of_tensorflow_keras_and_spark_are_imported():
 def test_only_the_command_exits_or_sets_up_logging():
     files = {file for file, call in nodes(ast.Call) if MEDDLING.fullmatch(ast.unparse(call.func))}
     assert {file for file in files if not file.startswith("cli/")} == {"__main__.py"}
+
+
+def test_no_class_name_is_used_twice_unless_an_old_framework_has_it_twice():
+    counts = Counter(node.name.lstrip("_") for _, node in nodes(ast.ClassDef))
+    assert {name for name, count in counts.items() if count > 1} == {"DNNRegressor", "ModeKeys"}
+
+
+def test_the_front_door_has_one_file_for_each_public_name():
+    files = {file.stem for file in (SOURCE / "api").glob("*.py")} - {"__init__"}
+    assert files == {name.lower() for name in tk.__all__} - {"tensorkilnerror"}
+
+
+@pytest.mark.parametrize("name", [name for name in tk.__all__ if name.islower()])
+def test_help_describes_every_argument(name):
+    function = getattr(tk, name)
+    text = inspect.getdoc(function)
+    sections = re.findall(r"^(\w+):$", text, re.MULTILINE)
+    assert sections == ["Args", "Returns", "Raises", "Example"]
+    described = re.findall(r"^    (\w+):", text.partition("Args:")[2].partition("\n\n")[0], re.MULTILINE)
+    assert described == list(inspect.signature(function).parameters)

@@ -49,14 +49,14 @@ def files_digest(source: FileSource) -> str:
     """Of every byte of the files, and of how they are read. Nodes with the same digest have the same rows."""
     plan, files = io.BytesIO(), dict[InputFile, int]()
 
-    class Pickler(pickle.Pickler):
+    class PlanPickler(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, InputFile):
                 return files.setdefault(value, len(files))
             # Any other path would look the same on two hosts, whatever it holds.
             return secrets.token_hex() if isinstance(value, Folder) else None
 
-    Pickler(plan).dump(source.files.pieces(1))
+    PlanPickler(plan).dump(source.files.pieces(1))
     with ThreadPoolExecutor(_READERS) as pool:
         return _digest([plan.getvalue(), *pool.map(_file_digest, files)])
 

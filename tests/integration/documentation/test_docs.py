@@ -6,6 +6,7 @@
 import ast
 import contextlib
 import dataclasses
+import doctest
 import inspect
 import json
 import re
@@ -178,3 +179,11 @@ def test_the_reference_names_every_argument(name):
 def test_the_files_that_the_architecture_names_exist():
     named = re.findall(r"`([\w/]+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
     assert named and [name for name in named if not (ROOT / "src" / "tensorkiln" / name).exists()] == []
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["fit", "evaluate", "predict", "run", "Context"])
+def test_the_example_in_help_gives_what_it_shows(name):
+    (example, *_) = doctest.DocTestFinder().find(getattr(tk, name), globs={"__name__": "__main__"})
+    outcome = doctest.DocTestRunner().run(example)
+    assert outcome.attempted and not outcome.failed

@@ -37,7 +37,7 @@ class _Abort:
 
 
 @message
-class _Stop:
+class _StopRequest:
     """Asks the chief to save and stop."""
 
 
@@ -117,7 +117,7 @@ class PeerGroup:
             self._changed.notify_all()
 
     def ask_chief_to_stop(self) -> None:
-        self._send(_Stop())
+        self._send(_StopRequest())
 
     def close(self, error: BaseException | None = None) -> None:
         """Returns when the others have all that was sent. With `error`, they raise it too."""
@@ -140,7 +140,7 @@ class PeerGroup:
         with self._changed:
             return self._mail.pop(topic)
 
-    def _send(self, item: _Post | _Abort | _Stop, among: int | None = None) -> None:
+    def _send(self, item: _Post | _Abort | _StopRequest, among: int | None = None) -> None:
         payload = encode(item)
         for position, link in self._links.items():
             if among is None or position < among:
@@ -155,7 +155,7 @@ class PeerGroup:
                         self._deliver(position, topic, value)
                     case _Abort(kind, text):
                         self._fail(kind(text))
-                    case _Stop() if not self._request_stop():
+                    case _StopRequest() if not self._request_stop():
                         self._fail(
                             ClusterError(f"{str(task).capitalize()} got SIGTERM before training began.")
                         )

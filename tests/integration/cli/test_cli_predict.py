@@ -29,7 +29,7 @@ from tensorkiln.model.saved_model.manifest import KERAS_STATE, MANIFEST
 from tensorkiln.scoring import files as predict_files
 from tensorkiln.scoring import scorer as scoring
 from tensorkiln.scoring.classes import Classes
-from tensorkiln.storage import Folder
+from tensorkiln.storage import Folder, SavedModelCopy, TemporaryFolder
 
 COLOURS = FIXTURES / "export-v2"
 
@@ -290,7 +290,10 @@ def test_a_single_score_names_a_class_only_if_its_scale_is_known(activation, los
     manifest = json.loads((COLOURS / MANIFEST).read_text())
     manifest["recipe"]["classes"], manifest["outputs"]["prediction"]["shape"] = ["cat", "dog"], [1]
     state = {"architecture": keras.saving.serialize_keras_object(built)}
-    classes = Classes.of({MANIFEST: json.dumps(manifest), KERAS_STATE: json.dumps(state)}, "model")
+    files = TemporaryFolder(
+        {MANIFEST: json.dumps(manifest).encode(), KERAS_STATE: json.dumps(state).encode()}
+    )
+    classes = Classes.of(SavedModelCopy(files, "model"))
     assert (classes and classes.likeliest(pa.array([0, 0.25, 0.75, np.nan])).to_pylist()) == names
 
 

@@ -47,7 +47,7 @@ def no_process_left_behind():
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call():
     """A fork server serves only its own environment, and pytest changes this variable for each test."""
-    os.environ.pop("PYTEST_CURRENT_TEST", None)
+    os.environ["PYTEST_CURRENT_TEST"] = "any"
 
 
 pytest_fixture_setup = pytest_pyfunc_call

@@ -26,7 +26,7 @@ from tensorkiln.train.settings import Columns
 from tensorkiln.train.setup.inputs.rounding import with_rounding
 from tensorkiln.train.setup.inputs.trials import Trials
 from tensorkiln.train.setup.inputs.wiring import make_recipe
-from tensorkiln.train.setup.probe import Spares
+from tensorkiln.train.setup.spares import Spares
 from tensorkiln.train.wired_model import WiredModel
 
 

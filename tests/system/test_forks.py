@@ -1,6 +1,8 @@
 """Nodes that are forks of a server, and jobs that follow each other on the same agents."""
 
+import contextlib
 import os
+import resource
 import signal
 import sys
 import threading
@@ -116,11 +118,24 @@ def test_a_server_that_is_killed_costs_one_restart_and_an_idle_one_none():
     assert run(lambda node: os.getppid()) != [server.pid]
 
 
-def test_a_server_that_crashes_in_its_imports_is_reported(monkeypatch, tmp_path):
-    (tmp_path / "crashes.py").write_text("import os, signal\nos.kill(os.getpid(), signal.SIGILL)")
+def test_a_server_that_crashes_in_its_imports_is_reported(monkeypatch, tmp_path, capsys):
+    source = "import os, signal\nos.write(2, b'no AVX')\nos.kill(os.getpid(), signal.SIGILL)"
+    (tmp_path / "crashes.py").write_text(source)
+        "import os, signal\nos.write(2, b'no AVX\\n')\nos.kill(os.getpid(), signal.SIGILL)"
+    )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ClusterError, match="killed by SIGILL"):
         run(print, preload=["crashes"])
+    assert "[worker 0] no AVX" in capsys.readouterr().err
+
+
+def test_a_driver_with_many_open_files_forks_too():
+    if resource.getrlimit(resource.RLIMIT_NOFILE)[0] < 2048:
+        pytest.skip("needs a higher limit on open files")
+    with contextlib.ExitStack() as files:
+        for _ in range(1100):
+            files.enter_context(open(os.devnull))
+        assert run(lambda node: "colorsys" in sys.modules) == [True]
 
 
 def test_a_retired_server_ends():

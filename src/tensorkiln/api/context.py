@@ -1,7 +1,5 @@
 """What a function that runs on a node is given."""
 
-import pprint
-import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -114,9 +112,7 @@ class Context:
             arrays.append(_summable(leaf))
             return arrays[-1].shape
 
-        outline = pprint.pformat(
-            _map(value, collect), width=sys.maxsize
-        )  # as text, since a key may be any object
+        outline = _outline(_map(value, collect))
         everyone = self._ring.gather((outline, [array.dtype for array in arrays]))
         for rank, (theirs, _) in enumerate(everyone):
             if theirs != everyone[0][0]:
@@ -163,9 +159,24 @@ def _summable(leaf: Any) -> np.ndarray:
     return array.astype(np.int64) if array.dtype.kind in "biu" and array.itemsize < 8 else array
 
 
+def _outline(shapes: Any) -> str:
+    """Describes a structure of shapes as text, since a key may be any object. Equal ones read the same."""
+    if isinstance(shapes, dict):
+        return (
+            "{" + ", ".join(f"{_key(key)}: {_outline(shapes[key])}" for key in sorted(shapes, key=_key)) + "}"
+        )
+    if isinstance(shapes, list | tuple) and not all(isinstance(each, int) for each in shapes):
+        return ("[{}]" if isinstance(shapes, list) else "({})").format(", ".join(map(_outline, shapes)))
+    return repr(shapes)
+
+
+def _key(key: Any) -> str:
+    return repr(key.item() if isinstance(key, np.generic) else key)
+
+
 def _map(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
-        results = {key: _map(value[key], function) for key in sorted(value, key=repr)}
+        results = {key: _map(value[key], function) for key in sorted(value, key=_key)}
         return {key: results[key] for key in value}
     if isinstance(value, list | tuple):
         items = [_map(item, function) for item in value]

@@ -64,12 +64,15 @@ def main(control: socket.socket) -> None:
     sys.path[:] = dict.fromkeys([*import_path, *sys.path])
     is_preloaded = _preload(modules)
     statuses: dict[int, int] = {}
-    listening = [control]
-    while listening or statuses:
-        if select.select(listening, [], [], _POLL_SECONDS if statuses else IDLE_SECONDS)[0]:
+    os.dup2(1, 2)  # until now it was the first node's, so that a crash in an import is seen
+    requests, is_listening = select.poll(), True
+    requests.register(control, select.POLLIN)
+    while is_listening or statuses:
+        if requests.poll(1000 * (_POLL_SECONDS if statuses else IDLE_SECONDS)):
             _, descriptors, _, _ = socket.recv_fds(control, 16, MOST_DESCRIPTORS)
             if not descriptors:
-                listening = []
+                requests.unregister(control)
+                is_listening = False
             elif pid := os.fork():
                 statuses[pid] = descriptors[0]
                 _report(statuses[pid], pid)

@@ -38,7 +38,7 @@ def can_fork(environment: Mapping[str, str], descriptors: Sequence[int]) -> bool
 
 
 def fork(
-    modules: Sequence[str], environment: Mapping[str, str], descriptors: Sequence[int]
+    modules: Sequence[str], environment: Mapping[str, str], descriptors: Sequence[int], stderr: int
 ) -> "ForkedProcess":
     """Returns at once. A library may read any variable when it is imported, so a server suits only its own."""
     status, limits = (Path("/proc/self", name).read_text() for name in ("status", "limits"))
@@ -53,7 +53,7 @@ def fork(
                 server.retire()
                 server = None
         if server is None:
-            server = _ForkServer(modules, environment)
+            server = _ForkServer(modules, environment, stderr)
             process = server.request(descriptors)
         _servers[key] = server
         while len(_servers) > _MOST_SERVERS:
@@ -69,7 +69,7 @@ def retire_servers() -> None:
 
 
 class _ForkServer:
-    def __init__(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(self, modules: Sequence[str], environment: Mapping[str, str], stderr: int) -> None:
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         arguments = json.dumps([import_path(), modules])
         with theirs:
@@ -77,7 +77,7 @@ class _ForkServer:
                 [sys.executable, "-u", "-P", "-m", "tensorkiln.cluster.fork_server", str(theirs.fileno())],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
+                stderr=stderr,
                 env={"JE_ARROW_MALLOC_CONF": "background_thread:false", **environment},  # no threads
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,

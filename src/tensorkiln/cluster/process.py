@@ -128,7 +128,7 @@ def _start(
     environment = _environment(order.placement, order.variables)
     passed = [watchdog, *streams, *descriptors]
     if order.preload and can_fork(environment, passed):
-        return fork(order.preload, environment, passed)
+        return fork(order.preload, environment, passed, streams[2])
     process = subprocess.Popen(
         [*NODE_COMMAND, *map(str, descriptors)],
         stdin=streams[0],

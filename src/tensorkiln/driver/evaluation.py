@@ -15,7 +15,7 @@ from tensorkiln.data.sources.remarks import with_remarks
 from tensorkiln.data.sources.source import FunctionSource, Source, source_of
 from tensorkiln.driver.display import Display
 from tensorkiln.driver.keras_job import keras_job
-from tensorkiln.driver.launch import Compute, Mixed, check_rows, in_any_order
+from tensorkiln.driver.launch import Compute, SeededSource, check_rows, in_any_order
 from tensorkiln.driver.team import Team, team_for
 from tensorkiln.driver.trained import Location, TrainedModel, keras_export_of
 from tensorkiln.errors import ArgumentError
@@ -75,7 +75,7 @@ def _planned(
     weight: str | None,
     batch_size: int | None,
     build: Callable[[], Any] | None,
-) -> tuple[TemporaryFolder | None, Evaluation, list[Mixed]]:
+) -> tuple[TemporaryFolder | None, Evaluation, list[SeededSource]]:
     """Returns the model's files, the task and its rows. Only the chief has the files: it alone may reach them."""
     described: Any
     stored, described = _stored(model) if team.is_chief else (None, None)
@@ -98,7 +98,7 @@ def _planned(
         source = source.with_text(spec.column for spec in specs if spec.dtype == STRING)
     reading = reading_of(data, source)
     reading.require_like(recipe.pictures)
-    sets: list[Mixed] = []
+    sets: list[SeededSource] = []
     if not isinstance(source, FunctionSource):
         check_rows(
             source, "the data", needed, [*fill, *(spec.column for spec in specs if spec.fill is not None)]

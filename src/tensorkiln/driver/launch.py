@@ -22,7 +22,7 @@ from tensorkiln.data.sources.tables import TableSource
 from tensorkiln.errors import ArgumentError, DataError
 from tensorkiln.spark.session import is_connect, session_from, session_of
 
-Mixed = tuple[RowSource, int | None]
+SeededSource = tuple[RowSource, int | None]
 """A data set, with the seed that mixes it or None to keep its order."""
 
 
@@ -44,7 +44,7 @@ class ShardLoader:
         return [spill.finish() for spill in spills]
 
 
-def in_any_order(source: RowSource) -> Mixed:
+def in_any_order(source: RowSource) -> SeededSource:
     """The cheapest way to deal a set: a table as it is, Spark data by its hash, and files by the piece."""
     return source, None if isinstance(source, TableSource) else 0
 
@@ -94,7 +94,7 @@ def spark_for(sources: Iterable[Source], spark: Any, nodes: int) -> Any:
     return sessions[0] if sessions else None
 
 
-def launcher_for(job: Job, sets: Sequence[Mixed], spark: Any) -> Launcher:
+def launcher_for(job: Job, sets: Sequence[SeededSource], spark: Any) -> Launcher:
     """Returns the launcher whose agents each load their worker's share of `sets`."""
     if spark is None:
         return LocalLauncher(dealer(sets, job.workers))
@@ -103,12 +103,12 @@ def launcher_for(job: Job, sets: Sequence[Mixed], spark: Any) -> Launcher:
     return (ConnectLauncher if is_connect(spark) else SparkLauncher)(spark, frame, make_loader)
 
 
-def dealer(sets: Sequence[Mixed], workers: int) -> Callable[[int], ShardLoader]:
+def dealer(sets: Sequence[SeededSource], workers: int) -> Callable[[int], ShardLoader]:
     """For each node, by index, the loader of its own share."""
     return lambda index: ShardLoader([source.unusable for source, _ in sets], _dealt(sets, index, workers))
 
 
-def _dealt(sets: Sequence[Mixed], index: int, workers: int) -> Iterator[tuple[int, pa.RecordBatch]]:
+def _dealt(sets: Sequence[SeededSource], index: int, workers: int) -> Iterator[tuple[int, pa.RecordBatch]]:
     for number, (source, seed) in enumerate(sets if index < workers else ()):
         assert not isinstance(source, FrameSource)
         yield from ((number, batch) for batch in source.deal(index, workers, seed))

@@ -23,7 +23,7 @@ from tensorkiln.driver.agreement import (
     require_same_data,
     row_terms,
 )
-from tensorkiln.driver.launch import Mixed, dealer, launcher_for, spark_for
+from tensorkiln.driver.launch import SeededSource, dealer, launcher_for, spark_for
 from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train.file_transfer import chunks_of
@@ -60,7 +60,7 @@ class Team:
         """Fills the other nodes' empty folders with the chief's files."""
         return files
 
-    def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
+    def launcher(self, job: Job, sets: Sequence[SeededSource]) -> Launcher:
         return launcher_for(job, sets, self._session)
 
     def ask_chief_to_stop(self) -> bool:
@@ -117,7 +117,7 @@ class JoinedTeam(Team):
                 files.append(chunk.name, chunk.data)
         return files
 
-    def launcher(self, job: Job, sets: Sequence[Mixed]) -> Launcher:
+    def launcher(self, job: Job, sets: Sequence[SeededSource]) -> Launcher:
         assert self._peers
         return JoinedLauncher(self._peers, dealer(sets, job.workers))
 

@@ -12,7 +12,7 @@ from tensorkiln.data.sources.source import FunctionSource, Source
 from tensorkiln.driver.callback_files import local_paths, probing
 from tensorkiln.driver.display import Display
 from tensorkiln.driver.keras_job import keras_job
-from tensorkiln.driver.launch import Compute, Mixed, in_any_order
+from tensorkiln.driver.launch import Compute, SeededSource, in_any_order
 from tensorkiln.driver.run_writer import RunWriter
 from tensorkiln.driver.sets import gather_sets
 from tensorkiln.driver.team import Team, team_for
@@ -120,7 +120,7 @@ class TrainingRun:
 
     def _run_job(self, service: Service) -> Outcome:
         settings = self._training.settings
-        sets: list[Mixed] = [
+        sets: list[SeededSource] = [
             in_any_order(source) if number else (source, settings.seed if settings.shuffle else None)
             for number, source in enumerate(self._sources)
             if not isinstance(source, FunctionSource)

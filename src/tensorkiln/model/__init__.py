@@ -1,1 +1,1 @@
-"""Saving, exporting, loading and calling a model."""
+"""Analyses, hooks, exports and loads a model, and describes how columns feed it."""

@@ -40,9 +40,9 @@ class Checkpoints:
             prepared.summaries.skip(self._stored.step, self._stored.state["summarised"])
 
     def restore(self) -> None:
-        """Called after the hooks that begin training, and again after those that begin a half-done epoch.
+        """Restores the state after the hooks that begin training, and again after those of a half-done epoch.
 
-        They have run once already for this state, and running twice may have scaled the learning rate twice.
+        That undoes their second run for this state, which might scale the learning rate again.
         """
         if self._stored is None:
             return
@@ -94,7 +94,7 @@ class Checkpoints:
                 "evidence": prepared.evidence,
                 "arrangement": prepared.arrangement,
                 "callbacks": counters,
-                "has_raw_weights": True,
+                "has_raw_weights": True,  # one without this may hold the averages of SwapEMAWeights
                 "best": best,
                 "retention": self._retention,
                 "summarised": prepared.summaries.written_at(progress.step),
@@ -109,7 +109,7 @@ class Checkpoints:
         if self._worker.is_chief and self._callbacks.may_swap_weights:
             self._scored, self._scored_at = read(self._prepared.replica.model.weights), self.progress.step
 
-    def consider(self, logs: dict[str, Any]) -> None:
+    def keep_if_best(self, logs: dict[str, Any]) -> None:
         """Keeps the weights that the logs were measured with, if they are the best so far."""
         monitor = self._settings.monitor
         if monitor is None or not isinstance(logs.get(monitor.name), float):

@@ -28,6 +28,8 @@ class Terminated(Exception):
 
 
 class Loop:
+    """Runs the epochs: rounds of `Steps`, with callbacks, validation and checkpoints between them."""
+
     def __init__(
         self,
         worker: Worker,
@@ -39,8 +41,8 @@ class Loop:
         self._worker, self._settings, self._prepared = worker, settings, prepared
         self._callbacks, self._checkpoints, self._progress = callbacks, checkpoints, checkpoints.progress
         self._model, self._ring = prepared.replica.model, worker.ring
-        self._steps_each = 1 if callbacks.has_batch_hooks("train") else None
-        self._round = 1
+        self._has_batch_hooks = callbacks.has_batch_hooks("train")
+        self._steps_per_round = 1
         self._meter = Meter()
         self._rows_per_second = self._reported_at = self._summarised_at = 0.0
         self._summarised_step = self._first_step = self._progress.step
@@ -55,7 +57,7 @@ class Loop:
         )
         self._checkpoints.restore()
         if self._progress.unfinished and self._progress.is_finished(self._settings.totals):
-            self._checkpoints.consider(self._progress.unfinished)
+            self._checkpoints.keep_if_best(self._progress.unfinished)
             self._callbacks.judge_again(self._progress.epoch, self._progress.unfinished)
         while not self._progress.is_finished(self._settings.totals):
             self._epoch()
@@ -77,7 +79,7 @@ class Loop:
         while not (reader.is_done or progress.step >= settings.totals[1]):
             if saves:
                 if settings.evaluate_checkpoints:
-                    self._checkpoints.consider(self._validate())
+                    self._checkpoints.keep_if_best(self._validate())
                 self._checkpoints.save()
             saves = self._train_round(reader)
             if self._model.stop_training:  # as in Keras, this is asked only after a step
@@ -93,38 +95,42 @@ class Loop:
             and not progress.step % settings.checkpoint_steps
         ):
             done = [each for each in progress.evaluations if each["step"] == progress.step]
-            self._checkpoints.consider(done[0] if done and not self._prepared.changed else self._validate())
+            self._checkpoints.keep_if_best(
+                done[0] if done and not self._prepared.changed else self._validate()
+            )
 
     def _train_round(self, reader: EpochReader) -> bool:
         """Trains for a fraction of a second, then looks at the metrics. Returns whether to save."""
         progress, settings, steps = self._progress, self._settings, self._prepared.steps
         due = steps_until_due(progress.step, settings.checkpoint_steps, settings.totals[1])
-        most = 1 if self._model.stop_training else self._steps_each or self._round
+        most = 1 if self._model.stop_training or self._has_batch_hooks else self._steps_per_round
         first, last = progress.step, progress.step + int(min(most, due))
         began = time.perf_counter()
-        if self._steps_each:
+        if self._has_batch_hooks:
             self._callbacks.call("on_train_batch_begin", progress.offset, {})
         self._callbacks.before_steps()
         while progress.step < last and not reader.is_done:
             started = time.perf_counter()
-            piece = reader.take(last - progress.step)
+            step_rows = reader.take(last - progress.step)
             fed, exchanging = time.perf_counter(), self._ring.seconds
-            steps.run(piece, progress.step)
-            self._meter.add(piece.rows, started, fed, self._ring.seconds - exchanging)
-            progress.step += len(piece.shares)
-            progress.offset += len(piece.shares)
+            steps.run(step_rows, progress.step)
+            self._meter.add(step_rows.rows, started, fed, self._ring.seconds - exchanging)
+            progress.step += len(step_rows.shares)
+            progress.offset += len(step_rows.shares)
         progress.running = steps.logs()
         if not np.isfinite(progress.running.get("loss", 0)).all():
             raise diverged("The loss", progress.step)
         if first == self._first_step:
             self._prepared.state.check(progress.step)
-        if self._steps_each:
+        if self._has_batch_hooks:
             self._callbacks.call("on_train_batch_end", progress.offset - 1, dict(progress.running))
         if progress.step - self._summarised_step >= settings.summary_steps and self._events_are_due():
             self._summarise(progress.running)
-        verdict = self._agree(next_round(self._round, progress.step - first, time.perf_counter() - began))
-        self._round = verdict.steps
-        return verdict.saves or (
+        decision = self._agree(
+            next_round(self._steps_per_round, progress.step - first, time.perf_counter() - began)
+        )
+        self._steps_per_round = decision.steps
+        return decision.saves or (
             settings.checkpoint_steps is not None and progress.step % settings.checkpoint_steps == 0
         )
 
@@ -142,11 +148,11 @@ class Loop:
             progress.stopped_at = list(settings.totals) if self._model.stop_training else None
             # This part of an epoch is judged after the state is taken, so that a longer run continues unchanged.
             with self._checkpoints.saving():
-                self._checkpoints.consider(logs)
+                self._checkpoints.keep_if_best(logs)
                 self._callbacks.end_epoch(epoch, logs)
                 progress.unfinished = _numbers_in(logs)
             return
-        self._checkpoints.consider(logs)
+        self._checkpoints.keep_if_best(logs)
         self._callbacks.end_epoch(epoch, logs)
         self._prepared.state.tolerate_constants()
         progress.epochs.append(_numbers_in(logs))
@@ -177,16 +183,16 @@ class Loop:
         so_far: Logs = {}
         terminates = False
 
-        def before_piece(done: int) -> None:
+        def before_steps(done: int) -> None:
             if each:
                 self._callbacks.call("on_test_batch_begin", done, {})
 
-        def after_piece(done: int) -> bool:
+        def after_steps(done: int) -> bool:
             nonlocal terminates
             if each:
                 self._callbacks.call("on_test_batch_end", done - 1, replica.testing.logs())
             self._callbacks.note_validation_metrics()
-            terminates = self._poll(self._round, feed.name).terminates
+            terminates = self._poll(self._steps_per_round, feed.name).terminates
             if terminates or self._model.stop_evaluating:
                 so_far.update(replica.testing.logs())
                 return False
@@ -194,8 +200,8 @@ class Loop:
 
         self._model.stop_evaluating = False
         self._callbacks.call("on_test_begin", {})
-        most = 1 if each or self._model.stop_evaluating else self._round
-        results = replica.evaluate(feed, before_piece, after_piece, most, ends_epoch) or so_far
+        most = 1 if each or self._model.stop_evaluating else self._steps_per_round
+        results = replica.evaluate(feed, before_steps, after_steps, most, ends_epoch) or so_far
         if not terminates:
             self._checkpoints.note_scored()
         # Also before SIGTERM's checkpoint, so that callbacks put back the weights that they swapped out.
@@ -203,10 +209,10 @@ class Loop:
         return None if terminates else results
 
     def _agree(self, steps: int) -> Decision:
-        verdict = self._poll(steps)
-        if verdict.terminates:
+        decision = self._poll(steps)
+        if decision.terminates:
             self._terminate()
-        return verdict
+        return decision
 
     def _poll(self, steps: int, evaluating: str | None = None) -> Decision:
         progress = self._progress
@@ -218,10 +224,10 @@ class Loop:
                 )
             )
         is_due = time.monotonic() - self._checkpoints.saved_at >= self._settings.seconds_between_checkpoints
-        verdicts = self._ring.gather(Decision(steps, is_due, self._is_signalled or self._driver_stops))
+        decisions = self._ring.gather(Decision(steps, is_due, self._is_signalled or self._driver_stops))
         # A run that a callback has stopped is about to end anyway, and a checkpoint before that would forget it.
-        terminates = any(verdict.terminates for verdict in verdicts) and not self._model.stop_training
-        return Decision(verdicts[0].steps, verdicts[0].saves, terminates)
+        terminates = any(decision.terminates for decision in decisions) and not self._model.stop_training
+        return Decision(decisions[0].steps, decisions[0].saves, terminates)
 
     def _terminate(self) -> None:
         self._checkpoints.save()

@@ -9,7 +9,7 @@ ROUND_SECONDS = 0.4
 
 @message
 class Decision:
-    """The chief's decision after a round. Every worker obeys it at the same step."""
+    """What all workers do after a round. The chief sets the pace and the saves, and any worker may terminate."""
 
     steps: int
     saves: bool

@@ -43,9 +43,9 @@ from tensorkiln.train.setup.inputs.rounding import with_rounding
 from tensorkiln.train.setup.inputs.trials import Trials
 from tensorkiln.train.setup.inputs.wiring import targets
 from tensorkiln.train.setup.preparation import Prepared, prepare
-from tensorkiln.train.setup.probe import Spares
 from tensorkiln.train.setup.resuming.identity import digest, model_identity
 from tensorkiln.train.setup.resuming.resume import KERAS_SETTINGS
+from tensorkiln.train.setup.spares import Spares
 from tensorkiln.train.worker import Worker
 
 _STEPS_BETWEEN_REPORTS = 100

@@ -21,7 +21,7 @@ from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.metrics import Logs, MetricState, kept
 from tensorkiln.train.parallel.chief import gathered
 from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable
-from tensorkiln.train.parallel.lockstep import Lockstep
+from tensorkiln.train.parallel.tracer import StepTracer
 from tensorkiln.train.setup import checks
 from tensorkiln.train.step_loop import StepLoop
 from tensorkiln.train.steps import Step, Steps
@@ -50,7 +50,7 @@ class Replica(WiredModel):
         super().__init__(model, recipe, assemble)
         self.ring = exchange.ring
         self.metrics = MetricState(model, self.ring)
-        self.lockstep = Lockstep(exchange, self.metrics)
+        self.tracer = StepTracer(exchange, self.metrics)
         self.batch_size: int | None = None
         """The rows of a step, if the model cannot be traced without knowing their number."""
         self._say = say
@@ -110,17 +110,17 @@ class Replica(WiredModel):
         def whole(rows: int | None) -> StepLoop:
             compiled = self.model.jit_compile and not self.model.run_eagerly
             self.batch_size = rows = rows or self.batch_size
-            return traced(lambda batch, part, number: self.lockstep.whole(step, batch, compiled), rows)
+            return traced(lambda batch, part, number: self.tracer.whole(step, batch, compiled), rows)
 
         # What training changes besides variables, such as a mutable table, is only in the chief.
         if self.ring.size > 1 and not self._trains_on_chief:
             loop, reason = self._split(method, traced)
             reason = next(filter(None, self.ring.gather(reason)), None)
             if loop and not reason:
-                return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, None)
+                return Steps(loop, self.ring, self.metrics, self.tracer.assigned, None)
         loop = with_open_or_fixed_batch(whole, lambda: self._rows_of_a_step)
         if self.ring.size == 1:
-            return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, None)
+            return Steps(loop, self.ring, self.metrics, self.tracer.assigned, None)
         if not self._trains_on_chief:
             self._say(
                 f"Worker 0 runs each {method} on the whole batch, and the others only read rows. Splitting it is "
@@ -128,7 +128,7 @@ class Replica(WiredModel):
                 "tk.all_gather before that place may let the workers share the rest."
             )
             self._trains_on_chief = method == "train_step"
-        return Steps(loop, self.ring, self.metrics, self.lockstep.assigned, self._replicated)
+        return Steps(loop, self.ring, self.metrics, self.tracer.assigned, self._replicated)
 
     def _split(self, method: str, traced: Callable[[Step], StepLoop]) -> tuple[StepLoop | None, str | None]:
         """Traces the step split among the workers. Returns it, or else the reason why it cannot be split."""
@@ -140,7 +140,7 @@ class Replica(WiredModel):
         step = getattr(step, "python_function", step)
 
         def split(compiled: bool) -> StepLoop:
-            return traced(lambda batch, part, number: self.lockstep.split(step, batch, part, compiled))
+            return traced(lambda batch, part, number: self.tracer.split(step, batch, part, compiled))
 
         try:
             with eager_builds():
@@ -157,7 +157,7 @@ class Replica(WiredModel):
         return loop, None
 
     def _replicated(self) -> list[Any]:
-        slots = [variable for each in self.lockstep.optimizers.values() for variable in each.variables]
+        slots = [variable for each in self.tracer.optimizers.values() for variable in each.variables]
         return [*self.model.variables, *slots, *self.metrics.variables]
 
     @functools.cached_property
@@ -178,14 +178,14 @@ class Replica(WiredModel):
     def evaluate(
         self,
         feed: Feed,
-        before_piece: Callable[[int], None],
-        after_piece: Callable[[int], bool],
+        before_steps: Callable[[int], None],
+        after_steps: Callable[[int], bool],
         most_steps: int,
         ends_epoch: bool = False,
     ) -> Logs | None:
         """Evaluates the model on a feed, and returns the logs.
 
-        The hooks get the steps done so far. If `after_piece` returns False, this gives up and returns None.
+        The hooks get the steps done so far. If `after_steps` returns False, this gives up and returns None.
 
         It leaves the running metrics and the random state as they were, so evaluating never alters training.
         Only where it `ends_epoch` does a stateful layer go on from there, as under Keras's `fit`.
@@ -198,11 +198,11 @@ class Replica(WiredModel):
             self.model.reset_metrics()
             reader, done = feed.read(), 0
             while not reader.is_done:
-                before_piece(done)
-                piece = reader.take(most_steps)
-                steps.run(piece, done)
-                done += len(piece.shares)
-                if not after_piece(done):
+                before_steps(done)
+                step_rows = reader.take(most_steps)
+                steps.run(step_rows, done)
+                done += len(step_rows.shares)
+                if not after_steps(done):
                     return None
             layers = checks.stateful_layers(self.model) if ends_epoch else []
             states = keras.tree.flatten([layer.states for layer in layers])

@@ -59,7 +59,7 @@ class State:
 
     @property
     def optimizers(self) -> list[Any]:
-        found = [*self._held, *self._replica.lockstep.optimizers.values()]
+        found = [*self._held, *self._replica.tracer.optimizers.values()]
         return list({id(each): each for each in found}.values())
 
     @property

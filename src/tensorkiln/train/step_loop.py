@@ -35,7 +35,7 @@ class StepLoop:
             if all(isinstance(each, tf.Tensor) for each in tf.nest.flatten(data)):
                 self._prepares_whole, self._batch_specs = True, data
         self._loops: dict[int | None, Any] = {}
-        self.loose: list[str] = []
+        self.untracked_logs: list[str] = []
         """The logs to return."""
         self.names: list[str] = []
         self.variables: list[Any] = []
@@ -47,22 +47,22 @@ class StepLoop:
             self.variables = sorted(traced.variables, key=lambda each: place.get(id(each.handle), -1))
             self.names = list(traced.structured_outputs)
 
-    def run(self, arrays: dict[str, Any], piece: StepRows, first: int, stop: int, number: int) -> Logs:
+    def run(self, arrays: dict[str, Any], step_rows: StepRows, first: int, stop: int, number: int) -> Logs:
         """Runs some of a piece's steps, which have the same number of rows if the model must know it."""
         part = BatchShare(
-            *(tf.constant(each[first:stop]) for each in (piece.shares, piece.totals, piece.leads))
+            *(tf.constant(each[first:stop]) for each in (step_rows.shares, step_rows.totals, step_rows.leads))
         )
-        widths = {key: tf.constant(values[first:stop]) for key, values in piece.widths.items()}
+        widths = {key: tf.constant(values[first:stop]) for key, values in step_rows.widths.items()}
         given = (
             arrays,
-            tf.constant(piece.bounds[first : stop + 1]),
+            tf.constant(step_rows.bounds[first : stop + 1]),
             part,
             widths,
             tf.constant(number, tf.int64),
         )
         if self._eagerly:
             return self._run_eagerly(*given)
-        rows = int(piece.totals[first]) if self.is_static else None
+        rows = int(step_rows.totals[first]) if self.is_static else None
         if rows not in self._loops:
             self._loops[rows] = self._traced_loop(rows)
         return self._loops[rows](*given)
@@ -95,14 +95,17 @@ class StepLoop:
                     BatchShare(*(each[index] for each in parts)),
                 )
                 logs = step(batch, part, number + tf.cast(index, tf.int64))
-                return index + 1, {name: tf.cast(logs[name], tf.float64) for name in self.loose}
+                return index + 1, {name: tf.cast(logs[name], tf.float64) for name in self.untracked_logs}
 
             count = tf.size(parts.share)
             return tf.while_loop(
                 lambda index, _: index < count,
                 body,
-                (tf.constant(0), {name: tf.zeros([], tf.float64) for name in self.loose}),
-                shape_invariants=(tf.TensorShape([]), dict.fromkeys(self.loose, tf.TensorShape(None))),
+                (tf.constant(0), {name: tf.zeros([], tf.float64) for name in self.untracked_logs}),
+                shape_invariants=(
+                    tf.TensorShape([]),
+                    dict.fromkeys(self.untracked_logs, tf.TensorShape(None)),
+                ),
                 parallel_iterations=1,
             )[1]
 

@@ -20,6 +20,8 @@ Step = Callable[[LocalBatch, BatchShare, Any], Logs]
 
 
 class Steps:
+    """Runs a `StepLoop` in step with the other workers, and adds up their logs."""
+
     def __init__(
         self,
         loop: StepLoop,
@@ -41,20 +43,20 @@ class Steps:
         """The names of the logs. Under run_eagerly they are known only after a step."""
         return sorted(self._loop.names, key=lambda name: name != "loss")
 
-    def run(self, piece: StepRows, first_number: int) -> None:
+    def run(self, step_rows: StepRows, first_number: int) -> None:
         if self._replicated is None:
-            self._run_here(piece, first_number)
+            self._run_here(step_rows, first_number)
             return
-        piece, is_first = gathered(piece, self._ring), not self._loop.names
+        step_rows, is_first = gathered(step_rows, self._ring), not self._loop.names
         with following_the_chief(self._ring, self._state):
             if self._ring.rank == 0:
-                self._run_here(piece, first_number)
+                self._run_here(step_rows, first_number)
             elif is_first:  # an eager step may create variables, which every worker needs
                 before = {
                     id(each): value
                     for each, value in zip(self._metrics.summed, read(self._metrics.summed), strict=True)
                 }
-                self._run_here(piece, first_number)
+                self._run_here(step_rows, first_number)
                 summed = self._metrics.summed
                 write(summed, [before.get(id(each), np.zeros(each.shape, each.dtype)) for each in summed])
                 self._last = ({}, 0.0)
@@ -62,13 +64,17 @@ class Steps:
     def logs(self) -> Logs:
         """The metrics so far, over all workers. A value that no metric keeps is the last step's, as in Keras."""
         logs = self._metrics.results(self._assigned)
-        if self._loop.loose:
+        if self._loop.untracked_logs:
             last, share = self._last
-            own = {name: np.asarray(last[name], np.float64) * share for name in self._loop.loose if share}
+            own = {
+                name: np.asarray(last[name], np.float64) * share
+                for name in self._loop.untracked_logs
+                if share
+            }
             everyone = [each for each in self._ring.gather(own) if each]
             logs |= {
                 name: np.sum([e[name] for e in everyone], axis=0).tolist()
-                for name in self._loop.loose
+                for name in self._loop.untracked_logs
                 if everyone
             }
         return {name: logs[name] for name in self.names if name in logs}
@@ -80,30 +86,32 @@ class Steps:
             {id(each): each for each in (*listed, *self.variables) if id(each) not in summed}.values()
         )
 
-    def _run_here(self, piece: StepRows, first_number: int) -> None:
-        arrays = {key: tf.convert_to_tensor(values) for key, values in piece.arrays.items()}
+    def _run_here(self, step_rows: StepRows, first_number: int) -> None:
+        arrays = {key: tf.convert_to_tensor(values) for key, values in step_rows.arrays.items()}
         if self._replicated or self._ring.size == 1:
-            changes = np.flatnonzero(np.diff(piece.totals)) + 1 if self._loop.is_static else np.zeros(0, int)
+            changes = (
+                np.flatnonzero(np.diff(step_rows.totals)) + 1 if self._loop.is_static else np.zeros(0, int)
+            )
         else:
-            changes = np.flatnonzero(np.diff(piece.shares > 0)) + 1
-            if len(piece.shares) > 1:
+            changes = np.flatnonzero(np.diff(step_rows.shares > 0)) + 1
+            if len(step_rows.shares) > 1:
                 # TensorFlow's collectives pair up by the loop's iteration, so all must cut at the same steps.
                 changes = np.unique(np.concatenate(self._ring.gather(changes)))
         is_first = not self._loop.names
-        for first, stop in itertools.pairwise([0, *changes, len(piece.shares)]):
+        for first, stop in itertools.pairwise([0, *changes, len(step_rows.shares)]):
             # What a stand-in row adds to the metrics is taken back.
-            with kept([] if piece.shares[first] else self._metrics.summed):
+            with kept([] if step_rows.shares[first] else self._metrics.summed):
                 try:
-                    logs = self._loop.run(arrays, piece, first, stop, first_number + first)
+                    logs = self._loop.run(arrays, step_rows, first, stop, first_number + first)
                 except tf.errors.OpError:
                     if self._ring.failure:
                         raise self._ring.failure from None
                     raise
         if is_first:
             self._note_logs()
-        self._last = (logs, float(piece.shares[-1]))
+        self._last = (logs, float(step_rows.shares[-1]))
 
     def _note_logs(self) -> None:
         if self._loop.names:
             tracked = self._metrics.names(self._assigned)
-            self._loop.loose = [name for name in self._loop.names if name not in tracked]
+            self._loop.untracked_logs = [name for name in self._loop.names if name not in tracked]

@@ -1,5 +1,6 @@
 """`tk.run` on local processes."""
 
+import enum
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.cluster.net.codec import encode
+from tensorkiln.driver.doctor.probes import Devices
 
 
 def test_every_node_knows_its_place(tmp_path):
@@ -146,3 +149,30 @@ def test_without_java_local_workers_run_and_spark_says_what_is_missing(tmp_path)
         drivers.write(tmp_path / "job.py", script), PATH=tmp_path / "bin", JAVA_HOME=None
     )
     assert out.startswith("set()\n[0, 1] set()\nSpark needs Java 17")
+
+
+def test_all_reduce_matches_keys_of_any_kind_in_any_order():
+    class Part(enum.Enum):
+        A, B = "a", "b"
+
+    def total(ctx):
+        keys = [Part.A, Part.B, 2, 10] if ctx.rank else [np.int64(10), np.int64(2), Part.B, Part.A]
+        values = {Part.A: 1, Part.B: 2, 2: 3, 10: 4}
+        summed = ctx.all_reduce({key: values[key] for key in keys})
+        return [summed[key] for key in values]
+
+    assert tk.run(total, workers=2) == [[2, 4, 6, 8]] * 2
+
+
+def test_a_supervisor_reads_messages_of_modules_that_it_has_not_imported(tmp_path):
+    script = """
+        import socket, sys
+        from tensorkiln.cluster.net.wire import Channel, FrameKind, send_frame
+
+        with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
+            assert "tensorkiln.driver.doctor.probes" not in sys.modules
+            send_frame(near, FrameKind.MESSAGE, open("message", "rb").read())
+            print(Channel(server.accept()[0]).receive())
+    """
+    (tmp_path / "message").write_bytes(encode(Devices(None, 1, 2)))
+    assert drivers.finished(drivers.write(tmp_path / "job.py", script))[0] == f"{Devices(None, 1, 2)}\n"

@@ -300,3 +300,11 @@ def test_a_change_that_build_cannot_repeat_is_only_in_the_export():
     assert 0 < np.abs(tk.predict(result, data)["prediction"]).max() <= 1
     with pytest.raises(tk.TensorkilnError, match="A callback changed what the model predicts"):
         _ = result.model
+
+
+def test_a_tensor_as_stop_training_stops_all_workers():
+    class Stop(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            self.model.stop_training = keras.ops.equal(epoch, 1)
+
+    assert linear.fit(epochs=5, workers=2, callbacks=[Stop()]).step == 8

@@ -1,6 +1,7 @@
 """Encodes messages as MessagePack. They hold only data, so reading one runs none of its sender's code."""
 
 import enum
+import importlib
 import math
 import struct
 from collections import Counter
@@ -37,7 +38,8 @@ def encode(value: Any) -> bytes:
     return b"".join([_SIZES.pack(len(head), size), head, *(raw.data for raw in arrays)])
 
 
-def decode(message: Any) -> Any:
+def decode(message: Any, may_import: bool = False) -> Any:
+    """`may_import` is for a peer that has proved itself, whose classes of ours may be new to this process."""
     try:
         view = memoryview(message)
         head_size, size = _SIZES.unpack_from(view)
@@ -45,7 +47,10 @@ def decode(message: Any) -> Any:
         if len(arrays) != size:
             raise ValueError("its length is wrong")
         return msgpack.unpackb(
-            head, list_hook=lambda items: _raised(items, arrays), strict_map_key=False, **_ANY_TEXT
+            head,
+            list_hook=lambda items: _raised(items, arrays, may_import),
+            strict_map_key=False,
+            **_ANY_TEXT,
         )
     except Exception as error:  # whatever the bytes make a parser raise
         raise PeerLostError(f"a peer's message cannot be read ({repr(error)[:200]})") from None
@@ -99,7 +104,7 @@ def _lowered(value: Any, place: Any) -> Any:
     raise _refusal(f"A {kind.__name__}")
 
 
-def _raised(items: list[Any], arrays: memoryview) -> Any:
+def _raised(items: list[Any], arrays: memoryview, may_import: bool) -> Any:
     """The reverse of `_lowered`, for each list that is read."""
     if not items or not isinstance(items[0], msgpack.ExtType):
         return items
@@ -130,6 +135,8 @@ def _raised(items: list[Any], arrays: memoryview) -> Any:
             return batch.column(0)
         case _, _ if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](content)
+    if may_import and tag not in SENDABLE and tag.startswith("tensorkiln."):
+        importlib.import_module(tag.rpartition(".")[0])
     kind, (state,) = SENDABLE[tag], content
     if issubclass(kind, enum.Enum):
         return kind(state)

@@ -99,7 +99,7 @@ class Channel:
 
     def receive(self) -> Any:
         try:
-            return receive_message(self._socket)
+            return decode(receive_payload(self._socket), may_import=True)
         except OSError as error:
             raise PeerLostError(f"the connection broke ({error})") from None
 
@@ -114,13 +114,13 @@ def send_frame(connection: socket.socket, kind: FrameKind, payload: bytes) -> No
         connection.sendall(memoryview(payload)[first : first + _PIECE_BYTES])
 
 
-def receive_message(connection: socket.socket, most_bytes: int = 1 << 40) -> Any:
+def receive_payload(connection: socket.socket, most_bytes: int = 1 << 40) -> bytearray:
     kind = FrameKind.KEEP_ALIVE
     while kind == FrameKind.KEEP_ALIVE:
         kind, size = FRAME.unpack(read_exactly(connection, FRAME.size))
     if size > most_bytes:
         raise ConnectionError(f"it announced a message of {size} bytes")
-    return decode(read_exactly(connection, size))
+    return read_exactly(connection, size)
 
 
 def shut(connection: socket.socket) -> None:

@@ -76,7 +76,7 @@ def gang_frame(
     """Builds a frame of `nodes` partitions, each with the same rows in the same order whenever it is computed.
 
     The first `workers` partitions get the rows. A set comes with the seed that mixes it, or with None to
-    keep its order.
+    keep its order. Spark data is mixed by its hash, whatever the seed.
     """
     from pyspark.sql import functions as f
 

@@ -149,7 +149,7 @@ class Callbacks:
         self._files.send(is_due=hook in ("on_epoch_end", "on_train_end"))
         if self._ring.size > 1:
             model, variables = self._model, self._prepared.state.learning_rates
-            own = model.stop_training, model.stop_evaluating, read(variables)
+            own = bool(model.stop_training), bool(model.stop_evaluating), read(variables)
             training, evaluating, rates = zip(*self._ring.gather(own), strict=True)
             model.stop_training, model.stop_evaluating = any(training), any(evaluating)
             if not np.array_equal(own[-1], rates[0]):

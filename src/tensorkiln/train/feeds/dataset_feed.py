@@ -141,11 +141,11 @@ class _DatasetReader(EpochReader):
 
     def take(self, most_steps: int) -> StepRows:
         own = self._sizes[self._feed.ring.rank]
-        piece = self._feed.piece(
+        step_rows = self._feed.step_rows(
             self._next if own else None, np.array([own]), np.array([sum(self._sizes)]), np.array([0])
         )
         self._advance()
-        return piece
+        return step_rows
 
     def _advance(self) -> None:
         self._next = next(self._batches, None)

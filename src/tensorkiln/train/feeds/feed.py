@@ -32,13 +32,16 @@ class StepRows:
 
     arrays: dict[str, np.ndarray]
     bounds: np.ndarray
+    """Step i has the rows from bounds[i] up to bounds[i + 1]."""
     shares: np.ndarray
+    """This worker's fraction of each step's rows."""
     widths: dict[str, np.ndarray]
     """For padded arrays, each step's row shape: its fixed lengths, or the longest lists in the global batch."""
     totals: np.ndarray
     """Each step's rows in all workers."""
     leads: np.ndarray
-    """The worker that has each step's first row, if they hold its rows in turn. -1 if one after another."""
+    """The worker that has each step's first row, if the workers hold its rows in turn. -1 if the step is worker 0's
+    rows, then worker 1's, and so on."""
 
     @property
     def rows(self) -> int:
@@ -110,7 +113,9 @@ class Feed(abc.ABC):
         """Returns one real row, the same in every worker."""
         return {key: to_numpy(self._stand_in[spec.column], spec) for key, spec in self.specs.items()}
 
-    def piece(self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray) -> StepRows:
+    def step_rows(
+        self, rows: Rows | None, sizes: np.ndarray, totals: np.ndarray, leads: np.ndarray
+    ) -> StepRows:
         """Converts rows for some steps. `sizes` are this worker's row counts by step, and `totals` all workers'."""
         if rows and not self.is_profiled:
             require_equal_lengths(rows, self._stacked)
@@ -240,7 +245,7 @@ class ShardFeed(Feed):
     def _first_row(self) -> Rows | None:
         if not self.shard.rows:
             return None
-        # Taken, not sliced: a slice would be pickled with its whole buffer.
+        # Taken, not sliced: a slice would keep its whole buffer.
         return {name: array.take([0]) for name, array in self.shard.cursor(self.columns).take(1).items()}
 
 
@@ -269,6 +274,6 @@ class _ShardReader(EpochReader):
         own = sizes[:, self._feed.ring.rank]
         leads = schedule.leads(self._step, steps)
         self._step += steps
-        return self._feed.piece(
+        return self._feed.step_rows(
             self._cursor.take(int(own.sum())) if own.any() else None, own, sizes.sum(axis=1), leads
         )

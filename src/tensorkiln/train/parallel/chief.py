@@ -12,24 +12,26 @@ from tensorkiln.train.feeds.feed import StepRows
 from tensorkiln.train.parallel.local_batch import places
 
 
-def gathered(piece: StepRows, ring: Ring) -> StepRows:
+def gathered(step_rows: StepRows, ring: Ring) -> StepRows:
     """Gathers all workers' rows for the same steps, in the order in which one worker would have them."""
-    sizes = np.where(piece.shares > 0, np.diff(piece.bounds), 0)
-    is_real = np.repeat(sizes > 0, np.diff(piece.bounds))
+    sizes = np.where(step_rows.shares > 0, np.diff(step_rows.bounds), 0)
+    is_real = np.repeat(sizes > 0, np.diff(step_rows.bounds))
     own = {}
-    for key, values in piece.arrays.items():
-        widest = piece.widths[key].max(axis=0) if key in piece.widths else ()
+    for key, values in step_rows.arrays.items():
+        widest = step_rows.widths[key].max(axis=0) if key in step_rows.widths else ()
         own[key] = values[: len(is_real)][is_real][:, *map(slice, widest)]
     everyone = ring.gather((sizes, own))
     counts = np.stack([theirs for theirs, _ in everyone], axis=1)
-    bounds = np.concatenate([[0], np.cumsum(piece.totals)]).astype(np.int32)
+    bounds = np.concatenate([[0], np.cumsum(step_rows.totals)]).astype(np.int32)
     by_step = [
         np.split(first + places(step, int(lead)), np.cumsum(step)[:-1])
-        for first, step, lead in zip(bounds[:-1], counts, piece.leads, strict=True)
+        for first, step, lead in zip(bounds[:-1], counts, step_rows.leads, strict=True)
     ]
     order = np.argsort(np.concatenate([step[rank] for rank in range(ring.size) for step in by_step]))
     arrays = {key: np.concatenate([theirs[key] for _, theirs in everyone])[order] for key in own}
-    return StepRows(arrays, bounds, np.ones_like(piece.shares), piece.widths, piece.totals, piece.leads)
+    return StepRows(
+        arrays, bounds, np.ones_like(step_rows.shares), step_rows.widths, step_rows.totals, step_rows.leads
+    )
 
 
 @contextlib.contextmanager

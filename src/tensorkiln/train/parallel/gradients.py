@@ -78,14 +78,14 @@ class GradientHooks:
         if not all(tf.is_symbolic_tensor(each) and each.op in recorded for each in targets):
             raise Unsplittable("a loss that its gradient tape did not record")
         with tape:
-            # A tape sums what has rows.
+            # The gradient of a target that is no scalar is that of its sum.
             terms = [batch.term(tf.reduce_sum(each) if each.shape.rank else each) for each in targets]
         self._closed[tape] = len(recorded)
         for node in batch.scope.findings.gradients:
             if node.attribute("_gradient_op_type").s not in self._stock:
                 raise Unsplittable(f"the custom gradient of {node}")
         with batch.trusted(), batch.collectives.differentiating():
-            # Weighted from the start, each row's gradients are as large as in plain Keras, which 16 bits need.
+            # Weighted before differentiating: unweighted gradients are larger than Keras's, and may overflow float16.
             weights = [batch.collectives.weight(power, each.dtype) for each, power in terms]
             own = original(tape, [each for each, _ in terms], sources, weights, *rest, **keywords)
         return own if self._postpones and self._can_postpone(own) else self._global(own)
@@ -101,7 +101,8 @@ class GradientHooks:
         lookups = [self._lookups(each.indices) if isinstance(each, tf.IndexedSlices) else [] for each in flat]
         alike = [[batch.is_shared(p) and not batch.value(p).is_drawn for p in parts] for parts in lookups]
         with batch.trusted():
-            # Rows that all workers look up alike, such as positions, occur once in plain Keras. Adam can tell.
+            # Rows that all workers look up alike, such as positions, occur once in plain Keras.
+            # Repeats would change the update of an optimizer that squares each one.
             pieces: list[list[Any]] = []
             for gradient, parts, flags in zip(flat, lookups, alike, strict=True):
                 if not any(flags):

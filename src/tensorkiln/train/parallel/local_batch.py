@@ -16,7 +16,7 @@ class BatchShare(NamedTuple):
     total: Any
     """The rows in all workers."""
     lead: Any
-    """As in `Piece.leads`."""
+    """As in `StepRows.leads`."""
 
 
 @dataclass(frozen=True)

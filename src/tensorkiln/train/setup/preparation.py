@@ -26,7 +26,6 @@ from tensorkiln.train.setup.inputs.lengths import fix_lengths
 from tensorkiln.train.setup.inputs.rounding import with_rounding
 from tensorkiln.train.setup.inputs.trials import Trials
 from tensorkiln.train.setup.inputs.wiring import make_recipe
-from tensorkiln.train.setup.probe import Spares
 from tensorkiln.train.setup.resuming import resume
 from tensorkiln.train.setup.resuming.identity import (
     computation_digest,
@@ -35,6 +34,7 @@ from tensorkiln.train.setup.resuming.identity import (
     traced_own_code,
 )
 from tensorkiln.train.setup.resuming.sameness import Sameness
+from tensorkiln.train.setup.spares import Spares
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import SummaryWriter
@@ -168,7 +168,7 @@ def _traced(
         return wrapped
 
     steps = replica.steps("train_step", wrap, settings.class_weight)
-    if not model.run_eagerly and not (replica.lockstep.optimizers or has_own_train_step(model)):
+    if not model.run_eagerly and not (replica.tracer.optimizers or has_own_train_step(model)):
         raise ModelError("The model has no trainable weights, so there is nothing to train.")
     return steps, State(replica, tables, averages, steps.variables), averages
 

@@ -7,7 +7,8 @@ import threading
 from typing import Any
 
 from tensorkiln.cluster.job import TICK_SECONDS
-from tensorkiln.cluster.net.wire import FrameKind, receive_message, send_frame, shut
+from tensorkiln.cluster.net.codec import decode
+from tensorkiln.cluster.net.wire import FrameKind, receive_payload, send_frame, shut
 
 
 class Link:
@@ -30,7 +31,7 @@ class Link:
 
     def receive(self, most_bytes: int = 1 << 40) -> Any:
         """Raises OSError when the peer is lost."""
-        return receive_message(self._socket, most_bytes)
+        return decode(receive_payload(self._socket, most_bytes))
 
     def finish(self) -> None:
         """Returns when all that was sent has left. The peer then sees the end."""

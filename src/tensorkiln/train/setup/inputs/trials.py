@@ -21,7 +21,7 @@ from tensorkiln.train.setup.inputs.item_flow import (
     Uses,
     recording_encoders,
 )
-from tensorkiln.train.setup.probe import Spares, symbolically
+from tensorkiln.train.setup.spares import Spares, symbolically
 from tensorkiln.train.wired_model import WiredModel
 
 _ODD_LENGTH = 37

@@ -20,7 +20,7 @@ from tensorkiln.train.setup.inputs.item_flow import columns_in_line, stacked_in
 from tensorkiln.train.setup.inputs.padded import Source, without_padding
 from tensorkiln.train.setup.inputs.selection import by_input, by_output, is_nested
 from tensorkiln.train.setup.inputs.trials import Trials
-from tensorkiln.train.setup.probe import Spares, keys_read
+from tensorkiln.train.setup.spares import Spares, keys_read
 
 _ONLY = "input"
 Stacks = dict[str, list[frozenset[str]]]

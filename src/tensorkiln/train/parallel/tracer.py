@@ -15,7 +15,7 @@ from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 from tensorkiln.train.parallel.split import split_step
 
 
-class Lockstep:
+class StepTracer:
     def __init__(self, exchange: Exchange, metrics: MetricState) -> None:
         self._exchange, self._metrics = exchange, metrics
         self.optimizers: dict[int, Any] = {}

@@ -16,7 +16,9 @@ demo: .venv/.demo
 test-unit: setup
 	$(BIN)/pytest tests/unit --numprocesses 2 --dist loadfile
 
+# Compiled first, because where Python writes no bytecode every worker would compile the source again.
 test: setup
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile
 
 test-full: test
@@ -28,7 +30,7 @@ test-spark35: .venv-spark35/.ready
 	.venv-spark35/bin/python -m pytest -m spark --numprocesses 2 --dist loadfile -rs
 
 test-floor: .venv-floor/.ready
-	.venv-floor/bin/pytest -o python_files='$(FLOOR_TESTS)' -m "not slow" --numprocesses 2 --dist loadfile -rs
+	.venv-floor/bin/pytest -o python_files='$(FLOOR_TESTS)' --numprocesses 2 --dist loadfile -rs
 
 lint: setup
 	$(BIN)/ruff check .

@@ -55,12 +55,14 @@ def test_a_lost_worker_restarts_the_gang_with_its_rows(tmp_path, monkeypatch, ca
     assert message.startswith(f"Restart 1 of 1: worker 1 {reason}")
 
 
+@pytest.mark.slow
 def test_restarts_end_at_the_budget(caplog):
     with pytest.raises(tk.TensorkilnError, match="Worker 0 exited with code 9, and max_restarts=2"):
         tk.run(lambda ctx: os._exit(9), max_restarts=2)
     assert len(caplog.messages) == 2
 
 
+@pytest.mark.slow
 def test_a_slow_worker_is_not_a_hung_one(monkeypatch):
     def dawdle(ctx):
         if ctx.rank == 0:

@@ -37,6 +37,7 @@ def test_a_server_answers_its_cluster_and_the_allowed_hosts_and_follows_names(tm
     assert found["names"] == {"before": [False, False], "former": False}
 
 
+@pytest.mark.slow
 def test_on_a_host_with_no_ipv6_a_server_answers_only_its_cluster(tmp_path):
     assert findings(tmp_path, "only_ipv4")["only_ipv4"]["hosts"] == ["one", "two"]
 

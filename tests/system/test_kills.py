@@ -31,6 +31,7 @@ def python(*arguments):
     return subprocess.run([sys.executable, *map(str, arguments)], cwd=SUPPORT, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_sigterm_saves_and_then_restarts_a_worker_or_ends_the_driver(tmp_path):
     driver = python("-c", SIGNALLED, tmp_path / "stopped")
 

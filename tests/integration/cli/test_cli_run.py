@@ -109,6 +109,7 @@ def test_by_default_a_kill_restarts_and_a_scripts_own_error_does_not(write, capl
     assert [record.getMessage()[:14] for record in caplog.records] == ["Restart 1 of 3"]
 
 
+@pytest.mark.slow
 def test_a_frozen_script_is_started_again_and_a_signal_gives_a_shells_code(write, caplog, monkeypatch):
     monkeypatch.setenv("TENSORKILN_HEARTBEAT_TIMEOUT", "4")
     script = write("""

@@ -52,6 +52,7 @@ def test_all_reduce_sums_any_structure(workers):
         np.testing.assert_array_equal(total["large"], expected, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fn", "message"),
     [
@@ -78,6 +79,7 @@ def test_batches_give_every_row_once_an_epoch(rows):
     assert (first != second) == (rows > 1)
 
 
+@pytest.mark.slow
 def test_datasets_equal_batches_and_tensorflow_is_quiet(capfd):
     def read(ctx):
         pairs = zip(ctx.dataset(4, epochs=2).as_numpy_iterator(), ctx.batches(4, epochs=2), strict=True)

@@ -14,6 +14,7 @@ def run(*command):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_contrib(tmp_path):
     assert "all checked" in run(sys.executable, SUPPORT / "canned_contrib.py", tmp_path)
 

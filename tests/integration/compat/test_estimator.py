@@ -60,6 +60,7 @@ def test_the_same_on_s3(s3_uri):  # noqa: F811
     assert checkpoints(s3_uri) == [6, 7]
 
 
+@pytest.mark.slow
 def test_listeners_see_each_checkpoint_and_can_stop_training(tmp_path):
     class Stopper(estimator.CheckpointSaverListener):
         def after_save(self, session, step):

@@ -49,6 +49,7 @@ def test_every_row_arrives_once_and_evenly_though_a_task_is_retried(sc, start, t
     assert sorted(itertools.chain(*shares)) == sorted([*range(1005), *range(1000, 1005)])
 
 
+@pytest.mark.slow
 def test_inference_is_lazy_and_keeps_the_order(sc, start):
     cluster = start(nodes.square)
     results = cluster.inference(sc.parallelize(range(3000), 5).filter(lambda row: not 600 <= row < 1200))
@@ -71,6 +72,7 @@ def test_inference_serves_a_program_that_makes_its_own_batches(sc, start):
     cluster.shutdown()
 
 
+@pytest.mark.slow
 def test_terminate_stops_an_endless_feed(sc, start, tmp_path):
     cluster = start(nodes.collect, stop_at=100)
     cluster.train(sc.parallelize([0, 1], 2).flatMap(lambda _: itertools.count()), 1)
@@ -82,6 +84,7 @@ def test_terminate_stops_an_endless_feed(sc, start, tmp_path):
     drivers.wait_until(lambda: not sc.statusTracker().getActiveJobsIds())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fail", "kind", "message"),
     [

@@ -78,6 +78,7 @@ def test_every_type_of_value_arrives_as_it_was():
         assert [np.asarray(cell, object).tolist() for cell in scored[f"{name}_out"]] == values, name
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [pd.DataFrame, pa.table])
 def test_columns_are_stacked_in_the_order_given(kind):
     data = rows()
@@ -85,6 +86,7 @@ def test_columns_are_stacked_in_the_order_given(kind):
     assert_parity(linear, table, data["x"], data["y"], label="y", features=["a", "b", "c"], workers=1)
 
 
+@pytest.mark.slow
 def test_other_columns_are_taken_and_named(capsys):
     data = {name: rows()[name] for name in ("x", "k", "y", "w")}
     x = np.column_stack([data["x"], data["k"]])
@@ -101,6 +103,7 @@ def derived(columns):
     }
 
 
+@pytest.mark.slow
 def test_fill_pad_and_transform_hold_in_training_scoring_and_evaluation():
     data = {
         "price": [1.0, None, 3.0, np.nan, 0.5],
@@ -163,6 +166,7 @@ def dataset_of(data, context, batch=None):
     return dataset.batch(batch) if batch else dataset
 
 
+@pytest.mark.slow
 def test_a_dataset_of_tuples_keeps_its_batches():
     data = rows(13)  # the second worker's dataset ends a step early
     x, y, w = data["x"], data["y"], data["w"]
@@ -176,6 +180,7 @@ def test_a_dataset_of_tuples_keeps_its_batches():
         tk.evaluate(result, lambda context: function(context).repeat(), verbose=False)
 
 
+@pytest.mark.slow
 def test_a_datasets_label_never_stands_in_for_a_feature_of_its_name():
     def build():
         inputs = {name: keras.Input((1,), name=name) for name in ("a", "label")}
@@ -199,6 +204,7 @@ def test_an_empty_batch_does_not_end_a_dataset():
     assert tk.fit(linear, function, **QUICK).step == 2
 
 
+@pytest.mark.slow
 def test_a_dataset_of_columns_is_batched_even_if_a_worker_has_none():
     data = rows(9)
 
@@ -213,6 +219,7 @@ def test_a_dataset_of_columns_is_batched_even_if_a_worker_has_none():
     assert result.metrics["loss"] == pytest.approx(expected.metrics["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_lists_in_a_dataset_are_padded_as_told():
     def build():
         items = keras.Input((None,), name="items")
@@ -243,6 +250,7 @@ def test_a_dataset_of_vectors_that_looks_batched_is_pointed_out(capsys):
     assert "call dataset.batch()" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("function", "message"),
     [

@@ -135,6 +135,7 @@ class Paths:
         return self._server.grpc(arrays)[f"{name}_out"].tolist()
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.data(), numbers(), st.sampled_from(TARGETS))
 def test_a_number_arrives_alike_by_every_path(paths, data, number, target):
@@ -149,6 +150,7 @@ def test_a_number_arrives_alike_by_every_path(paths, data, number, target):
     assert outcome(target, lambda: paths.rest(target, value)) in allowed(value, source, target)
 
 
+@pytest.mark.slow
 @given(st.data(), st.text("a \0é\n😀", max_size=5))
 def test_text_arrives_whole_by_every_path(paths, data, text):
     kinds = [pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), pa.binary(len(text.encode()))]

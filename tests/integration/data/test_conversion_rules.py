@@ -165,6 +165,7 @@ def test_an_unsigned_output_does_not_wrap(tmp_path):
         tk.predict(tmp_path, {"x": np.uint64([2**63])})
 
 
+@pytest.mark.slow
 def test_dates_meet_timestamps_in_fill_validation_predict_and_evaluate(tmp_path):
     def in_days(columns):
         return {"x": tf.cast(columns["at"], tf.float64) / DAY}
@@ -180,6 +181,7 @@ def test_dates_meet_timestamps_in_fill_validation_predict_and_evaluate(tmp_path)
     assert (stored["meaning"], stored["unit"]) == ("timestamps", "microseconds")
 
 
+@pytest.mark.slow
 def test_fit_and_evaluate_take_large_amounts_and_refuse_large_ids():
     small, large = ({"x": [1.0, x], "y": [1.0, x]} for x in (2.0, float(ID)))
     result = tk.fit(model_of(summed), small, label="y", export=False, verbose=False)
@@ -197,6 +199,7 @@ STACKINGS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stacking", STACKINGS)
 def test_lists_that_are_stacked_must_be_equally_long(tmp_path, stacking):
     shape, arguments = STACKINGS[stacking]

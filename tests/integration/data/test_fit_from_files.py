@@ -17,6 +17,7 @@ def zip_model():
     return model
 
 
+@pytest.mark.slow
 def test_a_csv_trains_evaluates_and_scores_as_its_table_does(tmp_path):
     frame = pd.DataFrame({"x": np.arange(30) / 32, "zip": ["02134", "90210", "90210"] * 10})
     frame["y"] = frame.x + (frame.zip == "02134")

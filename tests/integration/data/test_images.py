@@ -30,6 +30,7 @@ def test_doubtful_labels_are_not_trained_on(tmp_path, names, message):
 OPTIONS = {"epochs": 6, "batch_size": 12, "verbose": False}
 
 
+@pytest.mark.slow
 def test_from_folders_to_an_export_that_takes_encoded_images(tmp_path):
     files = {f"{name}/{n}.png": encoded(c, size=(9 + n, 8)) for name, c in COLOURS.items() for n in range(4)}
     train = write(tmp_path / "train", files | {"red/broken.jpg": b"\xff\xd8\xff"})
@@ -69,6 +70,7 @@ def test_from_folders_to_an_export_that_takes_encoded_images(tmp_path):
         tk.fit(classifier, tk.images(train, corrupt="skip"), workers=2, **OPTIONS)
 
 
+@pytest.mark.slow
 def test_a_binary_column_is_decoded_for_an_input_with_an_image_shape():
     table = pa.table({"photo": [encoded(c) for c in COLOURS.values()] * 4, "kind": list(COLOURS) * 4})
     result = tk.fit(classifier, table, label="kind", **OPTIONS)

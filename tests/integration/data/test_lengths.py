@@ -90,6 +90,7 @@ def test_any_server_gives_the_score_of_training(trained, tmp_path):
             np.testing.assert_allclose(served["each"], expected["each"][:, : len(items)], atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "by_path"), [(1, False), (3, True)])
 def test_evaluate_agrees_with_predict_on_longer_lists_too(trained, workers, by_path):
     model = trained.export_dir if by_path else trained
@@ -107,6 +108,7 @@ def test_a_model_that_masks_gets_no_length():
     assert lengths_of(tk.fit(lambda: averaging(masks=True), HELD_OUT, **GIVEN, **QUICK)) == {}
 
 
+@pytest.mark.slow
 def test_lists_that_training_never_pads_get_no_length():
     held_out = lists(3, 8, 1, 4, 5)
     result = tk.fit(lambda: averaging(kernel=3), lists(*[4] * 6), validation=held_out, **GIVEN, **QUICK)
@@ -114,6 +116,7 @@ def test_lists_that_training_never_pads_get_no_length():
     assert result.metrics["val_loss"] == error(alone(result.model, held_out, 3), held_out)
 
 
+@pytest.mark.slow
 def test_a_loss_that_reads_padding_fixes_the_lists_that_are_in_step_and_not_the_export(tmp_path):
     def tagger():
         items, other = (keras.Input((None,), dtype="int64", name=name) for name in ("items", "other"))
@@ -152,6 +155,7 @@ def test_a_dataset_is_read_once_for_its_longest_list(capsys):
     assert "".join(capsys.readouterr()).count("every step pads 'items' to 5") == 1
 
 
+@pytest.mark.slow
 def test_an_endless_dataset_is_refused_unless_it_pads_its_own_batches():
     given = {"label": {"score": "y"}, "max_steps": 2}
     remedy = r"padding of 'items'.*repeats for ever.*fixed length"
@@ -160,6 +164,7 @@ def test_an_endless_dataset_is_refused_unless_it_pads_its_own_batches():
     assert (result.step, lengths_of(result)) == (2, {})
 
 
+@pytest.mark.slow
 def test_a_resumed_run_keeps_its_length_on_shorter_lists(tmp_path):
     tk.fit(averaging, HELD_OUT, model_dir=tmp_path, **GIVEN, **QUICK)
     result = tk.fit(averaging, lists(1, 2, 3), model_dir=tmp_path, epochs=2, resume=True, **GIVEN, **QUICK)
@@ -173,6 +178,7 @@ def of_texts(*last, loss="mse"):
     return model
 
 
+@pytest.mark.slow
 def test_texts_that_are_not_masked_are_validated_as_they_are_scored():
     rows = {"text": ["a", "b c a b", "c a", "b", "a a a"], "y": [0.0, 1, 2, 1, 0]}
     given = {"label": "y", "validation": rows, "batch_size": 3, "workers": 2}
@@ -199,6 +205,7 @@ def test_a_loss_that_compares_rows_keeps_its_batch_whole():
     assert result.metrics["val_loss"] == pytest.approx(np.mean((scores - scores[::-1]) ** 2), rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_stateful_model_is_exported_without_its_state_and_fit_says_so(capsys):
     def build():
         model = keras.Sequential(

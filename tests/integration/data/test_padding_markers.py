@@ -286,6 +286,7 @@ def bags():
     return model
 
 
+@pytest.mark.slow
 def test_training_validation_and_the_export_agree_with_keras_on_ragged_lists():
     data = {"genres": WORDS * 3, "items": IDS[::-1] * 3, "y": np.linspace(0, 1, 12, dtype="float32")}
     x = [tf.ragged.constant(data["genres"]), tf.ragged.constant(data["items"], "int64")]
@@ -303,6 +304,7 @@ def test_training_validation_and_the_export_agree_with_keras_on_ragged_lists():
         )
 
 
+@pytest.mark.slow
 def test_an_adapted_vocabulary_holds_no_padding_and_scores_are_those_of_validation():
     def build():
         lookup = layers.IntegerLookup(max_tokens=8, output_mode="tf_idf", pad_to_max_tokens=True)
@@ -320,6 +322,7 @@ def test_an_adapted_vocabulary_holds_no_padding_and_scores_are_those_of_validati
     assert tk.evaluate(result, data, verbose=False)["loss"] == loss
 
 
+@pytest.mark.slow
 def test_a_dataset_may_yield_ragged_lists():
     def dataset(context=None):
         x = tf.ragged.constant(WORDS), tf.ragged.constant(IDS, "int64")

@@ -17,6 +17,7 @@ TOWERS_X = (X, {"kind": K, "pair": (DATA["w"][:, None], X[:, :1])})
 TOWERS_Y = (Y, {"class": C})
 
 
+@pytest.mark.slow
 def test_a_subclassed_model_takes_and_gives_nested_structures():
     data = DATA | {"first": X[:, 0]}
     given = {"features": ["x", {"kind": "k", "pair": [["w"], ["first"]]}], "label": ["y", {"class": "c"}]}

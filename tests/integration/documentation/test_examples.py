@@ -29,6 +29,7 @@ def run_example(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_digits(run_example):
     assert run_example("digits", "Held-out accuracy") >= 0.95
 

@@ -87,6 +87,7 @@ def rmse(guesses, truth):
     return np.sqrt(np.mean(np.square(np.ravel(guesses) - truth)))
 
 
+@pytest.mark.slow
 def test_the_line_reads_its_asset_from_the_export(run, served, tmp_path):
     run("legacy/line_with_asset.py", "--export_dir", "first")
     export = (tmp_path / "first").rename(tmp_path / "moved")
@@ -97,6 +98,7 @@ def test_the_line_reads_its_asset_from_the_export(run, served, tmp_path):
     assert (scored["y"].tolist(), scored["unit"].tolist()) == ([0], ["feet"])
 
 
+@pytest.mark.slow
 def test_two_inputs_and_three_outputs(run, served, tmp_path):
     run("legacy/three_outputs.py", "--export_dir", "export")
     found = served(tmp_path / "export", width=[2.0, 5.0], height=[3.0, 0.5])

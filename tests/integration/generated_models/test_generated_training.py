@@ -11,7 +11,7 @@ def assert_same_logs(logs, expected):
         assert_close(logs[name], values, name)
 
 
-@pytest.mark.parametrize("seed", seeds(quick=8, in_all=160))
+@pytest.mark.parametrize("seed", seeds(quick=3, in_all=160))
 def test_workers_train_as_plain_keras_does(seed):
     case, workers = draw(seed), [2, 3, 2, 3, 1][seed % 5]
     with shown_on_failure(case, workers):

@@ -24,6 +24,7 @@ def on_another_disk(folder):
     return build
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("spark", "route"),
     [

@@ -154,6 +154,7 @@ def test_two_fits_at_once_give_the_same_model():
     assert first.export_dir != second.export_dir
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_progress_prints_and_the_failing_line(tmp_path, monkeypatch):
     from jupyter_client import KernelManager
 

@@ -33,6 +33,7 @@ def python(code):
     return done.stdout
 
 
+@pytest.mark.slow
 def test_the_stages_are_imported_on_first_use():
     heavy = "print([name for name in ('pyspark', 'tensorflow') if name in sys.modules])"
     shown = python(f"import sys, tensorkiln as tk; tk.ml; {heavy}; tk.ml.KerasEstimator(); {heavy}")

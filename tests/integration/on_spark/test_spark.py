@@ -64,6 +64,7 @@ def every_type(spark):
     return spark.createDataFrame(rows, schema)
 
 
+@pytest.mark.slow
 def test_every_type_arrives(spark):
     shared = -3, 0.1, 1.25, True, "é", b"\0\xff\0", 86_400_000_007, 10, [[1, 2], [3, 4]]
     assert rows_of(every_type(spark), workers=1, fill={"gap": -1}, pad={"ragged": 9}) == [
@@ -72,6 +73,7 @@ def test_every_type_arrives(spark):
     ]
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_every_type_trains_and_scores(spark):
     def transform(columns):
@@ -102,6 +104,7 @@ def test_every_type_trains_and_scores(spark):
     assert tk.run(lambda ctx: os.environ.get("TF_NUM_INTEROP_THREADS"), workers=4, spark=spark) == [None] * 4
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_shards_are_the_same_whatever_the_lineage(spark):
     whole = spark.range(0, 3000, 1, 1)
@@ -118,6 +121,7 @@ def test_shards_are_the_same_whatever_the_lineage(spark):
         assert shards(lineage, workers=3) == expected
 
 
+@pytest.mark.slow
 @only_classic
 def test_rows_that_a_plain_hash_confuses_keep_their_order(spark):
     twins = [
@@ -135,6 +139,7 @@ def test_rows_that_a_plain_hash_confuses_keep_their_order(spark):
         assert forwards == backwards and len(forwards[0]) == len(rows)
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_fewer_rows_than_workers_beside_a_ps(spark):
     def count(ctx):
@@ -143,6 +148,7 @@ def test_fewer_rows_than_workers_beside_a_ps(spark):
     assert tk.run(count, workers=3, ps=1, data=spark.range(1).toDF("a.b`")) == [1, 1, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats", [1000, pytest.param(1_000_000, marks=pytest.mark.slow)])
 def test_repeated_rows_are_all_kept(spark, repeats):
     def count(ctx):
@@ -154,6 +160,7 @@ def test_repeated_rows_are_all_kept(spark, repeats):
     assert tk.run(count, workers=2, data=data)[0].tolist() == [repeats] * 10
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_local_data_is_dealt_on_spark_as_it_is_locally(spark):
     data = {"id": np.arange(50), "x": np.arange(100.0).reshape(50, 2)}
@@ -179,6 +186,7 @@ def test_too_few_slots_gives_both_numbers(spark):
         tk.run(print, workers=4, ps=1, spark=spark)
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monkeypatch):
     def hold(ctx):
@@ -200,6 +208,7 @@ def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monke
     assert [job.result() for job in jobs] == [[3, 3], [3, 3]]
 
 
+@pytest.mark.slow
 @quick_on("classic")
 def test_failures_leave_the_session_usable(spark, caplog):
     broken = spark.range(9).select(f.udf(lambda id: 1 // 0, "long")("id").alias("id"))
@@ -233,6 +242,7 @@ def test_a_lost_task_submits_the_stage_again(spark, tmp_path, caplog):
     assert message.startswith("Restart 1 of 1: the executor of worker 1")
 
 
+@pytest.mark.slow
 @only_connect
 @pytest.mark.parametrize("victim", ["task", "worker"])
 def test_executors_that_cannot_reach_the_client_recover(spark, tmp_path, monkeypatch, capfd, caplog, victim):
@@ -244,6 +254,7 @@ def test_executors_that_cannot_reach_the_client_recover(spark, tmp_path, monkeyp
     assert "cannot reach this Spark Connect client" in caplog.messages[0]
 
 
+@pytest.mark.slow
 @only_connect
 def test_executors_that_cannot_reach_the_client_report_errors(spark, monkeypatch):
     monkeypatch.setenv("TENSORKILN_DRIVER_HOST", "none")
@@ -327,6 +338,7 @@ def test_unshuffled_rows_train_as_in_plain_keras(spark, tmp_path, monkeypatch):
     assert os.path.exists(os.path.join(result.export_dir, "saved_model.pb"))
 
 
+@pytest.mark.slow
 @only_classic
 @pytest.mark.parametrize(
     ("make", "expected"),

@@ -64,6 +64,7 @@ SENSITIVE = {
 QUICK = ("sample", "rand", "join")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "kind", [pytest.param(kind, marks=[] if kind in QUICK else pytest.mark.slow) for kind in SENSITIVE]
 )
@@ -84,6 +85,7 @@ def test_a_malformed_field_drops_its_row_although_it_is_unused(spark, tmp_path):
     assert dealt(spark, spark.read.csv(str(tmp_path), "id long, k long", mode="DROPMALFORMED")) == [[1, 3]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
@@ -103,6 +105,7 @@ def test_an_ordinary_frame_never_computes_an_unused_column(spark, make, tmp_path
     assert dealt(spark, costly) == [ids(frame.collect())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, None])
 def test_an_indicator_that_differs_at_each_reading_parts_the_rows(spark, seed):
     marked = table(spark).withColumn("held", f.expr("reflect('java.lang.Math', 'random') < '0.3'"))

@@ -70,6 +70,7 @@ def counting_schedule():
     return kinds.LearningRateScheduler(schedule)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [6, 8])
 def test_callbacks_keep_their_plain_state(tmp_path, capsys, step):
     def fit(name, *more, **changes):
@@ -100,6 +101,7 @@ class Keeping(kinds.Callback):
         self.model.set_weights(self.kept)
 
 
+@pytest.mark.slow
 def test_only_what_training_changed_is_stored_and_what_cannot_be_is_named(tmp_path, capsys):
     def fit(**totals):
         return linear.fit(tmp_path, callbacks=[Keeping("secret")], resume=True, **totals)

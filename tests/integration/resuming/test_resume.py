@@ -113,6 +113,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_other_kinds_of_run_resume_to_the_same_bits(tmp_path, kind):
     arguments = KINDS[kind] | {"workers": 2, "epochs": 2}
@@ -122,6 +123,7 @@ def test_other_kinds_of_run_resume_to_the_same_bits(tmp_path, kind):
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [Duel, scaled])
 def test_the_rate_of_any_optimizer_is_compared_and_can_be_changed(tmp_path, build):
     first = linear.fit(tmp_path, build)
@@ -131,6 +133,7 @@ def test_the_rate_of_any_optimizer_is_compared_and_can_be_changed(tmp_path, buil
     assert (result.step, linear.weights(result).tolist()) == (8, linear.weights(first).tolist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["last step", "last validation", "a checkpoint's validation"])
 def test_sigterm_loses_no_validation(tmp_path, survived_sigterm, moment):
     preempt = preemption()
@@ -158,6 +161,7 @@ def test_sigterm_loses_no_validation(tmp_path, survived_sigterm, moment):
     assert_no_step_twice(tmp_path)
 
 
+@pytest.mark.slow
 def test_totals(tmp_path, capsys):
     first = linear.fit(tmp_path, epochs=2, export="last")
     assert "No step was trained" not in capsys.readouterr().err
@@ -174,6 +178,7 @@ def test_totals(tmp_path, capsys):
     assert sorted(os.listdir(tmp_path / "export")) == ["1", "2", "3"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("chooser", ["export", "EarlyStopping"])
 def test_a_run_that_ended_within_an_epoch_gives_the_same_model_again(tmp_path, chooser):
     arguments = {"validation": linear.rows(), "max_steps": 6, "export": "best"}
@@ -190,6 +195,7 @@ def test_a_run_that_ended_within_an_epoch_gives_the_same_model_again(tmp_path, c
     assert (again.export_dir, again.history) == (first.export_dir, first.history)
 
 
+@pytest.mark.slow
 def test_another_worker_count_repeats_the_epoch_with_the_weights_so_far(tmp_path, capsys):
     halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
     first = linear.fit(tmp_path, max_steps=6, workers=2, callbacks=[halving])
@@ -207,6 +213,7 @@ def test_another_worker_count_repeats_the_epoch_with_the_weights_so_far(tmp_path
     assert result.history["learning_rate"] == pytest.approx([0.05, 0.025])
 
 
+@pytest.mark.slow
 def test_resume_true_takes_the_new_learning_rate(tmp_path, capsys):
     first = linear.fit(tmp_path, max_steps=2)
     result = linear.fit(tmp_path, lambda: linear.build(rate=0.0), epochs=2, resume=True)
@@ -220,6 +227,7 @@ def test_resume_true_takes_the_new_learning_rate(tmp_path, capsys):
         linear.fit(tmp_path, lambda: linear.build(layers=lambda: [keras.layers.Dense(3)]), resume=True)
 
 
+@pytest.mark.slow
 def test_scores_on_other_rows_do_not_keep_the_old_weights_in_first_place(tmp_path):
     keeping = [keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)]
     linear.fit(tmp_path, validation=linear.rows(), epochs=4, callbacks=keeping)
@@ -230,6 +238,7 @@ def test_scores_on_other_rows_do_not_keep_the_old_weights_in_first_place(tmp_pat
     assert linear.loss_of(linear.weights(result), other) == pytest.approx(result.metrics["val_loss"], 1e-5)
 
 
+@pytest.mark.slow
 def test_when_checkpoints_are_saved_and_how_many_stay(tmp_path):
     linear.fit(tmp_path / "steps", max_steps=11, checkpoint_steps=2, keep_checkpoints=4)
     assert saved_steps(tmp_path / "steps") == [6, 8, 10, 11]
@@ -301,6 +310,7 @@ def test_a_run_folder_of_format_1_still_resumes(tmp_path, capsys):
     assert linear.weights(result) == pytest.approx(linear.weights(expected), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_sigterm_does_not_undo_a_callbacks_stop(tmp_path, survived_sigterm):
     preempt = preemption()
 

@@ -43,6 +43,7 @@ def run_cell(model_dir, source, **arguments):
     return linear.fit(model_dir, names["build"], transform=names["transform"], **arguments)
 
 
+@pytest.mark.slow
 def test_each_change_of_settings_is_named(tmp_path):
     linear.fit(tmp_path)
     for arguments, named in [
@@ -67,6 +68,7 @@ def test_each_change_of_settings_is_named(tmp_path):
     assert linear.fit(tmp_path, epochs=np.int64(2), seed=np.int32(0), batch_size=np.int64(10)).step == 8
 
 
+@pytest.mark.slow
 def test_each_edit_of_custom_code_is_noticed_and_nothing_else(tmp_path):
     run_cell(tmp_path, CELL)
     for edit in [
@@ -84,6 +86,7 @@ def test_each_edit_of_custom_code_is_noticed_and_nothing_else(tmp_path):
     assert run_cell(tmp_path, "# A comment\n" + CELL.replace("left", "first"), epochs=2, workers=2).step == 8
 
 
+@pytest.mark.slow
 def test_an_edited_activation_or_schedule_is_noticed(tmp_path):
     def activated(slope):
         def leaky(x):

@@ -47,6 +47,7 @@ class Scale(kinds.Callback):
         self.model.set_weights([np.multiply(array, self.factor) for array in self.model.get_weights()])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("run", [linear.fit, interrupt])
 def test_other_first_weights_warm_starts_and_schedules_are_refused(tmp_path, run):
     monday = linear.fit(tmp_path / "monday", export="last")
@@ -112,6 +113,7 @@ UNKNOWABLE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", UNKNOWABLE)
 def test_what_cannot_be_compared_lets_only_an_unfinished_run_go_on(tmp_path, capsys, named):
     same = UNKNOWABLE[named]
@@ -123,6 +125,7 @@ def test_what_cannot_be_compared_lets_only_an_unfinished_run_go_on(tmp_path, cap
     assert linear.fit(tmp_path, resume=True, **same).history == first.history
 
 
+@pytest.mark.slow
 def test_a_finished_run_on_a_dataset_trains_further_unless_the_old_model_could_come_back(tmp_path):
     linear.fit(tmp_path / "last", data=dataset(2))
     with pytest.raises(ArgumentError, match="the first batch of the training data"):
@@ -135,6 +138,7 @@ def test_a_finished_run_on_a_dataset_trains_further_unless_the_old_model_could_c
         linear.fit(tmp_path / "best", epochs=2, **best)
 
 
+@pytest.mark.slow
 def test_a_warm_start_that_is_gone_does_not_stop_an_interrupted_run(tmp_path):
     monday = linear.fit(tmp_path / "monday")
     interrupt(tmp_path / "run", warm_start=tmp_path / "monday")
@@ -166,6 +170,7 @@ class Late(keras.Model):
         return self.dense(x + keras.random.normal(tf.shape(x))) * self.scale() + self.bias
 
 
+@pytest.mark.slow
 def test_late_weights_and_what_own_code_reads_are_compared(tmp_path):
     first = linear.fit(tmp_path, Late)
     for change, named in [

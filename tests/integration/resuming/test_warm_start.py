@@ -40,6 +40,7 @@ def test_absent_ids_keep_their_rows_from_every_kind_of_source(tmp_path, capsys):
         assert "Layer 'words': 4 ids kept, 2 added, 0 dropped." in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("max_tokens", [5, None])
 def test_a_full_vocabulary_drops_what_has_been_absent_longest(max_tokens, tmp_path, capsys):
     night = functools.partial(fit, embedding, options={"max_tokens": max_tokens})
@@ -97,6 +98,7 @@ def everything(rate, size=16, buckets=2, words=None):
     return compiled(keras.Model(given, layers.Dense(1, name="out")(joined)), rate)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [
@@ -145,6 +147,7 @@ def listed(rate):
     return compiled(keras.Model({"d": dense, "r": ragged}, layers.Add()(parts)), rate)
 
 
+@pytest.mark.slow
 def test_lists_keep_their_tokens_and_their_padding_becomes_none(capsys):
     def lists(*rows):
         return {"d": list(map(list, rows)), "r": list(map(list, rows)), "y": [1.0] * len(rows)}
@@ -190,6 +193,7 @@ def untraceable(rate, is_eager=False, vocabulary=None):
     return compiled(model, rate, run_eagerly=is_eager)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_eager", [False, True])
 def test_where_rows_cannot_be_followed_no_id_loses_its_index(is_eager, capsys):
     old = fit(untraceable, MONDAY, options={"is_eager": is_eager})
@@ -201,6 +205,7 @@ def test_where_rows_cannot_be_followed_no_id_loses_its_index(is_eager, capsys):
         fit(untraceable, TUESDAY, old, options={"is_eager": is_eager, "vocabulary": list("ba")})
 
 
+@pytest.mark.slow
 def test_rows_without_a_vocabulary_are_refused_and_a_vocabulary_without_rows_is_not_kept():
     def numbered(rate, name):
         stack = [
@@ -232,6 +237,7 @@ def tuned(rate, rank=None, alpha=None, vocabulary=None):
     return compiled(model, rate)
 
 
+@pytest.mark.slow
 def test_lora_is_kept_whatever_the_new_models_adapters(tmp_path, capsys):
     old = fit(tuned, MONDAY, model_dir=tmp_path, options={"rank": 2, "alpha": 6}, export="last")
     expected, moved = scores(old, MONDAY, ["word"]), {"vocabulary": list("fedcba")}
@@ -274,6 +280,7 @@ def test_inner_lookups_and_adapters_that_share_a_name_are_told_apart():
         np.testing.assert_allclose(scores(new, MONDAY, names), scores(old, MONDAY, names), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_what_does_not_match_is_reported_and_a_checkpoint_comes_first(tmp_path, capsys):
     old = linear.fit()
     deeper = functools.partial(linear.build, 0.0, layers=lambda: [keras.layers.Dense(2, name="extra")])

@@ -17,8 +17,8 @@ from oracle import QUICK, refusal, rows
 from paths import FIXTURES
 
 import tensorkiln as tk
-from tensorkiln.api.evaluate import _paired_labels
 from tensorkiln.data.columns.convert import ColumnSpec
+from tensorkiln.driver.evaluation import _paired_labels
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.serve.versions import Versions
 from tensorkiln.storage import Folder

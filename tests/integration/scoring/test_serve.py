@@ -67,6 +67,7 @@ def server(tmp_path_factory):
         assert "Traceback" not in started.log
 
 
+@pytest.mark.slow
 def test_it_is_named_after_its_folder_and_listens_on_loopback_alone(server):
     assert server.ask("/health") == (200, {"name": "toy", "version": "2"})
     sockets = psutil.Process(server.process.pid).net_connections()

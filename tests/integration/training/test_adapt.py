@@ -151,6 +151,7 @@ def test_padding_is_not_counted():
     assert model.get_layer("normal").get_weights()[0] == pytest.approx(46 / 8)
 
 
+@pytest.mark.slow
 def test_padding_is_followed_to_each_layer():
     def build():
         words = keras.Input((4,), dtype="string", name="words")
@@ -215,6 +216,7 @@ def unreached():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -249,6 +251,7 @@ def remembering(adapts=False):
     return model
 
 
+@pytest.mark.slow
 def test_a_stateful_model_is_adapted_resumed_and_revived_as_keras_trains_it(tmp_path):
     data, shared = {name: DATA[name][:40] for name in "xy"}, {"batch_size": 8, "shuffle": False}
     for epochs in (1, 2):

@@ -74,6 +74,7 @@ def test_keras_callbacks_act_as_in_plain_keras_and_write_once(tmp_path):
     assert diary(tmp_path, 0) == diary(tmp_path, 1)
 
 
+@pytest.mark.slow
 def test_what_one_worker_decides_holds_for_all(tmp_path):
     def decide(model):
         if rank() == 0:
@@ -90,6 +91,7 @@ def test_what_one_worker_decides_holds_for_all(tmp_path):
     assert linear.fit(tmp_path / "run", resume=True, **arguments).step == 6
 
 
+@pytest.mark.slow
 def test_hooks_come_in_the_order_of_plain_keras(tmp_path):
     def recorder(path):
         def hook(name):
@@ -135,6 +137,7 @@ def test_callbacks_know_the_direction_of_a_named_sets_metric():
     assert result.step == 12
 
 
+@pytest.mark.slow
 def test_keras_own_tensorboard_callback_writes_once(tmp_path):
     linear.fit(validation=linear.rows(), workers=2, callbacks=[keras.callbacks.TensorBoard(tmp_path)])
     assert sorted(path.parent.name for path in tmp_path.glob("*/events*")) == ["train", "validation"]
@@ -218,6 +221,7 @@ def unsplit():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("act", "build"), [*((act, layered) for act in ACTS), *((act, unsplit) for act in list(ACTS)[:3])]
 )
@@ -234,6 +238,7 @@ def test_a_callback_sees_and_changes_the_model_as_in_plain_keras(act, build):
     assert linear.weights(result) == pytest.approx(weights, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_history_and_a_compile_as_training_begins_survive_a_resume(tmp_path):
     def with_mae(model, logs):
         freeze(model)
@@ -249,6 +254,7 @@ def test_the_history_and_a_compile_as_training_begins_survive_a_resume(tmp_path)
     assert_same_run(tmp_path / "stopped", tmp_path / "whole")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("hooks", "words"),
     [
@@ -293,6 +299,7 @@ def test_a_number_that_a_callback_sets_is_in_every_form_of_the_model(tmp_path):
         assert tk.evaluate(model, data, build=build)["loss"] == pytest.approx(expected, 1e-5)
 
 
+@pytest.mark.slow
 def test_a_change_that_build_cannot_repeat_is_only_in_the_export():
     data = linear.rows()
     result = linear.fit(None, layered, callbacks=[acting(on_train_end=squash)], export="last")

@@ -42,6 +42,7 @@ def warm_weights(folder):
     ).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_a_folder_gives_the_weights_of_its_result(tmp_path, ending):
     result = linear.fit(tmp_path, validation=HELD_OUT, epochs=2, **ENDINGS[ending])
@@ -52,6 +53,7 @@ def test_a_folder_gives_the_weights_of_its_result(tmp_path, ending):
     assert tk.evaluate(tmp_path, HELD_OUT)["loss"] == pytest.approx(linear.loss_of(final, HELD_OUT), 1e-5)
 
 
+@pytest.mark.slow
 def test_training_further_starts_from_the_raw_weights_and_outdates_the_export(tmp_path):
     run = tmp_path / "run"
     first = linear.fit(run, ema_decay=0.9, export="last")
@@ -100,6 +102,7 @@ class Tally(keras.layers.Layer):
         return keras.ops.maximum(x, self.mask)
 
 
+@pytest.mark.slow
 def test_a_weight_that_turns_nan_ends_the_run_with_that_epoch(tmp_path):
     def build():
         return linear.build(layers=lambda: [Tally(5)])
@@ -110,6 +113,7 @@ def test_a_weight_that_turns_nan_ends_the_run_with_that_epoch(tmp_path):
     assert RunFolder(tmp_path).latest().step == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("export", ["last", False])
 def test_a_folder_never_scores_with_the_run_that_it_replaced(tmp_path, export):
     first = linear.fit(tmp_path, export=export)

@@ -39,6 +39,7 @@ class Apply(layers.Layer):
         return shape
 
 
+@pytest.mark.slow
 def test_layers_that_mix_rows():
     mixers = [
         lambda x: x - 0.5 * ops.mean(x, axis=0),
@@ -74,6 +75,7 @@ def test_losses_that_mix_rows():
     assert_like_keras(lambda: around(loss=lambda y, p: sum(ops.mean(part(y, p)) for part in parts)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [branching, slow(nested), slow("hinge")])
 def test_a_loss_with_a_branch_or_a_function_is_called_on_the_global_batch(loss):
     assert_like_keras(lambda: around(loss=loss))
@@ -141,6 +143,7 @@ class Decorated(Clipping):
         return super().train_step(data)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Clipping, slow(Decorated)])
 def test_a_step_alters_the_global_gradients(kind):
     assert_like_keras(lambda: around(kind=kind), validates=False)
@@ -166,6 +169,7 @@ class Remembering(Averaging):
     remembers = True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [slow(Averaging), Remembering])
 def test_a_step_that_makes_variables(kind):
     build = functools.partial(around, kind=kind, optimizer="adam", metrics=["mae"])
@@ -190,6 +194,7 @@ class Largest(layers.Layer):
         return x / self.largest
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layer",
     [
@@ -204,6 +209,7 @@ def test_the_chief_runs_what_is_not_proven(layer):
     assert_like_keras(lambda: around(layer(), metrics=["mae"]), splits=False)
 
 
+@pytest.mark.slow
 def test_all_gather_lets_the_workers_share_such_a_step():
     assert_like_keras(lambda: around(Apply(lambda x: centred_in_a_branch(tk.all_gather(x))), metrics=["mae"]))
 
@@ -241,6 +247,7 @@ def in_pairs(y, predicted):
     return ops.square(errors[:, 0] - errors[:, 1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [slow(1), 3])
 def test_a_loss_that_needs_whole_pairs(workers):
     assert_like_keras(lambda: around(loss=in_pairs), batch_size=4, workers=workers)
@@ -257,6 +264,7 @@ def knowing_its_rows():
     return around(Apply(lambda x: x * np.linspace(1, 2, x.shape[0] or "unknown", dtype="float32")[:, None]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "workers"), [(stateful, 1), slow(stateful, 2), slow(knowing_its_rows, 1), (knowing_its_rows, 2)]
 )

@@ -130,6 +130,7 @@ def test_callbacks_that_keep_checkpoints_of_their_own_are_refused(name):
             linear.fit(callbacks=[given])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "names",
     [pytest.param(list(SHIPPED), id="all")]
@@ -163,6 +164,7 @@ def test_an_interrupted_run_equals_an_undisturbed_one_and_exports_what_was_score
     assert np.mean((scores - HELD_OUT["y"]) ** 2) == pytest.approx(min(result.history["val_loss"]), 1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("swap_on_epoch", [False, True])
 @pytest.mark.parametrize("patience", [1, 9])
 def test_swapping_ends_with_the_weights_of_plain_keras(swap_on_epoch, patience):
@@ -181,6 +183,7 @@ def test_swapping_ends_with_the_weights_of_plain_keras(swap_on_epoch, patience):
     assert linear.weights(result) == pytest.approx(vector(plain), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_the_best_weights_are_the_swapped_ones_also_for_a_part_of_an_epoch(tmp_path):
     arguments = {"validation": linear.rows(), "max_steps": 6, "export": "best"}
     first, again = (
@@ -192,6 +195,7 @@ def test_the_best_weights_are_the_swapped_ones_also_for_a_part_of_an_epoch(tmp_p
     assert again.export_dir == first.export_dir
 
 
+@pytest.mark.slow
 def test_sigterm_within_a_validation_saves_the_raw_weights(tmp_path):
     driver = os.getpid()
     stopper = kinds.LambdaCallback(

@@ -45,6 +45,7 @@ def pooled():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -122,6 +123,7 @@ def test_the_limits_of_keras_are_honoured_or_refused():
         config.set_max_steps_per_epoch(None)
 
 
+@pytest.mark.slow
 def test_custom_objects_reach_the_workers(tmp_path):
     registry, before = keras.saving.get_custom_objects(), dict(keras.saving.get_custom_objects())
 

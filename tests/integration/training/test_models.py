@@ -33,6 +33,7 @@ class ByName(Subclassed):
         return super().call(columns["x"]) * columns.get("w")[:, None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["subclassed", "by name", "unbuilt"])
 def test_models_that_declare_no_input(kind):
     def build():
@@ -145,6 +146,7 @@ class Adversaries(keras.Model):
         return logs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [Autoencoder, Adversaries])
 def test_a_train_step_with_no_call(kind):
     data = rows(22)
@@ -202,6 +204,7 @@ class WithGradientPenalty(Subclassed):
         return {"error": loss}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [OwnSum, OwnLoss, WithGradientPenalty])
 def test_a_models_own_loss_need_not_be_a_mean(kind):
     data = rows(22)
@@ -209,6 +212,7 @@ def test_a_models_own_loss_need_not_be_a_mean(kind):
     assert_parity(lambda: compiled(kind()), data, data["x"], data["y"], **given)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "message"),
     [

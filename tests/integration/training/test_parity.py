@@ -72,6 +72,7 @@ def every_reduction():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weight", [None, "w"])
 def test_every_loss_reduction(weight):
     data = rows(22)
@@ -103,6 +104,7 @@ def contrastive(y, predicted):
     return ops.logsumexp(ops.matmul(predicted, ops.transpose(y)), axis=1) - (predicted * y)[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", ["dice", root_of_mean, centred, contrastive])
 def test_losses_of_the_whole_batch(loss):
     data = rows(22)
@@ -115,6 +117,7 @@ def padded(lists, value=0):
     return np.array([[*each, *[value] * (width - len(each))] for each in lists])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masks", ["by the embedding", "by ignore_class"])
 def test_masked_losses_on_padded_lists(masks):
     is_masked = masks == "by the embedding"
@@ -175,6 +178,7 @@ def test_regularisers_added_losses_constraints_clipping_and_schedules():
     assert_parity(build, data, data["x"], data["y"], label="y", features="x", validates=True)
 
 
+@pytest.mark.slow
 def test_added_losses_of_any_form():
     data = rows(22)
     build = lambda: plain(middle=list(map(Penalty, PENALTIES.values())))  # noqa: E731
@@ -193,6 +197,7 @@ class WorstError(keras.metrics.Metric):
         return ops.copy(self.worst.value)
 
 
+@pytest.mark.slow
 def test_metrics_that_are_no_sum():
     def build():
         own = [keras.metrics.R2Score(), keras.metrics.PearsonCorrelation(axis=0)]
@@ -234,6 +239,7 @@ def embedding(size=10):
     return model
 
 
+@pytest.mark.slow
 def test_embeddings_under_adam():
     data = rows(22)
     assert_parity(embedding, data, data["k"], data["y"], label="y", workers=3)
@@ -256,6 +262,7 @@ class Traffic(keras.callbacks.Callback):
         logs["sent"] = self.sent
 
 
+@pytest.mark.slow
 def test_the_exchange_does_not_grow_with_the_table():
     given = {"label": "y", "workers": 2, "batch_size": 8, "callbacks": [Traffic()], **QUICK}
     small, large = (tk.fit(functools.partial(embedding, size), rows(), **given) for size in (10, 100_000))

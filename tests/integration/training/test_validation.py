@@ -13,6 +13,7 @@ def exported_loss(export, data):
     return np.mean((tk.predict(export, data)["prediction"] - data["y"]) ** 2)
 
 
+@pytest.mark.slow
 def test_named_sets_are_evaluated_at_epoch_ends_and_checkpoints():
     sets = {"near": linear.rows(7, 1), "far": linear.rows(23, 2, slope=5)}
     result = linear.fit(validation=sets, epochs=2, checkpoint_steps=3, evaluate_checkpoints=True, workers=2)

@@ -32,6 +32,7 @@ def probed():
     return model
 
 
+@pytest.mark.slow
 def test_events_hold_every_curve_once_after_a_failure(tmp_path):
     arguments = {"validation": linear.rows(), "epochs": 4, "workers": 2, "checkpoint_steps": 7}
     arguments |= {"summaries": "histograms", "summary_steps": 5, "export": "last"}
@@ -95,6 +96,7 @@ def test_inspect_and_plot_show_the_run(tmp_path, capsys):
     }
 
 
+@pytest.mark.slow
 def test_without_a_terminal_progress_is_a_line_an_epoch(capsys):
     linear.fit(epochs=2, validation=linear.rows(), workers=2)
     out, err = capsys.readouterr()
@@ -108,6 +110,7 @@ def test_without_a_terminal_progress_is_a_line_an_epoch(capsys):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [(24, 60), (0, 0)], ids=["narrow", "of unknown size"])
 def test_on_a_terminal_there_is_one_bar_and_it_is_cleared(monkeypatch, size):
     ours, theirs = pty.openpty()

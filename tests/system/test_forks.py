@@ -121,8 +121,6 @@ def test_a_server_that_is_killed_costs_one_restart_and_an_idle_one_none():
 def test_a_server_that_crashes_in_its_imports_is_reported(monkeypatch, tmp_path, capsys):
     source = "import os, signal\nos.write(2, b'no AVX')\nos.kill(os.getpid(), signal.SIGILL)"
     (tmp_path / "crashes.py").write_text(source)
-        "import os, signal\nos.write(2, b'no AVX\\n')\nos.kill(os.getpid(), signal.SIGILL)"
-    )
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ClusterError, match="killed by SIGILL"):
         run(print, preload=["crashes"])

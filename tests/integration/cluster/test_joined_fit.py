@@ -61,6 +61,8 @@ from tensorkiln.api.result import unwrapped
 
 fault, steps = int(sys.argv[2]), int(sys.argv[3])
 
+script = os.getpid()
+
 def build():
     import keras
 
@@ -70,7 +72,7 @@ def build():
 
     def begin_epoch():
         if fault and NODE == 1 and int(model.optimizer.iterations) == (16 if fault == signal.SIGKILL else 24):
-            os.kill(os.getppid(), fault)
+            os.kill(script, fault)
             while fault == signal.SIGKILL:
                 time.sleep(1)
         reset()

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import drivers
 import numpy as np
+import psutil
 import pytest
 from both_sparks import only_classic, spark  # noqa: F401
 from pyspark.ml.linalg import Vectors, VectorUDT
@@ -74,7 +75,6 @@ def test_every_type_arrives(spark):
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_every_type_trains_and_scores(spark):
     def transform(columns):
         import tensorflow as tf
@@ -105,7 +105,6 @@ def test_every_type_trains_and_scores(spark):
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_shards_are_the_same_whatever_the_lineage(spark):
     whole = spark.range(0, 3000, 1, 1)
     lineages = [
@@ -140,7 +139,6 @@ def test_rows_that_a_plain_hash_confuses_keep_their_order(spark):
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_fewer_rows_than_workers_beside_a_ps(spark):
     def count(ctx):
         return ctx.role == "worker" and ctx.all_reduce(sum(len(batch["a.b`"]) for batch in ctx.batches(9)))
@@ -161,7 +159,6 @@ def test_repeated_rows_are_all_kept(spark, repeats):
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_local_data_is_dealt_on_spark_as_it_is_locally(spark):
     data = {"id": np.arange(50), "x": np.arange(100.0).reshape(50, 2)}
     assert shards(data, spark=spark) == shards(data)
@@ -187,7 +184,6 @@ def test_too_few_slots_gives_both_numbers(spark):
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monkeypatch):
     def hold(ctx):
         (tmp_path / f"{os.getpid()}.up").touch()
@@ -209,7 +205,6 @@ def test_busy_slots_are_an_error_and_two_jobs_run_at_once(spark, tmp_path, monke
 
 
 @pytest.mark.slow
-@quick_on("classic")
 def test_failures_leave_the_session_usable(spark, caplog):
     broken = spark.range(9).select(f.udf(lambda id: 1 // 0, "long")("id").alias("id"))
     with pytest.raises(tk.TensorkilnError, match="ZeroDivisionError"):
@@ -286,7 +281,7 @@ def test_executors_that_cannot_reach_the_client_resume_from_s3(spark, s3_uri, tm
         def on_epoch_begin(self, epoch, logs=None):
             if epoch == 2 and os.environ["TENSORKILN_RANK"] == "0" and not (tmp_path / "once").exists():
                 (tmp_path / "once").touch()
-                os.kill(os.getppid(), signal.SIGKILL)
+                psutil.Process().parent().parent().kill()  # the task, above the fork server
 
     monkeypatch.setenv("TENSORKILN_DRIVER_HOST", "none")
     data = spark.range(100).selectExpr("id / 100 as x", "id / 50 as y")

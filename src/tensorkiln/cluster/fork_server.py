@@ -17,7 +17,7 @@ import numpy as np
 from tensorkiln.cluster import node
 from tensorkiln.cluster.forks import MOST_DESCRIPTORS, NODE_COMMAND
 
-IDLE_SECONDS = 60
+IDLE_SECONDS = 300
 _POLL_SECONDS = 0.02
 
 

@@ -107,7 +107,7 @@ async def check_serve(case, result, expected, rng):
                 assert_same_scores(case, groups[n], actual, expected, f"serve of {len(chosen)} requests")
 
 
-@pytest.mark.parametrize("seed", seeds(quick=2, in_all=50))
+@pytest.mark.parametrize("seed", seeds(quick=1, in_all=50))
 def test_a_row_scores_the_same_everywhere(seed, tmp_path):
     case, rng = draw(seed, for_scoring=True), random.Random(seed)
     workers = 1 if case.program.mixing_layers else [1, 2, 1, 3][seed % 4]

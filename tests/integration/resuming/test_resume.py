@@ -40,6 +40,7 @@ def saved_steps(model_dir):
     return [each["step"] for each in RunFolder(model_dir).describe()["checkpoints"]]
 
 
+@pytest.mark.slow
 def test_every_way_to_stop_leads_to_the_same_bits(tmp_path, survived_sigterm):
     whole, stopped = tmp_path / "whole", tmp_path / "stopped"
     expected = stateful.fit(whole, epochs=9, patience=4)

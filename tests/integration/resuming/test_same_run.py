@@ -69,6 +69,7 @@ def test_other_first_weights_warm_starts_and_schedules_are_refused(tmp_path, run
     assert linear.weights(again).tolist() == linear.weights(linear.fit(**same)).tolist()
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_refused_for_any_change_that_could_alter_it(tmp_path):
     def decaying(*exempt):
         model = linear.build()

@@ -24,6 +24,7 @@ def rows_by_token(result):
     return dict(zip(snapshot.tables[0]["tokens"], snapshot.weights[0].tolist(), strict=False))
 
 
+@pytest.mark.slow
 def test_absent_ids_keep_their_rows_from_every_kind_of_source(tmp_path, capsys):
     options = {"max_tokens": 9, "rows": 9}
     old = fit(embedding, MONDAY, model_dir=tmp_path / "exported", options=options, export="last")

@@ -47,6 +47,7 @@ def holders(folder, text=SECRET):
     return [file.name for file in folder.rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
 
 
+@pytest.mark.slow
 @only_classic
 def test_a_saved_stage_holds_none(spark, tmp_path):  # noqa: F811
     arguments = {"buildArgs": {"units": 3, "words": [URI]}, "fitArgs": {"warm_start": URI}}

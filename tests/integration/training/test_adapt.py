@@ -61,6 +61,7 @@ def assert_alive_everywhere(result, x, data=DATA):
     assert tk.evaluate(result.export_dir, data, verbose=False)["loss"] == loss
 
 
+@pytest.mark.slow
 def test_every_kind_of_layer():
     def build():
         inputs = {name: column(name) for name in ("x", "word", "code", "text")}

@@ -23,12 +23,14 @@ _POLL_SECONDS = 0.02
 
 def _preload(modules: Sequence[str]) -> bool:
     """Returns whether a fork may use them: a lock that another thread holds would stay locked in it."""
+    gc.disable()  # the imports make millions of objects, and hardly any garbage
     try:
         for name in modules:
             importlib.import_module(name)
     except Exception:  # the node raises it again, where it is reported
         return False
     gc.freeze()  # or each fork's collector would write to, and so copy, every page
+    gc.enable()
     if pid := os.fork():  # OpenBLAS ends its threads before a fork
         os.waitpid(pid, 0)
     else:

@@ -69,7 +69,7 @@ def ours_batch_norm(folder: Path) -> dict[str, float]:
 
 
 def ours_collectives(folder: Path) -> dict[str, float]:
-    """Ours, with TensorFlow's collectives in place of the ring."""
+    """Ours, with TensorFlow's collectives in place of the mesh."""
     network.require_loopback_only()
     os.environ["TENSORKILN_EXCHANGE"] = "tensorflow"
     return ours(folder)

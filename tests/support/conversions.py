@@ -9,7 +9,7 @@ import pyarrow as pa
 import tensorflow as tf
 from tensorflow_serving.apis import predict_pb2
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.shards.shard import Shard, Spill
 from tensorkiln.data.sources.tables import table_source
 from tensorkiln.errors import DataError
@@ -36,7 +36,7 @@ def feed_of(data):
         spill = Spill(file, {})
         spill.add(pa.record_batch([column.chunk(0) for column in table.columns], table.column_names))
         profile, starts = spill.finish()
-        return ShardFeed("the data", Ring(), Shard(file.fileno(), profile, starts), [profile], 64)
+        return ShardFeed("the data", Mesh(), Shard(file.fileno(), profile, starts), [profile], 64)
 
 
 def wire(build, data, features=None, label=None, fill=None, pad=None, transform=None):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln.arguments import require_count, require_flag
 from tensorkiln.cluster.node import Node
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
 from tensorkiln.data.shards import batches
 from tensorkiln.data.shards.shard import Shard
@@ -34,13 +34,13 @@ class Context:
     def __init__(
         self,
         node: Node,
-        ring: Ring,
+        mesh: Mesh,
         cluster_spec: dict[str, list[str]],
         rows: tuple[Shard, Mapping[str, ColumnSpec], int] | None = None,
     ) -> None:
         self.size, self.cluster_spec = node.job.workers, cluster_spec
         self.role, self.rank = node.job.task(node.index)
-        self._ring, self._rows = ring, rows
+        self._mesh, self._rows = mesh, rows
         self._shuffles = 0
 
     def __repr__(self) -> str:
@@ -113,7 +113,7 @@ class Context:
             return arrays[-1].shape
 
         outline = _outline(_map(value, collect))
-        everyone = self._ring.gather((outline, [array.dtype for array in arrays]))
+        everyone = self._mesh.all_gather((outline, [array.dtype for array in arrays]))
         for rank, (theirs, _) in enumerate(everyone):
             if theirs != everyone[0][0]:
                 raise ArgumentError(
@@ -122,7 +122,10 @@ class Context:
                 )
         dtypes = [np.result_type(*theirs) for theirs in zip(*(dtypes for _, dtypes in everyone), strict=True)]
         totals = iter(
-            [self._ring.sum(a.astype(dtype, copy=False)) for a, dtype in zip(arrays, dtypes, strict=True)]
+            [
+                self._mesh.all_reduce(a.astype(dtype, copy=False))
+                for a, dtype in zip(arrays, dtypes, strict=True)
+            ]
         )
         return _map(
             value, lambda leaf: next(totals).item() if isinstance(leaf, int | float) else next(totals)[()]

@@ -1,4 +1,4 @@
-"""The ring's sums and gathers, as operations in a TensorFlow graph."""
+"""The mesh's sums and gathers, as operations in a TensorFlow graph."""
 
 import itertools
 import os
@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorkiln.cluster.net.addresses import address_of
 from tensorkiln.cluster.net.firewall import admitting
 from tensorkiln.cluster.platforms import tf_config
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 
 _BUCKET_VALUES = 1 << 20
 
@@ -19,8 +19,8 @@ _BUCKET_VALUES = 1 << 20
 class Exchange:
     """The operations are stateful, so a graph runs them in the order in which they were traced."""
 
-    def __init__(self, ring: Ring) -> None:
-        self.ring = ring
+    def __init__(self, mesh: Mesh) -> None:
+        self.mesh = mesh
 
     def sum(self, tensors: Sequence[Any], scale: Any = None) -> list[Any]:
         """Each tensor's sum over the workers, after each worker has scaled its own. A scale of 0 hides NaN."""
@@ -38,7 +38,7 @@ class Exchange:
         """Each tensor's rows from all workers, in rank order."""
 
         def join(*arrays: np.ndarray) -> list[np.ndarray]:
-            return [np.concatenate(parts) for parts in zip(*self.ring.gather(arrays), strict=True)]
+            return [np.concatenate(parts) for parts in zip(*self.mesh.all_gather(arrays), strict=True)]
 
         joined = tf.nest.flatten(tf.numpy_function(join, tensors, [tensor.dtype for tensor in tensors]))
         for whole, own in zip(joined, tensors, strict=True):
@@ -46,7 +46,7 @@ class Exchange:
         return joined
 
     def _sum_buffer(self, flat: Any) -> Any:
-        return tf.ensure_shape(tf.numpy_function(self.ring.sum, [flat], flat.dtype), flat.shape)
+        return tf.ensure_shape(tf.numpy_function(self.mesh.all_reduce, [flat], flat.dtype), flat.shape)
 
 
 class TensorFlowExchange(Exchange):
@@ -55,13 +55,13 @@ class TensorFlowExchange(Exchange):
     It must be made before any other operation runs.
     """
 
-    def __init__(self, ring: Ring, workers: Sequence[str], gpus: bool) -> None:
+    def __init__(self, mesh: Mesh, workers: Sequence[str], gpus: bool) -> None:
         """`workers` holds a free "host:port" for each."""
-        super().__init__(ring)
-        os.environ["TF_CONFIG"] = tf_config({"worker": workers}, "worker", ring.rank)
+        super().__init__(mesh)
+        os.environ["TF_CONFIG"] = tf_config({"worker": workers}, "worker", mesh.rank)
         addresses = [address_of(worker) for worker in workers]
-        hosts = [*(host for host, _ in addresses), *ring.callers(addresses)]
-        with admitting(hosts, addresses[ring.rank][1]):
+        hosts = [*(host for host, _ in addresses), *mesh.callers(addresses)]
+        with admitting(hosts, addresses[mesh.rank][1]):
             # Making it starts the server, and switches the collectives on. Its scope is never entered.
             self._strategy = tf.distribute.MultiWorkerMirroredStrategy()
         self._device, self._hint = ("GPU:0", "nccl") if gpus else ("CPU:0", "ring")
@@ -71,7 +71,7 @@ class TensorFlowExchange(Exchange):
         with tf.device(self._device):
             return tf.raw_ops.CollectiveReduceV2(
                 input=flat,
-                group_size=self.ring.size,
+                group_size=self.mesh.size,
                 group_key=1 << 20,
                 instance_key=self._next_key(),
                 ordering_token=[],

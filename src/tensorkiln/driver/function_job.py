@@ -14,7 +14,7 @@ from tensorkiln.cluster.job import Job, Service
 from tensorkiln.cluster.launchers.joined.node import JoinedNode
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN, tf_config
-from tensorkiln.collective.connect import connect_ring
+from tensorkiln.collective.connect import connect_mesh
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.data.columns.profile import Profile, with_fill_and_pad
 from tensorkiln.data.formats.image_files import LABEL
@@ -80,7 +80,7 @@ def _on_node(
     classes: list[str],
     node: Node,
 ) -> Any:
-    ring, workers = connect_ring(node), node.job.workers
+    mesh, workers = connect_mesh(node), node.job.workers
     shards, rows = node.shards(), None
     if shards.descriptors and node.index < workers:
         profile = Profile.total(notes[0][0] for notes in shards.notes)
@@ -92,7 +92,7 @@ def _on_node(
                 {reading.image: (*reading.size, reading.channels or 3)}, LABEL, tuple(classes)
             )
             shard, skipped = refine(shard, profile, reading, wanted, node.scratch) or (shard, [])
-            profile = Profile.total(ring.gather(shard.profile))
+            profile = Profile.total(mesh.all_gather(shard.profile))
             if skipped:
                 print(f"Skipped {len(skipped):,} corrupt images: {listed(skipped, 3)}.", file=sys.stderr)
         if not profile.rows:
@@ -104,7 +104,7 @@ def _on_node(
         rows = shard, specs, seed
     cluster = node.job.cluster_spec(node.meet_at_free_ports())
     os.environ["TF_CONFIG"] = tf_config(cluster, *node.job.task(node.index))
-    value = fn(make_context(node, ring, cluster, rows))
+    value = fn(make_context(node, mesh, cluster, rows))
     if isinstance(node, JoinedNode):  # whose peers may have no secret, and so take only data
         return value if node.index < workers else None
     return _pickled(value)

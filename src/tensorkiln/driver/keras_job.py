@@ -7,7 +7,7 @@ from typing import Any
 from tensorkiln.cluster.job import Job
 from tensorkiln.cluster.node import Node
 from tensorkiln.cluster.platforms import JOIN
-from tensorkiln.collective.connect import connect_ring
+from tensorkiln.collective.connect import connect_mesh
 from tensorkiln.driver.custom_objects import CustomObjects
 from tensorkiln.spark.code import PackagedFunction
 from tensorkiln.train.messages import Evaluation, Training
@@ -48,8 +48,8 @@ def _on_node(
     from tensorkiln.train import programs
     from tensorkiln.train.worker import Worker
 
-    ring = connect_ring(node)
-    worker = Worker(node, ring, context(node, ring, {}))
+    mesh = connect_mesh(node)
+    worker = Worker(node, mesh, context(node, mesh, {}))
     if isinstance(task, Training):
         return programs.train(worker, task, custom_objects.registered)
     return programs.evaluate(worker, task)

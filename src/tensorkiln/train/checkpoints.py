@@ -88,7 +88,7 @@ class Checkpoints:
         yield
         if self._worker.is_chief:
             state = progress.to_state() | {
-                "workers": self._worker.ring.size,
+                "workers": self._worker.mesh.size,
                 "lengths": prepared.replica.recipe.lengths,
                 "identity": prepared.identity,
                 "evidence": prepared.evidence,

@@ -40,7 +40,7 @@ class Loop:
     ) -> None:
         self._worker, self._settings, self._prepared = worker, settings, prepared
         self._callbacks, self._checkpoints, self._progress = callbacks, checkpoints, checkpoints.progress
-        self._model, self._ring = prepared.replica.model, worker.ring
+        self._model, self._mesh = prepared.replica.model, worker.mesh
         self._has_batch_hooks = callbacks.has_batch_hooks("train")
         self._steps_per_round = 1
         self._meter = Meter()
@@ -72,7 +72,7 @@ class Loop:
             self._model.reset_metrics()
             progress.running = {}
         progress.stopped_at = progress.unfinished = None
-        seed = (settings.seed, progress.epoch, self._ring.rank) if settings.shuffle else None
+        seed = (settings.seed, progress.epoch, self._mesh.rank) if settings.shuffle else None
         reader, saves = self._prepared.feed.read(seed, progress.offset), False
         if progress.offset and not reader.is_done:
             self._catch_up()
@@ -112,9 +112,9 @@ class Loop:
         while progress.step < last and not reader.is_done:
             started = time.perf_counter()
             step_rows = reader.take(last - progress.step)
-            fed, exchanging = time.perf_counter(), self._ring.seconds
+            fed, exchanging = time.perf_counter(), self._mesh.seconds
             steps.run(step_rows, progress.step)
-            self._meter.add(step_rows.rows, started, fed, self._ring.seconds - exchanging)
+            self._meter.add(step_rows.rows, started, fed, self._mesh.seconds - exchanging)
             progress.step += len(step_rows.shares)
             progress.offset += len(step_rows.shares)
         progress.running = steps.logs()
@@ -224,7 +224,7 @@ class Loop:
                 )
             )
         is_due = time.monotonic() - self._checkpoints.saved_at >= self._settings.seconds_between_checkpoints
-        decisions = self._ring.gather(Decision(steps, is_due, self._is_signalled or self._driver_stops))
+        decisions = self._mesh.all_gather(Decision(steps, is_due, self._is_signalled or self._driver_stops))
         # A run that a callback has stopped is about to end anyway, and a checkpoint before that would forget it.
         terminates = any(decision.terminates for decision in decisions) and not self._model.stop_training
         return Decision(decisions[0].steps, decisions[0].saves, terminates)
@@ -233,12 +233,12 @@ class Loop:
         self._checkpoints.save()
         # A scheduler signals every process at once, and the driver's answer may be older than that.
         self._report(Status(self._progress.epoch, self._progress.step, self._total_steps(), 0))
-        if self._ring.from_chief(self._driver_stops):
+        if self._mesh.broadcast(self._driver_stops):
             raise Terminated
         if self._is_signalled:  # it ends as it was told to, and the gang restarts from this very step
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             os.kill(os.getpid(), signal.SIGTERM)
-        self._ring.gather(None)
+        self._mesh.all_gather(None)
 
     def _report(self, status: Status) -> None:
         if self._worker.is_chief:

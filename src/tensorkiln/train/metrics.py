@@ -13,7 +13,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.keras_hooks import hooked, is_from_keras, is_metric_container
 from tensorkiln.model.weights import read, write
 
@@ -66,8 +66,8 @@ def weighing_output_losses(data: Any) -> Iterator[None]:
 
 
 class MetricState:
-    def __init__(self, model: Any, ring: Ring) -> None:
-        self._model, self._ring = model, ring
+    def __init__(self, model: Any, mesh: Mesh) -> None:
+        self._model, self._mesh = model, mesh
 
     @property
     def variables(self) -> list[Any]:
@@ -105,11 +105,11 @@ class MetricState:
 
     def results(self, assigned: Mapping[int, Any]) -> Logs:
         """Returns the values, over all workers, of the metrics that a step updates. Every worker must call this."""
-        if self._ring.size == 1:
+        if self._mesh.size == 1:
             return self._own_results(assigned)
         summed = self.summed
         with kept(summed) as own:
-            write(summed, [np.sum(parts, axis=0) for parts in zip(*self._ring.gather(own), strict=True)])
+            write(summed, [np.sum(parts, axis=0) for parts in zip(*self._mesh.all_gather(own), strict=True)])
             return self._own_results(assigned)
 
     def _own_results(self, assigned: Mapping[int, Any]) -> Logs:

@@ -48,8 +48,8 @@ class Replica(WiredModel):
         self, model: Any, recipe: Recipe, assemble: Assemble, exchange: Exchange, say: Callable[[str], None]
     ) -> None:
         super().__init__(model, recipe, assemble)
-        self.ring = exchange.ring
-        self.metrics = MetricState(model, self.ring)
+        self.mesh = exchange.mesh
+        self.metrics = MetricState(model, self.mesh)
         self.tracer = StepTracer(exchange, self.metrics)
         self.batch_size: int | None = None
         """The rows of a step, if the model cannot be traced without knowing their number."""
@@ -113,14 +113,14 @@ class Replica(WiredModel):
             return traced(lambda batch, part, number: self.tracer.whole(step, batch, compiled), rows)
 
         # What training changes besides variables, such as a mutable table, is only in the chief.
-        if self.ring.size > 1 and not self._trains_on_chief:
+        if self.mesh.size > 1 and not self._trains_on_chief:
             loop, reason = self._split(method, traced)
-            reason = next(filter(None, self.ring.gather(reason)), None)
+            reason = next(filter(None, self.mesh.all_gather(reason)), None)
             if loop and not reason:
-                return Steps(loop, self.ring, self.metrics, self.tracer.assigned, None)
+                return Steps(loop, self.mesh, self.metrics, self.tracer.assigned, None)
         loop = with_open_or_fixed_batch(whole, lambda: self._rows_of_a_step)
-        if self.ring.size == 1:
-            return Steps(loop, self.ring, self.metrics, self.tracer.assigned, None)
+        if self.mesh.size == 1:
+            return Steps(loop, self.mesh, self.metrics, self.tracer.assigned, None)
         if not self._trains_on_chief:
             self._say(
                 f"Worker 0 runs each {method} on the whole batch, and the others only read rows. Splitting it is "
@@ -128,7 +128,7 @@ class Replica(WiredModel):
                 "tk.all_gather before that place may let the workers share the rest."
             )
             self._trains_on_chief = method == "train_step"
-        return Steps(loop, self.ring, self.metrics, self.tracer.assigned, self._replicated)
+        return Steps(loop, self.mesh, self.metrics, self.tracer.assigned, self._replicated)
 
     def _split(self, method: str, traced: Callable[[Step], StepLoop]) -> tuple[StepLoop | None, str | None]:
         """Traces the step split among the workers. Returns it, or else the reason why it cannot be split."""
@@ -167,7 +167,7 @@ class Replica(WiredModel):
     def _first_batch(self) -> dict[str, Any]:
         return {
             key: tf.constant(values)
-            for key, values in gathered(self._feed.read().take(1), self.ring).arrays.items()
+            for key, values in gathered(self._feed.read().take(1), self.mesh).arrays.items()
         }
 
     @property

@@ -51,7 +51,7 @@ class State:
     ) -> None:
         """`captured` are the variables that the traced step uses."""
         self._replica, self.tables, self._averages, self._captured = replica, tables, averages, captured
-        self._model, self._ring = replica.model, replica.ring
+        self._model, self._mesh = replica.model, replica.mesh
         # An optimizer that a callback assigns later is no part of the traced step.
         self._held = list(optimizers_of(self._model).values())
         self._tolerated: dict[int, tuple[int, int]] = {}
@@ -71,8 +71,8 @@ class State:
 
     def capture(self) -> dict[str, np.ndarray]:
         """Returns, in the chief, all workers' state as arrays for a checkpoint. Every worker must call this."""
-        everyone = self._ring.gather(read(self._own()))
-        if self._ring.rank:
+        everyone = self._mesh.all_gather(read(self._own()))
+        if self._mesh.rank:
             return {}
         arrays = self.snapshot().to_arrays()
         arrays |= numbered("optimizer", read(self._slots())) | numbered(
@@ -91,8 +91,8 @@ class State:
         _write_if_alike(self._averages.variables, unnumbered("averages", arrays))
         if keeps_rates:
             _write_if_alike(self.learning_rates, unnumbered("learning_rate", arrays))
-        is_same_gang = workers == self._ring.size
-        own = unnumbered(f"worker/{self._ring.rank if is_same_gang else 0}", arrays)
+        is_same_gang = workers == self._mesh.size
+        own = unnumbered(f"worker/{self._mesh.rank if is_same_gang else 0}", arrays)
         if _write_if_alike(self._own(), own) and not is_same_gang:
             self.separate_seeds()
         return keeps_slots and _write_if_alike(self._slots(), unnumbered("optimizer", arrays))
@@ -101,7 +101,7 @@ class State:
         """Gives each worker its own random state, or all would drop out the same units."""
         for variable in self._seeds():
             state = np.array(variable.numpy())
-            state[0] = (int(state[0]) + self._ring.rank * _SEED_STRIDE) % 2**31
+            state[0] = (int(state[0]) + self._mesh.rank * _SEED_STRIDE) % 2**31
             variable.assign(state)
 
     def tolerate_constants(self) -> None:
@@ -112,10 +112,10 @@ class State:
         """Refuses to go on with weights that are not finite, or that differ between the workers."""
         weights = [weight for weight in self._model.weights if weight.dtype != "string"]
         sizes = np.array([float(tf.reduce_sum(tf.abs(tf.cast(w.value, tf.float32)))) for w in weights])
-        everyone = np.array(self._ring.gather(sizes))
+        everyone = np.array(self._mesh.all_gather(sizes))
         for weight, column in zip(weights, everyone.T, strict=True):
             if not np.isfinite(column).all():
-                nans, both = np.max(self._ring.gather(_non_finite(weight)), axis=0)
+                nans, both = np.max(self._mesh.all_gather(_non_finite(weight)), axis=0)
                 tolerated = self._tolerated.get(id(weight), (0, 0))
                 if nans > tolerated[0] or both > tolerated[1]:
                     raise diverged(f"Weight {weight.path!r}", step)

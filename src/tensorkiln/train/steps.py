@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.weights import read, write
 from tensorkiln.train.feeds.feed import StepRows
 from tensorkiln.train.metrics import Logs, MetricState, kept
@@ -25,13 +25,13 @@ class Steps:
     def __init__(
         self,
         loop: StepLoop,
-        ring: Ring,
+        mesh: Mesh,
         metrics: MetricState,
         assigned: dict[int, Any],
         replicated: Callable[[], list[Any]] | None,
     ) -> None:
         """If the chief runs whole steps, `replicated` lists the model's state, which the others copy from it."""
-        self._loop, self._ring, self._metrics, self._assigned = loop, ring, metrics, assigned
+        self._loop, self._mesh, self._metrics, self._assigned = loop, mesh, metrics, assigned
         self._replicated = replicated
         self._last: tuple[Logs, float] = ({}, 0.0)
         self.variables = loop.variables
@@ -47,9 +47,9 @@ class Steps:
         if self._replicated is None:
             self._run_here(step_rows, first_number)
             return
-        step_rows, is_first = gathered(step_rows, self._ring), not self._loop.names
-        with following_the_chief(self._ring, self._state):
-            if self._ring.rank == 0:
+        step_rows, is_first = gathered(step_rows, self._mesh), not self._loop.names
+        with following_the_chief(self._mesh, self._state):
+            if self._mesh.rank == 0:
                 self._run_here(step_rows, first_number)
             elif is_first:  # an eager step may create variables, which every worker needs
                 before = {
@@ -71,7 +71,7 @@ class Steps:
                 for name in self._loop.untracked_logs
                 if share
             }
-            everyone = [each for each in self._ring.gather(own) if each]
+            everyone = [each for each in self._mesh.all_gather(own) if each]
             logs |= {
                 name: np.sum([e[name] for e in everyone], axis=0).tolist()
                 for name in self._loop.untracked_logs
@@ -88,7 +88,7 @@ class Steps:
 
     def _run_here(self, step_rows: StepRows, first_number: int) -> None:
         arrays = {key: tf.convert_to_tensor(values) for key, values in step_rows.arrays.items()}
-        if self._replicated or self._ring.size == 1:
+        if self._replicated or self._mesh.size == 1:
             changes = (
                 np.flatnonzero(np.diff(step_rows.totals)) + 1 if self._loop.is_static else np.zeros(0, int)
             )
@@ -96,7 +96,7 @@ class Steps:
             changes = np.flatnonzero(np.diff(step_rows.shares > 0)) + 1
             if len(step_rows.shares) > 1:
                 # TensorFlow's collectives pair up by the loop's iteration, so all must cut at the same steps.
-                changes = np.unique(np.concatenate(self._ring.gather(changes)))
+                changes = np.unique(np.concatenate(self._mesh.all_gather(changes)))
         is_first = not self._loop.names
         for first, stop in itertools.pairwise([0, *changes, len(step_rows.shares)]):
             # What a stand-in row adds to the metrics is taken back.
@@ -104,8 +104,8 @@ class Steps:
                 try:
                     logs = self._loop.run(arrays, step_rows, first, stop, first_number + first)
                 except tf.errors.OpError:
-                    if self._ring.failure:
-                        raise self._ring.failure from None
+                    if self._mesh.failure:
+                        raise self._mesh.failure from None
                     raise
         if is_first:
             self._note_logs()

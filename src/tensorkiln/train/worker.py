@@ -1,4 +1,4 @@
-"""What training and evaluating have in common in a worker: the ring, TensorFlow's set-up and the feeds."""
+"""What training and evaluating have in common in a worker: the mesh, TensorFlow's set-up and the feeds."""
 
 import dataclasses
 import os
@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tensorkiln.cluster.launchers.joined.node import JoinedNode
 from tensorkiln.cluster.node import Node
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.collective.tensors import Exchange, TensorFlowExchange
 from tensorkiln.data.shards.shard import Shard
 from tensorkiln.errors import ClusterError, ModelError
@@ -26,19 +26,19 @@ from tensorkiln.train.setup.resuming.resume import FROZEN
 
 
 class Worker:
-    def __init__(self, node: Node, ring: Ring, context: Any) -> None:
+    def __init__(self, node: Node, mesh: Mesh, context: Any) -> None:
         """Must be made before any TensorFlow operation runs. `context` is what a data function gets."""
-        self.node, self.ring, self._context = node, ring, context
-        self.is_chief, self.is_joined = ring.rank == 0, isinstance(node, JoinedNode)
+        self.node, self.mesh, self._context = node, mesh, context
+        self.is_chief, self.is_joined = mesh.rank == 0, isinstance(node, JoinedNode)
         gpus = node.job.gpus
         if gpus and not tf.config.list_physical_devices("GPU"):
             raise ClusterError(
                 f"gpus=True, but TensorFlow cannot use GPU {os.environ['CUDA_VISIBLE_DEVICES']}. "
                 "Install tensorflow[and-cuda] and the NVIDIA driver where the workers run."
             )
-        uses_collectives = ring.size > 1 and (gpus or os.environ.get("TENSORKILN_EXCHANGE") == "tensorflow")
+        uses_collectives = mesh.size > 1 and (gpus or os.environ.get("TENSORKILN_EXCHANGE") == "tensorflow")
         self.exchange = (
-            TensorFlowExchange(ring, node.meet_at_free_ports(), gpus) if uses_collectives else Exchange(ring)
+            TensorFlowExchange(mesh, node.meet_at_free_ports(), gpus) if uses_collectives else Exchange(mesh)
         )
         if not self.is_chief:
             keras.config.disable_interactive_logging()
@@ -59,11 +59,11 @@ class Worker:
     def _ask_driver(self, request: Request[Reply]) -> Reply:
         """Every worker must call this. In a joined cluster only the chief's script knows the answer."""
         own: Any = self.node.ask(request) if self.is_chief or not self.is_joined else None
-        return self.ring.from_chief(own) if self.is_joined else own
+        return self.mesh.broadcast(own) if self.is_joined else own
 
     def agreed(self, identity: Mapping[str, Any]) -> dict[str, Any]:
         """The chief's. On a joined cluster each worker has a `build` of its own, so they are compared."""
-        everyone = self.ring.gather(identity)
+        everyone = self.mesh.all_gather(identity)
         for rank, theirs in enumerate(everyone if self.is_joined else ()):
             for name in {**everyone[0], **theirs}:
                 # Every worker is given the chief's weights.
@@ -80,12 +80,12 @@ class Worker:
 
         def spilled(name: str) -> Feed:
             number = next(numbers)
-            shard = Shard(shards.descriptors[number], *shards.notes[self.ring.rank][number])
+            shard = Shard(shards.descriptors[number], *shards.notes[self.mesh.rank][number])
             profiles = [notes[number][0] for notes in shards.notes]
-            return ShardFeed(name, self.ring, shard, profiles, batch_size or DEFAULT_BATCH_SIZE)
+            return ShardFeed(name, self.mesh, shard, profiles, batch_size or DEFAULT_BATCH_SIZE)
 
         def made(name: str, function: Callable[[Any], Any]) -> Feed:
-            feed = DatasetFeed(name, self.ring, function(self._context), batch_size)
+            feed = DatasetFeed(name, self.mesh, function(self._context), batch_size)
             if feed.fixed_batch:
                 self.say(
                     f"Each element of {name} is taken as a batch of {feed.fixed_batch} rows. "

@@ -246,17 +246,17 @@ def test_embeddings_under_adam():
 
 
 class Traffic(keras.callbacks.Callback):
-    """Logs the bytes that this worker's ring sent in the last step."""
+    """Logs the bytes that this worker's mesh sent in the last step."""
 
     def on_train_batch_begin(self, batch, logs=None):
         frame = sys._getframe()
         while "worker" not in frame.f_locals:
             frame = frame.f_back
-        self.ring = frame.f_locals["worker"].ring
-        self.before = self.ring.bytes_sent
+        self.mesh = frame.f_locals["worker"].mesh
+        self.before = self.mesh.bytes_sent
 
     def on_train_batch_end(self, batch, logs=None):
-        self.sent = self.ring.bytes_sent - self.before
+        self.sent = self.mesh.bytes_sent - self.before
 
     def on_epoch_end(self, epoch, logs=None):
         logs["sent"] = self.sent

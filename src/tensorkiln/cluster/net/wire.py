@@ -27,8 +27,10 @@ class FrameKind(enum.IntEnum):
     MESSAGE = 0
     """A value, as `codec` encodes it."""
     SUMMAND = 1
-    """The raw bytes of an array that the ring is adding up."""
+    """The raw bytes of an array that the mesh is adding up."""
     KEEP_ALIVE = 2
+    ROWS = 3
+    """The raw bytes of arrays that are meant for one worker."""
 
 
 class WrongSecretError(ConnectionError):

@@ -17,7 +17,7 @@ Totals = tuple[list[Any], list[np.ndarray]]
 def metric_totals(replica: Replica) -> Totals:
     """Returns the metrics' variables and their values over all workers. Every worker must call this."""
     variables, summed = replica.metrics.variables, set(map(id, replica.metrics.summed))
-    columns = zip(*replica.ring.gather(read(variables)), strict=True)
+    columns = zip(*replica.mesh.all_gather(read(variables)), strict=True)
     return variables, [
         np.sum(parts, axis=0, dtype=parts[0].dtype) if id(variable) in summed else parts[0]
         for variable, parts in zip(variables, columns, strict=True)
@@ -39,7 +39,7 @@ def showing_running_metrics(replica: Replica) -> Iterator[None]:
 
     What a callback does to them meanwhile, such as reset_metrics(), stays.
     """
-    if replica.ring.size == 1:
+    if replica.mesh.size == 1:
         yield
         return
     variables, values = metric_totals(replica)
@@ -48,6 +48,6 @@ def showing_running_metrics(replica: Replica) -> Iterator[None]:
     yield
     if are_equal(read(variables), values):
         write(variables, own)
-    elif replica.ring.rank:  # the chief carries the sums on
+    elif replica.mesh.rank:  # the chief carries the sums on
         summed = replica.metrics.summed
         write(summed, map(np.zeros_like, read(summed)))

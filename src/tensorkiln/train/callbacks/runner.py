@@ -35,11 +35,11 @@ class Callbacks:
     ) -> None:
         """`epochs` is how many the run has at most, if that is known."""
         self._prepared, self._epochs, self._files = prepared, epochs, files
-        self._model, self._ring = prepared.replica.model, prepared.replica.ring
+        self._model, self._mesh = prepared.replica.model, prepared.replica.mesh
         histories = [each for each in given if isinstance(each, keras.callbacks.History)]
         self._given = [*given, *([keras.callbacks.History()] if given and not histories else [])]
         self._running = [
-            each for each in self._given if self._ring.rank == 0 or not isinstance(each, builtin.CHIEF_ONLY)
+            each for each in self._given if self._mesh.rank == 0 or not isinstance(each, builtin.CHIEF_ONLY)
         ]
         self._swaps = Swaps(given, self._model)
         self._compilation: Compilation | None = None
@@ -47,13 +47,13 @@ class Callbacks:
         self._validated: Totals | None = None
         self._weights = list(self._model.weights)
         hooks = [name for name in vars(keras.callbacks.Callback) if name.startswith(("on_", "set_"))]
-        is_watched = not (self._ring.rank or self._model.run_eagerly) and self.runs_users_code(*hooks)
+        is_watched = not (self._mesh.rank or self._model.run_eagerly) and self.runs_users_code(*hooks)
         self._attributes = Attributes(prepared.replica) if is_watched else None
         builtin.settle_directions(given, prepared.validation)
         self._model.stop_training = self._model.stop_evaluating = False
         if given:
             self._model.history = (histories or self._given)[-1]
-        self._user_state = UserState(given, self._model, self._ring)
+        self._user_state = UserState(given, self._model, self._mesh)
         params = {"verbose": 0, "epochs": epochs, "steps": prepared.feed.steps}
         for callback in self._running:
             callback.set_model(self._model)
@@ -147,10 +147,10 @@ class Callbacks:
             for callback in self._running:
                 self._call_one(callback, hook, *arguments)
         self._files.send(is_due=hook in ("on_epoch_end", "on_train_end"))
-        if self._ring.size > 1:
+        if self._mesh.size > 1:
             model, variables = self._model, self._prepared.state.learning_rates
             own = bool(model.stop_training), bool(model.stop_evaluating), read(variables)
-            training, evaluating, rates = zip(*self._ring.gather(own), strict=True)
+            training, evaluating, rates = zip(*self._mesh.all_gather(own), strict=True)
             model.stop_training, model.stop_evaluating = any(training), any(evaluating)
             if not np.array_equal(own[-1], rates[0]):
                 write(variables, rates[0])

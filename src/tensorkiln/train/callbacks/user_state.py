@@ -12,7 +12,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.keras_hooks import CALLBACK_MODEL, is_from_keras
 from tensorkiln.model.layers import all_layers
 from tensorkiln.train.callbacks import plain
@@ -42,9 +42,9 @@ class _Observation:
 class UserState:
     """Keeps only what has changed since this call began, so the arguments of a later call take effect."""
 
-    def __init__(self, callbacks: Sequence[Any], model: Any, ring: Ring) -> None:
+    def __init__(self, callbacks: Sequence[Any], model: Any, mesh: Mesh) -> None:
         self._callbacks = {name: each for name, each in named(callbacks).items() if has_users_code(each)}
-        self._model, self._ring = model, ring
+        self._model, self._mesh = model, mesh
         self._given = self._begun = self._look()
         self._set_at_begin: set[_Path] = set()
 
@@ -76,10 +76,10 @@ class UserState:
             elif before is None or before.text != encoded.text or path in self._set_at_begin:
                 entries.append([path, encoded.text, _way(value, before)])
                 arrays |= encoded.arrays
-        chiefs = self._ring.from_chief((entries, list(arrays)))
+        chiefs = self._mesh.broadcast((entries, list(arrays)))
         own = entries, {key: array for key, array in arrays.items() if key not in chiefs[1]}
-        everyone = self._ring.gather(None if self._ring.rank and entries == chiefs[0] else own)
-        if self._ring.rank or not any(each and each[0] for each in everyone):
+        everyone = self._mesh.all_gather(None if self._mesh.rank and entries == chiefs[0] else own)
+        if self._mesh.rank or not any(each and each[0] for each in everyone):
             return {}
         arrays = {key: array.copy() for key, array in arrays.items()}  # hooks may run before they are sent
         for _, theirs in filter(None, everyone):
@@ -92,7 +92,7 @@ class UserState:
         if _INDEX not in stored and not self._callbacks:
             return []
         everyone = json.loads(stored[_INDEX].tobytes()) if _INDEX in stored else [[]]
-        own = everyone[self._ring.rank] if len(everyone) == self._ring.size else None
+        own = everyone[self._mesh.rank] if len(everyone) == self._mesh.size else None
         entries = {tuple(path): rest for path, *rest in (everyone[0] if own is None else own)}
         # What a hook that is repeated has changed, and the run had left as it was.
         for path, value, encoded in self._leaves():

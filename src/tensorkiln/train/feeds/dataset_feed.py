@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.columns.profile import Profile
 from tensorkiln.data.shards.fingerprint import row_hashes
 from tensorkiln.data.sources.tables import to_arrow
@@ -24,8 +24,8 @@ _LABEL, _WEIGHT = "label", "sample_weight"
 class DatasetFeed(Feed):
     """Feeds a tf.data.Dataset of dicts of columns, or of Keras's (x, y) and (x, y, weight) tuples."""
 
-    def __init__(self, name: str, ring: Ring, dataset: Any, batch_size: int | None) -> None:
-        super().__init__(name, ring)
+    def __init__(self, name: str, mesh: Mesh, dataset: Any, batch_size: int | None) -> None:
+        super().__init__(name, mesh)
         if not isinstance(dataset, tf.data.Dataset):
             raise ArgumentError(
                 f"The function for {name} returned a {type(dataset).__name__}, not a tf.data.Dataset."
@@ -44,11 +44,11 @@ class DatasetFeed(Feed):
         self.pads_lists = any(isinstance(spec, tf.RaggedTensorSpec) for spec in specs.values())
         if batch_size or not is_batched:
             total = batch_size or DEFAULT_BATCH_SIZE
-            if total < ring.size:
+            if total < mesh.size:
                 raise ArgumentError(
-                    f"batch_size={total} leaves some of the {ring.size} workers no row. Raise it."
+                    f"batch_size={total} leaves some of the {mesh.size} workers no row. Raise it."
                 )
-            own = len(range(ring.rank, total, ring.size))
+            own = len(range(mesh.rank, total, mesh.size))
             if any(None in spec.shape[int(is_batched) :] for spec in specs.values()):
                 # Ragged, so that it is `pad` that pads them.
                 self.pads_lists = True
@@ -56,11 +56,11 @@ class DatasetFeed(Feed):
             else:
                 dataset = dataset.rebatch(own) if is_batched else dataset.batch(own)
         self._dataset = dataset
-        counts = ring.gather(int(dataset.cardinality()))
+        counts = mesh.all_gather(int(dataset.cardinality()))
         self.is_endless = tf.data.INFINITE_CARDINALITY in counts
         self.steps = max(counts) if min(counts) >= 0 else None
         self._first = next(self._batches(), None)
-        found = [p for p in ring.gather(self._first and Profile.of(pa.record_batch(self._first))) if p]
+        found = [p for p in mesh.all_gather(self._first and Profile.of(pa.record_batch(self._first))) if p]
         if not found:
             raise DataError(f"{name.capitalize()} is empty: no worker's dataset has a row.")
         self.profile = _with_open_lengths(Profile.total(found), _as_columns(dataset.element_spec))
@@ -94,11 +94,11 @@ class DatasetFeed(Feed):
         own = Profile()
         for rows in self._batches():
             own += Profile.of(pa.record_batch({name: rows[name] for name in columns}))
-        return Profile.total(self.ring.gather(own))
+        return Profile.total(self.mesh.all_gather(own))
 
     def identity(self) -> tuple[str, list[int]]:
         shapes = {name: (column.dtype, column.shape) for name, column in self.profile.columns.items()}
-        return f"a dataset of {shapes}", [self.ring.size]
+        return f"a dataset of {shapes}", [self.mesh.size]
 
     def glimpse(self) -> list[int | None]:
         """Returns numbers that often tell this dataset from another. Equal ones prove nothing."""
@@ -140,7 +140,7 @@ class _DatasetReader(EpochReader):
         return not any(self._sizes)
 
     def take(self, most_steps: int) -> StepRows:
-        own = self._sizes[self._feed.ring.rank]
+        own = self._sizes[self._feed.mesh.rank]
         step_rows = self._feed.step_rows(
             self._next if own else None, np.array([own]), np.array([sum(self._sizes)]), np.array([0])
         )
@@ -149,7 +149,7 @@ class _DatasetReader(EpochReader):
 
     def _advance(self) -> None:
         self._next = next(self._batches, None)
-        self._sizes = self._feed.ring.gather(len(next(iter(self._next.values()))) if self._next else 0)
+        self._sizes = self._feed.mesh.all_gather(len(next(iter(self._next.values()))) if self._next else 0)
 
 
 def _column(tensor: Any) -> pa.Array:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.columns.convert import ColumnSpec, Shape, to_numpy
 from tensorkiln.data.columns.nesting import unnest
 from tensorkiln.data.columns.profile import Profile
@@ -69,8 +69,8 @@ class Feed(abc.ABC):
     is_profiled = False
     """Whether `profile` is of all rows, and they can be read at little cost."""
 
-    def __init__(self, name: str, ring: Ring) -> None:
-        self.name, self.ring = name, ring
+    def __init__(self, name: str, mesh: Mesh) -> None:
+        self.name, self.mesh = name, mesh
         self.specs: Mapping[str, ColumnSpec] = {}
         self.lengths: Mapping[str, Shape] = {}
         self._apart: Sequence[str] = ()
@@ -88,7 +88,7 @@ class Feed(abc.ABC):
                 self.profile.check(spec)
             self.specs, self._stacked = specs, stacked
             self._check_values()
-            rows = self.ring.gather(self._first_row())
+            rows = self.mesh.all_gather(self._first_row())
             self._stand_in = next(row for row in rows if row is not None)
             self.sample()
         except DataError as error:
@@ -124,7 +124,7 @@ class Feed(abc.ABC):
         varying = {key: spec for key, spec in self.specs.items() if spec.varies}
         widths = {key: self._widths(rows or self._stand_in, key, sizes) for key in varying}
         if widths:
-            everyone = self.ring.gather(widths)
+            everyone = self.mesh.all_gather(widths)
             widths = {key: np.max([theirs[key] for theirs in everyone], axis=0) for key in widths}
         gaps = (np.cumsum(sizes) - sizes)[sizes == 0]
         arrays = {}
@@ -167,10 +167,10 @@ class Feed(abc.ABC):
         if rows:
             shapes = [self._widths(rows, key, np.ones_like(steps)) for key in self._apart]
             if self._singly:
-                shapes = [np.full_like(steps, self.ring.rank), np.arange(len(steps))]
+                shapes = [np.full_like(steps, self.mesh.rank), np.arange(len(steps))]
             for number, group in enumerate(np.column_stack([steps, *shapes]).tolist()):
                 own.setdefault(tuple(group), []).append(number)
-        everyone = self.ring.gather({group: len(numbers) for group, numbers in own.items()})
+        everyone = self.mesh.all_gather({group: len(numbers) for group, numbers in own.items()})
         groups = sorted(set().union(*everyone))
         if len(groups) == len(sizes):
             return rows, sizes, totals, leads
@@ -179,7 +179,7 @@ class Feed(abc.ABC):
         order = [number for group in groups for number in own.get(group, ())]
         return (
             rows and {name: array.take(order) for name, array in rows.items()},
-            counts[:, self.ring.rank],
+            counts[:, self.mesh.rank],
             counts.sum(axis=1),
             np.where(counts.sum(axis=1) == totals[origins], leads[origins], -1),
         )
@@ -203,9 +203,9 @@ class ShardFeed(Feed):
     is_profiled = True
 
     def __init__(
-        self, name: str, ring: Ring, shard: Shard, profiles: Sequence[Profile], batch_size: int
+        self, name: str, mesh: Mesh, shard: Shard, profiles: Sequence[Profile], batch_size: int
     ) -> None:
-        super().__init__(name, ring)
+        super().__init__(name, mesh)
         self.shard = shard
         self.profile = Profile.total(profiles)
         if not self.profile.rows:
@@ -220,7 +220,7 @@ class ShardFeed(Feed):
         return chunks(self.shard, self.specs, 1, None)
 
     def identity(self) -> tuple[str, list[int]]:
-        prints = self.ring.gather(fingerprint(self.shard, self.columns))
+        prints = self.mesh.all_gather(fingerprint(self.shard, self.columns))
         content = sum(each.content for each in prints) % 2**64
         return f"{self.profile.rows:,} rows with digest {content:016x}", [each.arrangement for each in prints]
 
@@ -239,7 +239,7 @@ class ShardFeed(Feed):
                     to_numpy(unnest(rows[spec.column], densify=False)[1], dataclasses.replace(spec, shape=()))
         except DataError as error:
             problem = str(error)
-        if problem := next(filter(None, self.ring.gather(problem)), None):
+        if problem := next(filter(None, self.mesh.all_gather(problem)), None):
             raise DataError(problem)
 
     def _first_row(self) -> Rows | None:
@@ -254,7 +254,7 @@ class _ShardReader(EpochReader):
         self._feed, self._step = feed, first_step
         schedule = feed.schedule
         self._cursor = feed.shard.cursor(
-            feed.columns, seed, int(schedule.positions(first_step, 0)[0, feed.ring.rank])
+            feed.columns, seed, int(schedule.positions(first_step, 0)[0, feed.mesh.rank])
         )
         largest_part = -(-schedule.batch_size * max(schedule.shard_rows) // schedule.rows)
         specs = {
@@ -271,7 +271,7 @@ class _ShardReader(EpochReader):
         schedule = self._feed.schedule
         steps = min(most_steps, self._most_steps, schedule.steps - self._step)
         sizes = np.diff(schedule.positions(self._step, steps), axis=0)
-        own = sizes[:, self._feed.ring.rank]
+        own = sizes[:, self._feed.mesh.rank]
         leads = schedule.leads(self._step, steps)
         self._step += steps
         return self._feed.step_rows(

@@ -77,7 +77,7 @@ def plan(model: Any, feed: Feed, reading: Reading, columns: Columns) -> Refineme
         for batch in feed.shard.batches()
         for name in _names(batch[label]).drop_null().unique().to_pylist()
     }
-    return Refinement(pictures, label, in_class_order(set().union(*feed.ring.gather(sorted(own)))), texts)
+    return Refinement(pictures, label, in_class_order(set().union(*feed.mesh.all_gather(sorted(own)))), texts)
 
 
 def refined(worker: Worker, feed: Feed, reading: Reading, refinement: Refinement) -> Feed:
@@ -90,10 +90,10 @@ def refined(worker: Worker, feed: Feed, reading: Reading, refinement: Refinement
         raise DataError(f"In {feed.name}: {error}") from None
     if outcome is None:
         return feed
-    profiles, skipped = zip(*worker.ring.gather((outcome[0].profile, outcome[1])), strict=True)
+    profiles, skipped = zip(*worker.mesh.all_gather((outcome[0].profile, outcome[1])), strict=True)
     if names := [name for own in skipped for name in own]:
         worker.say(f"Skipped {len(names):,} corrupt images of {feed.name}: {listed(names, 3)}.")
-    return ShardFeed(feed.name, worker.ring, outcome[0], profiles, feed.schedule.batch_size)
+    return ShardFeed(feed.name, worker.mesh, outcome[0], profiles, feed.schedule.batch_size)
 
 
 def require_every_class(feed: Feed, refinement: Refinement) -> None:
@@ -103,7 +103,7 @@ def require_every_class(feed: Feed, refinement: Refinement) -> None:
     own = {
         number for batch in feed.shard.batches() for number in batch[refinement.label].unique().to_pylist()
     }
-    left = set().union(*feed.ring.gather(sorted(own - {None})))
+    left = set().union(*feed.mesh.all_gather(sorted(own - {None})))
     if lost := [name for number, name in enumerate(refinement.classes) if number not in left]:
         raise DataError(
             f'No image of the class {listed(lost)} can be decoded. Leave out corrupt="skip" to see why, and '

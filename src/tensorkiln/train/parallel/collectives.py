@@ -81,25 +81,25 @@ class Collectives:
 
     def has_first_row(self) -> Any:
         """True in exactly one worker, which has a real row."""
-        rank = self.exchange.ring.rank
+        rank = self.exchange.mesh.rank
         return self._gathered([tf.constant([rank])])[0][0] == rank
 
     def _gathered(self, tensors: list[Any]) -> list[Any]:
         """The whole tensors, and last the places of this worker's rows in them."""
-        ring = self.exchange.ring
+        mesh = self.exchange.mesh
 
         def join(share: Any, lead: Any, *arrays: np.ndarray) -> list[np.ndarray]:
-            everyone = ring.gather([each if share else each[:0] for each in arrays])
+            everyone = mesh.all_gather([each if share else each[:0] for each in arrays])
             shapes = {tuple(each.shape[1:] for each in theirs) for theirs in everyone}
             if len(shapes) > 1:
-                ring.failure = ModelError(
+                mesh.failure = ModelError(
                     f"A loss or metric needs the whole batch, but the workers' rows have the shapes {shapes}. Give "
                     "them one shape, or use workers=1."
                 )
-                raise ring.failure
+                raise mesh.failure
             counts = [len(theirs[0]) for theirs in everyone]
             found = places(counts, int(lead))
-            order, own = np.argsort(found), np.split(found, np.cumsum(counts))[ring.rank]
+            order, own = np.argsort(found), np.split(found, np.cumsum(counts))[mesh.rank]
             wholes = [np.concatenate(parts)[order] for parts in zip(*everyone, strict=True)]
             return [*wholes, own.astype(np.int32) if share else np.zeros(len(arrays[0]), np.int32)]
 

@@ -50,7 +50,7 @@ def initialise(
     uses.require_room()
     in_order_of_use = replica.rehearse(feed)
     refuse_unadapted(model, adapter.adapted)  # a model that cannot be traced may have made more layers
-    start_alike(model, worker.ring.gather, worker.ring.rank)
+    start_alike(model, worker.mesh.all_gather, worker.mesh.rank)
     on_built()
     if warm:
         worker.say(warm.copy_weights(uses))

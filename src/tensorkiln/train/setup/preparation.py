@@ -62,7 +62,7 @@ class Prepared:
 
 
 def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
-    settings, ring, checkpoint = training.settings, worker.ring, start.checkpoint
+    settings, mesh, checkpoint = training.settings, worker.mesh, start.checkpoint
     adopted = _adopt_keras_settings(worker, training, start)
     before = keras_settings.plain_settings()
     model = built_by(training.build, settings.seed)
@@ -116,7 +116,7 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     ):
         fix_lengths(replica, feed, validation, lengths, worker.say)
     # From here on, what draws from a global source of randomness differs between the workers.
-    keras.utils.set_random_seed(settings.seed + ring.rank)
+    keras.utils.set_random_seed(settings.seed + mesh.rank)
     folder = worker.node.scratch / "events" if worker.is_chief and settings.summaries else None
     summaries = SummaryWriter(
         folder, settings.summary_steps, lambda events: worker.node.ask(AppendSummaries(events))

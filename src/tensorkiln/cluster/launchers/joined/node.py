@@ -55,7 +55,7 @@ class JoinedNode(Node):
         return self._own.ask(MeetPeers(value))
 
     def meet_at_free_ports(self) -> list[str]:
-        self.meet(None)  # by now every node has stopped listening for the ring
+        self.meet(None)  # by now every node has stopped listening for the mesh
         return [task.endpoint for task in self._tasks]
 
     def shards(self) -> SpilledShards:

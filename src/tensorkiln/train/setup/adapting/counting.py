@@ -67,14 +67,14 @@ def tally(
                 # The model needs whole batches or pairs, which these rows may make with the other workers'.
                 last = np.arange(whole, _length(rows))
                 left_over.append({name: array.take(last) for name, array in rows.items()})
-    parts = [rows for theirs in feed.ring.gather(left_over) for rows in theirs]
-    if parts and feed.ring.rank == 0:
+    parts = [rows for theirs in feed.mesh.all_gather(left_over) for rows in theirs]
+    if parts and feed.mesh.rank == 0:
         joined = {name: _joined([rows[name] for rows in parts]) for name in parts[0]}
         for first in range(0, _length(joined), size or 1):
             count(_sliced(joined, first, first + (size or 1)))
 
     totals = [_tally_for(layer) for layer in layers]
-    for theirs in feed.ring.gather(list(tallies.values())):
+    for theirs in feed.mesh.all_gather(list(tallies.values())):
         for total, part in zip(totals, theirs, strict=True):
             total.merge(part)
     return totals

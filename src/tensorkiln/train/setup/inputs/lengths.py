@@ -110,14 +110,14 @@ def _keep_apart(wired: WiredModel, feed: Feed, found: _PaddingEffects) -> None:
         return
     apart = [key for key in _padded_by(feed, specs) if key in found.padded]
     if set(apart) - lengths.keys():
-        width = feed.ring.gather(_least_width(wired, feed.sample()))[0]
+        width = feed.mesh.all_gather(_least_width(wired, feed.sample()))[0]
         lengths = {key: tuple(size or width for size in spec.shape) for key, spec in specs.items()} | lengths
     feed.pad_to(lengths, apart, singly=found.reads_own_padding)
 
 
 def _findings(wired: WiredModel, feed: Feed) -> _PaddingEffects:
     """Analyses what padding does to the model. All workers take the chief's answer, so that they agree."""
-    return _PaddingEffects(*feed.ring.from_chief(dataclasses.astuple(_judged(wired))))
+    return _PaddingEffects(*feed.mesh.broadcast(dataclasses.astuple(_judged(wired))))
 
 
 def _judged(wired: WiredModel) -> _PaddingEffects:

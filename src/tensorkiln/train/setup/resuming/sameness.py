@@ -79,7 +79,7 @@ class Sameness:
             terms |= _of_best(self._training) | {resume.COMPUTATION: _of_computation(replica, own_code)}
             evidence: dict[str, Any] = {"terms": terms, "outline": self._outline, "totals": settings.totals}
             own = evidence, bool(stored and settings.resume == "auto" and self._is_by_chance(stored))
-        evidence, is_by_chance = self._worker.ring.from_chief(own)  # type: ignore[misc]
+        evidence, is_by_chance = self._worker.mesh.broadcast(own)  # type: ignore[misc]
         if checkpoint is None:
             return evidence, {}
         now = evidence["terms"] | ({resume.FIRST_WEIGHTS: None} if is_by_chance else {})
@@ -108,7 +108,7 @@ class Sameness:
 
     def _of_data(self, feeds: Sequence[Feed], arrangement: list[int]) -> dict[str, Any]:
         terms: dict[str, Any] = {}
-        gang = f" with workers={self._worker.ring.size}"
+        gang = f" with workers={self._worker.mesh.size}"
         for feed in feeds:
             if isinstance(feed, DatasetFeed):
                 terms[f"{resume.ROWS} of {feed.name}, which a function makes"] = None

@@ -110,7 +110,7 @@ def test_only_a_node_with_the_secret_joins(caplog):
 def test_the_secret_of_the_ring_depends_on_the_clusters_and_is_new_each_time(monkeypatch):
     def rings(secret):
         monkeypatch.setenv("TENSORKILN_SECRET", secret)
-        ended = everywhere(cluster(worker=2), lambda peers: peers.new_secret("ring"))
+        ended = everywhere(cluster(worker=2), lambda peers: peers.new_secret("mesh"))
         (shared,) = {each.result() for each in ended}
         return shared
 

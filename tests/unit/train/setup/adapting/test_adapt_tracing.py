@@ -9,9 +9,9 @@ import pyarrow as pa
 import pytest
 import tensorflow as tf
 from keras import layers
-from rings import on_ring
+from meshes import on_mesh
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.data.shards.shard import Shard, Spill
 from tensorkiln.model.recipe import Recipe, feature_key
@@ -24,18 +24,18 @@ RECIPE = Recipe({"x": ColumnSpec("x", "float32", (3,))}, (), "single", False, ()
 KEY = feature_key("x")
 
 
-def feed_of(x, ring):
+def feed_of(x, mesh):
     with tempfile.TemporaryFile() as file:
         spill = Spill(file, {})
         spill.add(pa.record_batch({"x": x.tolist()}))
         profile, starts = spill.finish()
-        feed = ShardFeed("the data", ring, Shard(file.fileno(), profile, starts), ring.gather(profile), 8)
+        feed = ShardFeed("the data", mesh, Shard(file.fileno(), profile, starts), mesh.all_gather(profile), 8)
     feed.convert_by(RECIPE.specs)
     return feed
 
 
 def adapted(model):
-    Adapter(model, lambda arrays: model(arrays[KEY]), feed_of(X, Ring()), RECIPE).adapt(finish_afresh)
+    Adapter(model, lambda arrays: model(arrays[KEY]), feed_of(X, Mesh()), RECIPE).adapt(finish_afresh)
     return model
 
 
@@ -78,10 +78,10 @@ def test_rows_that_make_no_whole_pair_in_their_worker_are_counted_together():
     def pairs(arrays):
         return [(normal, tf.reshape(arrays[KEY], (-1, 6)))]
 
-    def work(ring):
-        return tally([normal], pairs, feed_of(np.split(X, [11])[ring.rank], ring), RECIPE, is_fixed=False)[0]
+    def work(mesh):
+        return tally([normal], pairs, feed_of(np.split(X, [11])[mesh.rank], mesh), RECIPE, is_fixed=False)[0]
 
-    for total in (each.result() for each in on_ring(2, work)):
+    for total in (each.result() for each in on_mesh(2, work)):
         np.testing.assert_allclose(
             [total.count, total.mean, total.variance], [X.size, X.mean(), X.var()], 1e-5
         )

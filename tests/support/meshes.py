@@ -1,12 +1,12 @@
-"""A ring whose workers are threads."""
+"""A mesh whose workers are threads."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from tensorkiln.collective.ring import Ring
+from tensorkiln.collective.mesh import Mesh
 
 
-def on_ring(size, work):
+def on_mesh(size, work):
     """Each worker's future, once all have ended."""
     addresses, barrier = [None] * size, threading.Barrier(size)
 
@@ -16,12 +16,12 @@ def on_ring(size, work):
             barrier.wait(60)
             return addresses
 
-        ring = Ring(rank, size)
+        mesh = Mesh(rank, size)
         try:
-            ring.connect("127.0.0.1", b"s" * 32, 30, meet)
-            return work(ring)
+            mesh.connect("127.0.0.1", b"s" * 32, 30, meet)
+            return work(mesh)
         finally:
-            ring.close()
+            mesh.close()
 
     with ThreadPoolExecutor(size) as pool:
         return [pool.submit(member, rank) for rank in range(size)]

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import TensorkilnError
 
 if TYPE_CHECKING:
+    from tensorkiln import layers as layers
     from tensorkiln import ml as ml
     from tensorkiln.api.all_gather import all_gather
     from tensorkiln.api.context import Context
@@ -39,8 +40,8 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     # On first use, so that a process loads only what it needs.
-    if name == "ml":  # Not in __all__, because `import *` must work without PySpark.
-        return importlib.import_module("tensorkiln.ml")
+    if name in ("layers", "ml"):  # Not in __all__, because `import *` must load neither Keras nor PySpark.
+        return importlib.import_module(f"tensorkiln.{name}")
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"tensorkiln.api.{name.lower()}"), name)

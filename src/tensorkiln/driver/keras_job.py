@@ -50,6 +50,7 @@ def _on_node(
 
     mesh = connect_mesh(node)
     worker = Worker(node, mesh, context(node, mesh, {}))
-    if isinstance(task, Training):
-        return programs.train(worker, task, custom_objects.registered)
-    return programs.evaluate(worker, task)
+    with worker.sharding():
+        if isinstance(task, Training):
+            return programs.train(worker, task, custom_objects.registered)
+        return programs.evaluate(worker, task)

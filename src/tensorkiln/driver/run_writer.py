@@ -1,4 +1,4 @@
-"""The driver's side of `fit`. Only it writes the run's folder, so workers need no shared disk or credentials."""
+"""The driver's side of `fit`. Only it commits to the run's folder, so workers need no shared disk or credentials."""
 
 import dataclasses
 import secrets
@@ -10,12 +10,13 @@ from typing import Any
 from tensorkiln.cluster.job import Service
 from tensorkiln.driver.callback_files import earlier_log, receive
 from tensorkiln.driver.display import Display
-from tensorkiln.driver.remote_writer import RemoteRunWriter, Restarted
+from tensorkiln.driver.remote_writer import RemoteRunWriter, Restarted, Stashed, abandon, place_for_workers
 from tensorkiln.driver.trained import Location, TrainedModel, weights_of
 from tensorkiln.errors import StorageError, TensorkilnError
 from tensorkiln.messages import Request
 from tensorkiln.model.saved_model.manifest import Manifest
 from tensorkiln.runs import CheckpointCopy, RunFolder
+from tensorkiln.runs.commits import Reservation
 from tensorkiln.storage import Folder, TemporaryFolder
 from tensorkiln.train.file_transfer import FileService
 from tensorkiln.train.messages import (
@@ -25,6 +26,7 @@ from tensorkiln.train.messages import (
     GetCallbackLog,
     GetStart,
     Outcome,
+    ReserveParts,
     SaveCheckpoint,
     SaveExport,
     ShowNote,
@@ -64,6 +66,7 @@ class RunWriter(FileService):
         # Training goes on while a checkpoint is committed. One thread keeps the writes in order.
         self._writer = ThreadPoolExecutor(1, "tensorkiln-writer")
         self._writes: list[Future[None]] = []
+        self._reserved: Reservation | None = None
 
     def serve(self, request: Request[Any]) -> Any:
         match request:
@@ -83,6 +86,10 @@ class RunWriter(FileService):
             case WriteCallbackFile(number, name, appends):
                 files = self.take_upload()
                 receive(self._callback_paths[number], name, files[name], appends)
+            case ReserveParts(step):
+                self._settle()
+                self._reserved = self._folder.reserve(self._run, step)
+                return place_for_workers(self._reserved)
             case SaveCheckpoint():
                 self.save_checkpoint(CheckpointCopy.open(self.take_upload()))
             case FinishTraining(origin):
@@ -100,7 +107,8 @@ class RunWriter(FileService):
 
     def save_checkpoint(self, checkpoint: CheckpointCopy) -> None:
         self._settle()  # so that at most two wait on this disk
-        self._writes.append(self._writer.submit(self._folder.save, checkpoint, *self._retention))
+        reserved, self._reserved = self._reserved, None
+        self._writes.append(self._writer.submit(self._folder.save, checkpoint, *self._retention, reserved))
 
     def keep_final_weights(self, outcome: Outcome) -> None:
         """Stores the weights that `fit` returns unless an export holds them. A checkpoint has those of training."""
@@ -122,7 +130,8 @@ class RunWriter(FileService):
     def restarting(self, reason: str) -> None:
         super().restarting(reason)
         self._settle()
-        self._start, self.is_training = None, False
+        abandon(self._reserved)
+        self._start, self._reserved, self.is_training = None, None, False
         self._display.close()
         self._folder.record_restart(self._run, reason)
 
@@ -135,13 +144,18 @@ class RunWriter(FileService):
         for request in report:
             if isinstance(request, Restarted):
                 self.restarting(request.reason)
+            elif isinstance(request, Stashed):
+                self._upload = self._folder.stashed(request.name)
             else:
                 self.serve(request)
+        self._settle()
+        self._folder.drop_stashes()
         self._start = None
 
     def close(self) -> None:
         """Returns when everything is committed."""
         self._writer.shutdown()
+        abandon(self._reserved)
         self._settle()
 
     def _read(self, warm_start: TrainedModel | Location) -> TemporaryFolder | None:

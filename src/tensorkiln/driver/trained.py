@@ -43,8 +43,8 @@ class TrainedModel:
         return Snapshot.from_arrays(CheckpointCopy.open(self.weights).arrays)
 
     @contextlib.contextmanager
-    def revived(self) -> Iterator[tuple[Any, Any]]:
-        """Yields the model and its tables. Until the block ends, Keras has the global settings of training."""
+    def revived(self) -> Iterator[tuple[Any, Snapshot]]:
+        """Yields the model and its state. Until the block ends, Keras has the global settings of training."""
         import_tensorflow_quietly()
         from tensorkiln.model.layers import whole_tokens
         from tensorkiln.model.weights import revive
@@ -54,17 +54,26 @@ class TrainedModel:
             snapshot, rows = self.snapshot(), self.batch_size or DEFAULT_BATCH_SIZE
             model = revive(self.build(), self.recipe, snapshot, _REBUILD, rows)
             set_attributes(model, self.attributes)
-            yield model, snapshot.tables
+            yield model, snapshot
 
     def exported(self) -> SavedModelCopy:
-        """Exports the model in this process."""
-        origin = {"step": self.step} | rebuilding_notes(self.keras_settings, self.attributes)
-        with self.revived() as (model, tables):
-            from tensorkiln.model.inputs import assembler
-            from tensorkiln.model.saved_model.export import export_model
+        """Exports the model in this process. Its sharded tables go from file to file."""
+        import_tensorflow_quietly()
+        from tensorkiln.layers.sharding import HOLLOW, SHARDING, using
+        from tensorkiln.model.inputs import assembler
+        from tensorkiln.model.saved_model.export import export_model
 
-            assemble = assembler(self.recipe, self.transform)
-            files = export_model(model, self.recipe, assemble, tables, self.batch_size, origin)
+        origin = {"step": self.step} | rebuilding_notes(self.keras_settings, self.attributes)
+        with using(SHARDING, HOLLOW), self.revived() as (model, stored):
+            files = export_model(
+                model,
+                self.recipe,
+                assembler(self.recipe, self.transform),
+                stored.tables,
+                self.batch_size,
+                origin,
+                read_rows=lambda number, first, stop: stored.weights[number].between(first, stop),
+            )
         return SavedModelCopy(files, "of this result")
 
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tensorkiln.data.columns.markers import MARKABLE, marker
 from tensorkiln.data.vocabulary.tables import raw_tokens_of
+from tensorkiln.layers import ShardedEmbedding
 from tensorkiln.model.keras_hooks import hooked, own_method, set_own_method
 from tensorkiln.model.layers import all_layers
 
@@ -19,12 +20,17 @@ _is_hooked = False
 
 
 def counts(layer: Any) -> bool:
+    """Whether the layer makes one result of a list's items, as a ShardedEmbedding with a combiner does too."""
+    if isinstance(layer, ShardedEmbedding):
+        return layer.combiner is not None
     return isinstance(layer, ENCODERS) and layer.output_mode in ("multi_hot", "count", "tf_idf")
 
 
 def takes_markers(layer: Any, inputs: Any) -> bool:
     """Whether this call drops markers, or hands them on in the place of their indices."""
     is_list = isinstance(inputs, tf.Tensor) and (inputs.shape.rank or 0) > 1 and inputs.dtype.name in MARKABLE
+    if isinstance(layer, ShardedEmbedding):
+        return is_list and counts(layer)
     return is_list and layer.output_mode != "one_hot" and not getattr(layer, "invert", False)
 
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from keras import layers
 
 from tensorkiln.errors import ModelError
+from tensorkiln.layers import ShardedEmbedding
 
 MASK = "_keras_mask"
 """The attribute in which a tensor carries its mask."""
@@ -38,6 +39,7 @@ LOOKUPS = (layers.StringLookup, layers.IntegerLookup, layers.TextVectorization)
 ADAPTABLE = (*LOOKUPS, layers.Normalization, layers.Discretization)
 RECURRENT = (layers.LSTM, layers.GRU, layers.SimpleRNN)
 NORMALISING = (layers.Normalization, layers.BatchNormalization, layers.LayerNormalization)
+_EMBEDDINGS = (layers.Embedding, ShardedEmbedding)
 # What all three lookups call, beneath any hook on them.
 _LOOKUP_BASE = layers.StringLookup.__mro__[1]
 _VARIABLE_BASE = next((base for base in keras.Variable.__mro__ if "assign" in vars(base)), keras.Variable)
@@ -81,6 +83,11 @@ def _loss_of_two_outputs() -> None:
     model.compute_loss(_rows(), [_rows()] * 2, [_rows()] * 2)
 
 
+def _updates() -> None:
+    for kind in (keras.optimizers.SGD, keras.optimizers.Adagrad):
+        kind().apply([_rows()], [keras.Variable(_rows())])
+
+
 def _paused_tape() -> None:
     with tf.GradientTape() as tape, tape.stop_recording():
         pass
@@ -102,6 +109,10 @@ HOOKS = {
     "metric_update": Hook((keras.metrics.Metric,), "update_state", _train_step, with_overrides=True),
     "optimizer_apply": Hook((keras.optimizers.Optimizer,), "apply", _train_step, with_overrides=True),
     "variable_assign": Hook((_VARIABLE_BASE,), "assign", _train_step),
+    # Updating tables by row.
+    "embedding": Hook((layers.Embedding,), "call"),
+    "optimizer_build": Hook((keras.optimizers.Optimizer,), "build", _train_step, with_overrides=True),
+    "row_update": Hook((keras.optimizers.SGD, keras.optimizers.Adagrad), "update_step", _updates),
     # Building, and following the data through a model.
     "any_layer": Hook((layers.Layer,), "__call__", _train_step),
     "recurrent": Hook((layers.RNN, layers.Bidirectional), "call"),
@@ -110,8 +121,9 @@ HOOKS = {
     "lookup": Hook((_LOOKUP_BASE,), "call"),
     "hashing": Hook((layers.Hashing,), "call"),
     "category_encoding": Hook((layers.CategoryEncoding,), "call"),
+    "sharded_embedding": Hook((ShardedEmbedding,), "call"),
     "index_reader": Hook(
-        (layers.Embedding, layers.CategoryEncoding, layers.Dense, layers.Conv1D, *RECURRENT, *NORMALISING),
+        (*_EMBEDDINGS, layers.CategoryEncoding, layers.Dense, layers.Conv1D, *RECURRENT, *NORMALISING),
         "call",
     ),
     # Keeping tokens whole.
@@ -163,6 +175,10 @@ def set_own_method(layer: Any, method: str, function: Callable[..., Any] | None)
 def is_from_keras(value: Any) -> bool:
     """Whether a function, or an object's class, is Keras's own and not the user's."""
     return str(getattr(value, "__module__", "")).startswith("keras.")
+
+
+def accumulator_of(adagrad: Any, variable: Any) -> Any:
+    return adagrad._accumulators[adagrad._get_variable_index(variable)]
 
 
 def is_metric_container(metric: Any) -> bool:
@@ -272,7 +288,7 @@ def _call_layer(kind: type) -> None:
         layers.Bidirectional: lambda: layers.Bidirectional(layers.SimpleRNN(1)),
         layers.Conv1D: lambda: layers.Conv1D(1, 1),
         layers.Discretization: lambda: layers.Discretization([0.0]),
-        layers.Embedding: lambda: layers.Embedding(1, 1),
+        **{each: functools.partial(each, 1, 1) for each in _EMBEDDINGS},
         **{
             each: functools.partial(each, 1)
             for each in (layers.Dense, layers.Hashing, layers.CategoryEncoding, *RECURRENT)
@@ -297,6 +313,7 @@ def _lost_names() -> Iterator[str]:
         ),
         f"the classes {' and '.join(METRIC_CONTAINERS)}": _metrics_are_in_containers,
         f"the modules {IMPLEMENTATION}*": lambda: layers.Layer.__module__.startswith(IMPLEMENTATION),
+        "Adagrad's _accumulators": _finds_accumulators,
         "a single layer's own build and call": _own_methods_are_called,
     }
     for description, check in checks.items():
@@ -338,6 +355,12 @@ def _metrics_are_in_containers() -> bool:
         elif is_metric_container(each):
             waiting += vars(each).values()
     return any(isinstance(each, keras.metrics.MeanSquaredError) for each in waiting)
+
+
+def _finds_accumulators() -> bool:
+    optimizer, variables = keras.optimizers.Adagrad(), [keras.Variable(_rows()) for _ in range(2)]
+    optimizer.build(variables)
+    return accumulator_of(optimizer, variables[1]) is optimizer.variables[-1]
 
 
 def _own_methods_are_called() -> bool:

@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from tensorkiln.data.vocabulary.tables import lookup_in, special_tokens, token_array, tokens_of
+from tensorkiln.layers import ShardedEmbedding
 from tensorkiln.model.keras_hooks import ADAPTABLE, LOOKUPS, hooked, is_hooked
 
 
@@ -29,6 +30,22 @@ def all_layers(model: Any) -> list[Any]:
 
     visit(model)
     return list(found.values())
+
+
+def sharded_layers(model: Any) -> list[Any]:
+    return [layer for layer in all_layers(model) if isinstance(layer, ShardedEmbedding) and layer.built]
+
+
+def optimizers_of(model: Any, with_tables: bool = True) -> dict[str, Any]:
+    """The model's optimizer and those that it or its layers hold, such as a GAN's, as messages call them."""
+    found = {} if model.optimizer is None else {"the optimizer": model.optimizer}
+    for layer in all_layers(model):
+        if isinstance(layer, ShardedEmbedding) and not with_tables:
+            continue
+        for name, value in vars(layer).items():
+            if isinstance(value, keras.optimizers.Optimizer) and value not in found.values():
+                found[f"the optimizer {name}" + ("" if layer is model else f" of {layer.name}")] = value
+    return found
 
 
 def table_layers(model: Any) -> list[Any]:

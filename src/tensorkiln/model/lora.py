@@ -8,7 +8,7 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.model.layers import all_layers
 from tensorkiln.model.snapshot import Snapshot
-from tensorkiln.model.weights import weight_names
+from tensorkiln.model.weights import shape_of, weight_names
 
 
 def lora_tables(model: Any) -> list[dict[str, Any]]:
@@ -29,7 +29,7 @@ def with_adapters_placed(old: Snapshot, model: Any) -> tuple[dict[str, np.ndarra
     An adapter is "copied" into one of its own rank, and otherwise "merged" into the weight that it tunes.
     """
     stored = dict(zip(old.names, old.weights, strict=True))
-    shapes = dict(zip(weight_names(model), (tuple(weight.shape) for weight in model.weights), strict=True))
+    shapes = dict(zip(weight_names(model), map(shape_of, model.weights), strict=True))
     adapters, scales, old_scales = (
         adapter_names(list(shapes)),
         _scales(lora_tables(model)),

@@ -1,7 +1,7 @@
 """Takes a snapshot of a live model, and puts one back."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -9,21 +9,52 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.errors import ModelError
+from tensorkiln.layers.sharded_embedding import layer_of
+from tensorkiln.layers.sharding import LOOK_UP, outline_of_rows, using
 from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace
 from tensorkiln.model.inputs import packed
 from tensorkiln.model.layers import all_layers, finalise, set_table, table_layers, watching_adaptables
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.storage.table_rows import TableRows
 
 
-def read(variables: Iterable[Any]) -> list[np.ndarray]:
-    return [np.array(variable.numpy(), copy=None) for variable in variables]
+def read(variables: Iterable[Any]) -> list[Any]:
+    """Returns copies, as arrays. For a sharded table it returns a view of this worker's rows, as LocalRows."""
+    return [
+        LocalRows.of(layer) if (layer := layer_of(variable)) else np.array(variable.numpy(), copy=None)
+        for variable in variables
+    ]
 
 
-def write(variables: Iterable[Any], values: Iterable[np.ndarray]) -> None:
+def kept_apart(values: Iterable[Any], variables: Iterable[Any]) -> list[Any]:
+    """Returns values that stay as they are now. This worker's rows of a sharded table wait on disk."""
+    return [
+        LocalRows.of(layer).on_disk(value) if (layer := layer_of(variable)) else np.asarray(value)
+        for value, variable in zip(values, variables, strict=True)
+    ]
+
+
+def write(variables: Iterable[Any], values: Iterable[Any]) -> None:
+    """Where stored tables are among the values, every worker must call this."""
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        if layer := layer_of(variable):
+            LocalRows.of(layer).assign(value)
+        else:
+            variable.assign(np.asarray(value) if isinstance(value, TableRows) else value)
+
+
+def replicated(variables: Iterable[Any]) -> list[Any]:
+    """Leaves out the sharded tables."""
+    return [variable for variable in variables if not layer_of(variable)]
+
+
+def shape_of(weight: Any) -> tuple[int, ...]:
+    """Returns a weight's shape over all workers."""
+    layer = layer_of(weight)
+    return (layer.input_dim, layer.output_dim) if layer else tuple(weight.shape)
 
 
 def weight_names(model: Any) -> list[str]:
@@ -38,7 +69,7 @@ def weight_names(model: Any) -> list[str]:
 
 
 def restore_weights(model: Any, snapshot: Snapshot, remedy: str) -> None:
-    have, stored = [tuple(w.shape) for w in model.weights], [w.shape for w in snapshot.weights]
+    have, stored = list(map(shape_of, model.weights)), [w.shape for w in snapshot.weights]
     if have != stored:
         odd = next((n for n, pair in enumerate(zip(have, stored, strict=False)) if pair[0] != pair[1]), None)
         detail = f"it has {len(have)} weights, not {len(stored)}"
@@ -76,7 +107,14 @@ def restore_tables(model: Any, tables: Sequence[Mapping[str, Any]], build: Any, 
         raise ModelError(f"The model is not the one that was saved: its lookup layers differ. {remedy}")
 
 
-def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_size: int | None = None) -> Any:
+def revive(
+    model: Any,
+    recipe: Recipe,
+    snapshot: Snapshot,
+    remedy: str,
+    batch_size: int | None = None,
+    on_built: Callable[[], None] = lambda: None,
+) -> Any:
     """Gives a newly made model the trained state. `batch_size` is for one that cannot be built without it."""
 
     def call(rows: int | None) -> None:
@@ -85,7 +123,8 @@ def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_si
         ]
         inputs = packed(model, recipe, given)
         if rows is None:
-            model(inputs)
+            with using(LOOK_UP, outline_of_rows):
+                model(inputs)
             return
 
         # Keras cannot build a stateful layer, or one that only runs eagerly, from its own symbolic tensors.
@@ -107,6 +146,7 @@ def revive(model: Any, recipe: Recipe, snapshot: Snapshot, remedy: str, batch_si
                 raise
 
     restore_tables(model, snapshot.tables, build, remedy)
+    on_built()
     restore_weights(model, snapshot, remedy)
     return model
 

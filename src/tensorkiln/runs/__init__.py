@@ -3,12 +3,12 @@
 from tensorkiln.runs.checkpoint import (
     Checkpoint,
     CheckpointCopy,
-    DamagedError,
     checkpoint_files,
     read_checkpoint,
     write_checkpoint,
 )
 from tensorkiln.runs.run_folder import RunFolder
+from tensorkiln.storage import DamagedError
 
 __all__ = [
     "Checkpoint",

@@ -1,11 +1,13 @@
-"""The format of one checkpoint: the arrays' raw bytes in one file, and a manifest."""
+"""The format of one checkpoint: a manifest, the arrays' raw bytes in one file, and the parts of sharded tables."""
 
+import contextlib
 import json
 import math
 import os
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import zip_longest
@@ -15,18 +17,25 @@ import numpy as np
 
 from tensorkiln.dtypes import dtype_name, dtype_named
 from tensorkiln.errors import ArgumentError, StorageError
-from tensorkiln.storage import CHUNK_BYTES, Content, Files, Folder, MissingError, TemporaryFolder
+from tensorkiln.storage import (
+    CHUNK_BYTES,
+    Content,
+    DamagedError,
+    Files,
+    Folder,
+    MissingError,
+    TemporaryFolder,
+)
+from tensorkiln.storage.table_rows import ReadRange, StoredRows, TableRows, sizes_of_files
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds the parts, and keeps vocabularies in arrays."""
 MANIFEST = "manifest.json"
 ARRAYS = "arrays.bin"
+OpenRows = Callable[[StoredRows], TableRows]
 
 # Every version keeps this envelope: that is how a newer format is told from a flipped digit.
 _ENVELOPE = re.compile(rb'\{"crc32": "([0-9a-f]{8})", "checkpoint": (.*)\}\n', re.DOTALL)
-
-
-class DamagedError(StorageError):
-    """A checkpoint's files are missing, or are not what was written."""
 
 
 @dataclass(frozen=True)
@@ -34,29 +43,34 @@ class Checkpoint:
     run: str
     step: int
     state: dict[str, Any]
-    arrays: Mapping[str, np.ndarray]
+    arrays: Mapping[str, Any]
+    """NumPy's, or the TableRows of sharded tables."""
     # The commit's number in its run folder. Only `RunFolder` sets it.
     sequence: int | None = field(default=None, compare=False)
 
 
-class ArrayFile(Mapping[str, np.ndarray]):
+class ArrayFile(Mapping[str, Any]):
     """The arrays of a checkpoint on this machine's disk. Each is read when it is asked for, and is not kept."""
 
-    def __init__(self, files: TemporaryFolder, manifest: dict[str, Any]) -> None:
+    def __init__(self, files: TemporaryFolder, manifest: dict[str, Any], opened: OpenRows | None) -> None:
         self.files, self.manifest, self._places = files, manifest, _places(manifest)
+        self._tables = tables_in(manifest, files.read_range)
+        self._opened = opened or (lambda rows: rows)
 
-    def __getitem__(self, name: str) -> np.ndarray:
+    def __getitem__(self, name: str) -> Any:
+        if name in self._tables:
+            return self._opened(self._tables[name])
         dtype, shape, offset, size = self._places[name]
         return np.fromfile(self.files[ARRAYS], np.uint8, size, offset=offset).view(dtype).reshape(shape)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._places
+        return name in self._places or name in self._tables
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+        return iter([*self._places, *self._tables])
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._places) + len(self._tables)
 
     def holds(self, other: "ArrayFile") -> bool:
         """Whether every array of `other` is here too, byte for byte."""
@@ -66,6 +80,9 @@ class ArrayFile(Mapping[str, np.ndarray]):
         )
 
     def _chunks(self, name: str) -> Iterator[bytes]:
+        if rows := self._tables.get(name):
+            yield from (rows.between(*span).tobytes() for span in rows.spans(rows.shape[0]))
+            return
         _, _, offset, size = self._places[name]
         with self.files[ARRAYS].open("rb") as file:
             file.seek(offset)
@@ -79,9 +96,10 @@ class CheckpointCopy(Checkpoint):
     arrays: ArrayFile
 
     @classmethod
-    def open(cls, files: TemporaryFolder) -> "CheckpointCopy":
+    def open(cls, files: TemporaryFolder, opened: OpenRows | None = None) -> "CheckpointCopy":
+        """`opened` gives access to a sharded table whose parts are not among the files."""
         manifest = read_manifest(Folder(files.path))
-        return cls(manifest["run"], manifest["step"], manifest["state"], ArrayFile(files, manifest))
+        return cls(manifest["run"], manifest["step"], manifest["state"], ArrayFile(files, manifest, opened))
 
 
 def write_checkpoint(folder: Folder | str | os.PathLike[str], checkpoint: Checkpoint) -> None:
@@ -90,11 +108,17 @@ def write_checkpoint(folder: Folder | str | os.PathLike[str], checkpoint: Checkp
 
 
 def checkpoint_files(checkpoint: Checkpoint) -> Files:
-    """Returns the files of a checkpoint's folder. They refer to its arrays, and copy none."""
+    """Returns the files of a checkpoint's folder. They refer to its arrays, and copy none.
+
+    Parts that workers have written elsewhere are named by the manifest, and are not among them.
+    """
     content, index = _laid_out(checkpoint.arrays)
+    held = checkpoint.arrays.files if isinstance(checkpoint.arrays, ArrayFile) else {}
+    parts = {name: held[name] for name in part_sizes(index) if name in held}
     head = {"version": FORMAT_VERSION, "run": checkpoint.run, "step": checkpoint.step, "time": timestamp()}
     body = json.dumps(head | index | {"state": checkpoint.state}, default=_plain).encode()
-    return {ARRAYS: content, MANIFEST: b'{"crc32": "%08x", "checkpoint": %b}\n' % (zlib.crc32(body), body)}
+    manifest = b'{"crc32": "%08x", "checkpoint": %b}\n' % (zlib.crc32(body), body)
+    return {**parts, ARRAYS: content, MANIFEST: manifest}
 
 
 def read_checkpoint(folder: Folder | str | os.PathLike[str]) -> Checkpoint:
@@ -108,6 +132,8 @@ def read_checkpoint(folder: Folder | str | os.PathLike[str]) -> Checkpoint:
         .copy()  # Aligned and writable.
         for name, (dtype, shape, offset, _) in _places(manifest).items()
     }
+    with _reading_parts(folder):
+        arrays |= {name: np.asarray(rows) for name, rows in tables_in(manifest, folder.read_range).items()}
     return Checkpoint(manifest["run"], manifest["step"], manifest["state"], arrays)
 
 
@@ -116,7 +142,31 @@ def copy_checkpoint(folder: Folder) -> CheckpointCopy:
     manifest = read_manifest(folder)
     files = TemporaryFolder({MANIFEST: _read(folder, MANIFEST)})
     files.write(ARRAYS, checked_chunks(folder, manifest))
+    with _reading_parts(folder):
+        for name in part_sizes(manifest):
+            files.take(folder, name)
+    check_parts(folder, manifest, files.read_range)
     return CheckpointCopy.open(files)
+
+
+def part_name(rank: int) -> str:
+    return f"part-{rank:05d}.bin"
+
+
+def tables_in(manifest: Mapping[str, Any], read: ReadRange | None) -> dict[str, StoredRows]:
+    return {name: StoredRows.from_json(entry, read) for name, entry in manifest.get("tables", {}).items()}
+
+
+def part_sizes(manifest: Mapping[str, Any]) -> dict[str, int]:
+    """Returns the size of each part. A worker that has no row has none."""
+    return sizes_of_files(tables_in(manifest, None).values())
+
+
+def check_parts(folder: Folder, manifest: Mapping[str, Any], read: ReadRange) -> None:
+    """Reads every part, and raises DamagedError for one that is not as it was written."""
+    with _reading_parts(folder):
+        for rows in tables_in(manifest, read).values():
+            deque(rows.blocks(), maxlen=0)
 
 
 def read_manifest(folder: Folder) -> dict[str, Any]:
@@ -141,33 +191,43 @@ def checked_chunks(folder: Folder, manifest: dict[str, Any]) -> Iterator[bytes]:
             yield chunk
     except MissingError:
         raise _damaged(folder, f"{ARRAYS} is missing") from None
-    check_size(folder, manifest, size)
+    check_sizes(folder, {ARRAYS: manifest["size"]}, {ARRAYS: size})
     if f"{checksum:08x}" != manifest["crc32"]:
         raise _damaged(folder, f"{ARRAYS} fails its checksum")
 
 
-def check_size(folder: Folder, manifest: dict[str, Any], size: int | None) -> None:
-    if size is None:
-        raise _damaged(folder, f"{ARRAYS} is missing")
-    if size != manifest["size"]:
-        raise _damaged(folder, f"{ARRAYS} has {size} bytes instead of {manifest['size']}")
+def check_sizes(folder: Folder, expected: Mapping[str, int], found: Mapping[str, int]) -> None:
+    for name, size in expected.items():
+        if name not in found:
+            raise _damaged(folder, f"{name} is missing")
+        if found[name] != size:
+            raise _damaged(folder, f"{name} has {found[name]} bytes instead of {size}")
+
+
+def file_sizes(manifest: Mapping[str, Any]) -> dict[str, int]:
+    return {ARRAYS: manifest["size"], **part_sizes(manifest)}
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _laid_out(arrays: Mapping[str, np.ndarray]) -> tuple[Content, dict[str, Any]]:
+def _laid_out(arrays: Mapping[str, Any]) -> tuple[Content, dict[str, Any]]:
     """Returns the arrays' bytes end to end, and what the manifest says of them."""
     if isinstance(arrays, ArrayFile):
-        return arrays.files[ARRAYS], {key: arrays.manifest[key] for key in ("size", "crc32", "arrays")}
-    entries, views, checksum = [], [], 0
+        keys = {"size", "crc32", "arrays", "tables"} & arrays.manifest.keys()
+        return arrays.files[ARRAYS], {key: arrays.manifest[key] for key in sorted(keys)}
+    entries, views, tables, checksum = [], [], {}, 0
     for name, value in arrays.items():
+        if isinstance(value, StoredRows):
+            tables[name] = value.to_json()
+            continue
         array = np.asarray(value)
         entries.append({"name": name, "dtype": _dtype_name(name, array.dtype), "shape": array.shape})
         views.append(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         checksum = zlib.crc32(views[-1], checksum)
-    return views, {"size": sum(view.nbytes for view in views), "crc32": f"{checksum:08x}", "arrays": entries}
+    size = sum(view.nbytes for view in views)
+    return views, {"size": size, "crc32": f"{checksum:08x}", "arrays": entries, "tables": tables}
 
 
 def _places(manifest: dict[str, Any]) -> dict[str, tuple[np.dtype, list[int], int, int]]:
@@ -190,6 +250,16 @@ def _read(folder: Folder, name: str) -> bytes:
         return folder.read(name)
     except MissingError:
         raise _damaged(folder, f"{name} is missing") from None
+
+
+@contextlib.contextmanager
+def _reading_parts(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except MissingError:
+        raise _damaged(folder, "a part is missing") from None
+    except DamagedError as error:
+        raise _damaged(folder, str(error)) from None
 
 
 def _damaged(folder: Folder, reason: str) -> DamagedError:

@@ -1,5 +1,6 @@
 """The numbered commits under checkpoints/: naming, finding and pruning them."""
 
+import contextlib
 import hashlib
 import logging
 import re
@@ -11,16 +12,18 @@ from typing import Any, TypeVar
 
 from tensorkiln.errors import StorageError
 from tensorkiln.runs.checkpoint import (
-    ARRAYS,
     MANIFEST,
     Checkpoint,
-    DamagedError,
-    check_size,
+    check_parts,
+    check_sizes,
     checked_chunks,
+    checkpoint_files,
+    file_sizes,
     read_manifest,
     write_checkpoint,
 )
-from tensorkiln.storage import Folder
+from tensorkiln.storage import DamagedError, Folder, pieces
+from tensorkiln.storage.content import temporary_name
 
 log = logging.getLogger("tensorkiln")
 C = TypeVar("C", bound=Checkpoint)
@@ -30,6 +33,8 @@ _NAME = re.compile(r"([0-9]{8,})-step([0-9]+)-([0-9a-f]{12})-[0-9a-f]{8}")
 # Follows the manifest on an object store, where a lost manifest would pass for an unfinished commit.
 _RECEIPT = "committed"
 _LISTINGS = 5
+PROBE = "open"
+"""A file in a reserved folder. A worker that sees it reaches the folder."""
 
 
 @dataclass(frozen=True, order=True)
@@ -38,6 +43,14 @@ class Commit:
     name: str
     step: int
     run_key: str
+
+
+@dataclass(frozen=True)
+class Reservation:
+    """A folder into which workers write their parts. It becomes a commit only by `Commits.add`."""
+
+    commit: Commit
+    folder: Folder
 
 
 def _run_key(run: str) -> str:
@@ -68,15 +81,22 @@ class Commits:
         """Whether the newest commit is another run's."""
         return any(commit.run_key != _run_key(run) for commit in self.finished()[:1])
 
-    def add(self, checkpoint: Checkpoint) -> Commit:
-        sequence = max((commit.sequence for commit in self._begun()), default=0) + 1
-        key = _run_key(checkpoint.run)
-        name = f"{sequence:08d}-step{checkpoint.step}-{key}-{secrets.token_hex(4)}"
-        write_checkpoint(self.folder / name, checkpoint)
+    def reserve(self, run: str, step: int) -> Reservation:
+        commit = self._next(run, step)
+        folder = self.folder / (temporary_name() if self.folder.renames else commit.name)
+        folder.write(PROBE, b"")
+        return Reservation(commit, folder)
+
+    def add(self, checkpoint: Checkpoint, reserved: Reservation | None = None) -> Commit:
+        commit = reserved.commit if reserved else self._next(checkpoint.run, checkpoint.step)
+        if reserved:
+            self._complete(reserved, checkpoint)
+        else:
+            write_checkpoint(self.folder / commit.name, checkpoint)
         if not self.folder.renames:
-            self.folder.write(f"{name}/{_RECEIPT}", b"")
-        self._checksum_passed[name] = True
-        return Commit(sequence, name, checkpoint.step, key)
+            self.folder.write(f"{commit.name}/{_RECEIPT}", b"")
+        self._checksum_passed[commit.name] = True
+        return commit
 
     def latest(self, run: str | None, read: Callable[[Folder], C]) -> C | None:
         """Returns the newest whole checkpoint of `run`, or of the newest run, as `read` gives it."""
@@ -112,7 +132,7 @@ class Commits:
         """Raises DamagedError for the damage that shows without reading the arrays."""
         folder = self.folder / commit.name
         manifest = read_manifest(folder)
-        check_size(folder, manifest, folder.sizes().get(ARRAYS))
+        check_sizes(folder, file_sizes(manifest), folder.sizes())
         return manifest
 
     def prune(self, newest: Commit, keep: int, spared: int = 0) -> None:
@@ -139,6 +159,26 @@ class Commits:
         for commit in set(self._begun()) - set(self.finished()):
             (self.folder / commit.name).delete()
 
+    def _next(self, run: str, step: int) -> Commit:
+        sequence, key = max((commit.sequence for commit in self._begun()), default=0) + 1, _run_key(run)
+        return Commit(sequence, f"{sequence:08d}-step{step}-{key}-{secrets.token_hex(4)}", step, key)
+
+    def _complete(self, reserved: Reservation, checkpoint: Checkpoint) -> None:
+        folder = reserved.folder
+        folder.remove(PROBE)
+        try:
+            for name, content in checkpoint_files(checkpoint).items():  # the manifest is the last
+                folder.remove(name)  # a worker may have begun it
+                folder.stream(name, pieces(content))
+            check_sizes(folder, file_sizes(read_manifest(folder)), folder.sizes())
+        except StorageError:
+            with contextlib.suppress(StorageError):  # The error to report is the one that led here.
+                folder.remove(MANIFEST)
+                folder.delete()
+            raise
+        if self.folder.renames:
+            self.folder.move(folder.name, reserved.commit.name)
+
     def _begun(self) -> list[Commit]:
         return _parse(set(self.folder.names()))
 
@@ -146,7 +186,9 @@ class Commits:
         try:
             manifest = self.manifest(commit)
             if commit.name not in self._checksum_passed:  # Once each: saving is on the hot path.
-                deque(checked_chunks(self.folder / commit.name, manifest), maxlen=0)
+                folder = self.folder / commit.name
+                deque(checked_chunks(folder, manifest), maxlen=0)
+                check_parts(folder, manifest, folder.read_range)
         except DamagedError as error:
             if self._checksum_passed.get(commit.name, True):
                 log.warning("%s Removing it.", error)

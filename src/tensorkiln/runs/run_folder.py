@@ -12,14 +12,25 @@ from tensorkiln.runs import exports, restarts
 from tensorkiln.runs.checkpoint import (
     Checkpoint,
     CheckpointCopy,
-    DamagedError,
     copy_checkpoint,
+    file_sizes,
     read_checkpoint,
 )
-from tensorkiln.runs.commits import Commits
+from tensorkiln.runs.commits import Commits, Reservation
 from tensorkiln.runs.lease import Lease, LeaseLostError, current_holder
 from tensorkiln.runs.summaries import Summaries
-from tensorkiln.storage import Files, Folder, find_saved_model, is_saved_model, newest_version, versions
+from tensorkiln.storage import (
+    DamagedError,
+    Files,
+    Folder,
+    TemporaryFolder,
+    find_saved_model,
+    is_saved_model,
+    newest_version,
+    pieces,
+    versions,
+)
+from tensorkiln.storage.content import temporary_name
 
 log = logging.getLogger("tensorkiln")
 _DEFAULT_KEEP = 3
@@ -65,12 +76,19 @@ class RunFolder:
                 self._lease = None
             lease.release()
 
-    def save(self, checkpoint: Checkpoint, keep: int, spared: int = 0) -> None:
+    def reserve(self, run: str, step: int) -> Reservation:
+        """Makes a folder for the parts of the next checkpoint. No other may be saved before that one."""
+        self._check_lease()
+        return self._commits.reserve(run, step)
+
+    def save(
+        self, checkpoint: Checkpoint, keep: int, spared: int = 0, reserved: Reservation | None = None
+    ) -> None:
         """Commits, and only then prunes to this run's newest `keep` whole checkpoints and the `spared` ones."""
         if keep < 1 or checkpoint.step < 0:
             raise ArgumentError(f"Expected keep >= 1 and step >= 0, but got {keep} and {checkpoint.step}.")
         self._check_lease()
-        commit = self._commits.add(checkpoint)
+        commit = self._commits.add(checkpoint, reserved)
         try:
             self._check_lease()
             self._commits.prune(commit, keep, spared)
@@ -137,6 +155,22 @@ class RunFolder:
         own = self._commits.of_run(run)[:1]
         return own == self._commits.finished()[:1] and all(commit.step == step for commit in own)
 
+    def stash(self, files: Files) -> str:
+        """Puts files where a process on another host finds them by the name returned, until the next lease."""
+        name = temporary_name()
+        for file, content in files.items():
+            self._private.stream(f"{name}/{file}", pieces(content))
+        return name
+
+    def stashed(self, name: str) -> TemporaryFolder:
+        folder, files = self._private / name, TemporaryFolder()
+        for file in folder.sizes():
+            files.take(folder, file)
+        return files
+
+    def drop_stashes(self) -> None:
+        self._private.sweep()
+
     def publish_export(self, files: Files) -> str:
         self._check_lease()
         return str(exports.publish(self._exports, self._private, files))
@@ -199,7 +233,7 @@ class RunFolder:
             entry = {"name": commit.name, "step": commit.step, "time": None, "size": None, "damage": None}
             try:
                 newest = self._commits.manifest(commit)
-                entry.update(time=newest["time"], size=newest["size"])
+                entry.update(time=newest["time"], size=sum(file_sizes(newest).values()))
             except DamagedError as error:
                 if commit not in self._commits.finished():  # Pruned since the listing.
                     continue

@@ -2,7 +2,7 @@
 
 from tensorkiln.storage.content import CHUNK_BYTES, Content, Files, pieces
 from tensorkiln.storage.draft import SUCCESS, Draft, Part, drafting
-from tensorkiln.storage.failures import MissingError
+from tensorkiln.storage.failures import DamagedError, MissingError
 from tensorkiln.storage.folder import Folder
 from tensorkiln.storage.inputs import InputFile, Paths, find_files, is_hidden, is_paths
 from tensorkiln.storage.output import OutputFile
@@ -21,6 +21,7 @@ __all__ = [
     "CHUNK_BYTES",
     "SUCCESS",
     "Content",
+    "DamagedError",
     "Draft",
     "Files",
     "Folder",

@@ -11,6 +11,10 @@ from tensorkiln.errors import StorageError
 from tensorkiln.storage.location import Location
 
 
+class DamagedError(StorageError):
+    """Stored files are missing, or are not what was written."""
+
+
 class MissingError(StorageError):
     """The store answered, and the file is not there. Any other StorageError may be transient."""
 

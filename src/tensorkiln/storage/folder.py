@@ -135,6 +135,11 @@ class Folder:
             while chunk := opened.read(min(CHUNK_BYTES, opened.size() - opened.tell())):
                 yield chunk
 
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        """Returns fewer bytes if the file ends before them."""
+        with self.open(name) as file:
+            return bytes(file.read_at(size, offset)) if offset < file.size() else b""
+
     def read_all(self) -> dict[str, bytes]:
         return {name: self.read(name) for name in self.sizes()}
 

@@ -1,6 +1,7 @@
 """Temporary folders, which never outlive the process."""
 
 import atexit
+import contextlib
 import functools
 import os
 import shutil
@@ -46,6 +47,16 @@ class TemporaryFolder(Mapping[str, Path]):
 
     def sizes(self) -> dict[str, int]:
         return Folder(self.path).sizes()
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        return Folder(self.path).read_range(name, offset, size)
+
+    def take(self, folder: Folder, name: str) -> None:
+        """Copies a file that is never changed, by a link if it can. Raises MissingError if there is none."""
+        if folder.is_local and "/" not in name:
+            with contextlib.suppress(OSError):  # another disk, or one without links
+                return os.link((folder / name).path, self.path / name)
+        self.write(name, folder.chunks(name))
 
     def append(self, name: str, content: Content) -> None:
         """Adds to a file, and makes it if need be."""

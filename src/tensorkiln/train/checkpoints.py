@@ -5,19 +5,18 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.model.snapshot import numbered, unnumbered
-from tensorkiln.model.weights import read
+from tensorkiln.model.weights import kept_apart, read
 from tensorkiln.runs import Checkpoint, checkpoint_files
 from tensorkiln.train.callbacks.runner import Callbacks
 from tensorkiln.train.file_transfer import upload
-from tensorkiln.train.messages import SaveCheckpoint, Start
+from tensorkiln.train.messages import ReserveParts, SaveCheckpoint, Start
 from tensorkiln.train.settings import Settings
 from tensorkiln.train.setup.preparation import Prepared
 from tensorkiln.train.setup.resuming import resume
 from tensorkiln.train.setup.resuming.resume import Progress
+from tensorkiln.train.tables.transfer import PartWriter
 from tensorkiln.train.worker import Worker
 
 
@@ -28,8 +27,8 @@ class Checkpoints:
         self._worker, self._settings, self._prepared, self._callbacks = worker, settings, prepared, callbacks
         self.run, self._stored, self._retention = start.run, start.checkpoint, start.retention
         self.progress = Progress.from_state(self._stored.state) if self._stored else Progress()
-        self.best_weights: list[np.ndarray] = unnumbered("best", self._stored.arrays) if self._stored else []
-        self._scored: list[np.ndarray] = unnumbered("scored", self._stored.arrays) if self._stored else []
+        self._model, self.parts = prepared.replica.model, PartWriter(worker.node, worker.mesh)
+        self.best_weights, self._scored = self._stored_weights("best"), self._stored_weights("scored")
         self._scored_at = self.progress.step
         self.saved_at = time.monotonic()
         self._lacks_slots = False
@@ -52,6 +51,7 @@ class Checkpoints:
             stored.state["workers"],
             resume.keeps_rates(changed),
             keeps_slots=resume.OPTIMIZER not in changed,
+            with_tables=self._callbacks.may_change_weights_at_the_start,
         )
         is_finished = self.progress.is_finished(self._settings.totals)
         self._lost = self._callbacks.restore(stored, self._scores_compare or is_finished, has_slots)
@@ -79,11 +79,14 @@ class Checkpoints:
     def saving(self) -> Iterator[None]:
         """Saves the model, the callbacks and the best weights as they were before the block, and logs as after it."""
         prepared, progress = self._prepared, self.progress
-        prepared.state.check(progress.step)
+        prepared.state.check(progress.step, with_tables=True)
         counters, kept = self._callbacks.capture()
         arrays = prepared.state.capture() | kept | numbered("best", self.best_weights)
         if progress.offset and self._scored_at == progress.step:  # a resumed run judges this step again
             arrays |= numbered("scored", self._scored)
+        if prepared.replica.tables.layers:
+            folder = self._worker.node.ask(ReserveParts(progress.step)) if self._worker.is_chief else None
+            arrays = self.parts.written(arrays, self._worker.mesh.broadcast(folder))
         best = progress.best
         yield
         if self._worker.is_chief:
@@ -106,8 +109,8 @@ class Checkpoints:
 
     def note_scored(self) -> None:
         """Called within a validation, where a callback may have put other weights in the model."""
-        if self._worker.is_chief and self._callbacks.may_swap_weights:
-            self._scored, self._scored_at = read(self._prepared.replica.model.weights), self.progress.step
+        if self._keeps_weights and self._callbacks.may_swap_weights:
+            self._scored, self._scored_at = self._weights_now(), self.progress.step
 
     def keep_if_best(self, logs: dict[str, Any]) -> None:
         """Keeps the weights that the logs were measured with, if they are the best so far."""
@@ -125,9 +128,20 @@ class Checkpoints:
             }
             if self._scored and self._scored_at == self.progress.step:
                 self.best_weights = self._scored
-            elif self._worker.is_chief:
+            elif self._keeps_weights:
                 with self._prepared.averages.in_use():
-                    self.best_weights = list(self._prepared.state.snapshot().weights)
+                    self.best_weights = self._weights_now()
+
+    @property
+    def _keeps_weights(self) -> bool:
+        return self._worker.is_chief or bool(self._prepared.replica.tables.layers)
+
+    def _weights_now(self) -> list[Any]:
+        return kept_apart(read(self._model.weights), self._model.weights)
+
+    def _stored_weights(self, prefix: str) -> list[Any]:
+        values = unnumbered(prefix, self._stored.arrays) if self._stored else []
+        return kept_apart(values, self._model.weights) if values else []
 
     def _announce(self, stored: Checkpoint) -> None:
         progress, changed = self.progress, self._prepared.changed

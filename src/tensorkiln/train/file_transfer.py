@@ -1,13 +1,17 @@
 """Moves a model's files between a worker and the driver in chunks, so that neither has them in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 from tensorkiln.cluster.job import Service
 from tensorkiln.cluster.node import Node
 from tensorkiln.messages import Reply, Request, message
-from tensorkiln.storage import CHUNK_BYTES, Files, TemporaryFolder, pieces
+from tensorkiln.model.saved_model.manifest import TABLES, exported_tables
+from tensorkiln.runs.checkpoint import MANIFEST, OpenRows, part_sizes, read_manifest
+from tensorkiln.storage import CHUNK_BYTES, Files, Folder, TemporaryFolder, pieces
+from tensorkiln.storage.table_rows import sizes_of_files
 
 Offer = Literal["checkpoint", "weights"]
 """A folder for the workers: the checkpoint to resume from, or the model to start from or to evaluate."""
@@ -31,6 +35,7 @@ class ReadChunk(Request[bytes]):
     offer: Offer
     name: str
     offset: int
+    size: int = CHUNK_BYTES
 
 
 class FileService(Service):
@@ -49,10 +54,8 @@ class FileService(Service):
             case ListFiles(offer):
                 files = self.offers.get(offer)
                 return None if files is None else files.sizes()
-            case ReadChunk(offer, name, offset) if (files := self.offers.get(offer)) is not None:
-                with files[name].open("rb") as file:
-                    file.seek(offset)
-                    return file.read(CHUNK_BYTES)
+            case ReadChunk(offer, name, offset, size) if (files := self.offers.get(offer)) is not None:
+                return files.read_range(name, offset, size)
         return super().serve(request)
 
     def take_upload(self) -> TemporaryFolder:
@@ -83,12 +86,27 @@ def upload(node: Node, files: Files, request: Request[Reply]) -> Reply:
     return node.ask(request)
 
 
+@dataclass(frozen=True)
+class Download:
+    """A checkpoint or an export in a worker. The files of sharded tables stay with the driver."""
+
+    files: TemporaryFolder
+    opened: OpenRows | None = None
+    """Gives access to a table in those."""
+
+
 def download(ask: Callable[[Request[Any]], Any], offer: Offer, scratch: Path) -> TemporaryFolder | None:
-    """Returns None if the driver offers no such folder."""
+    """Leaves out the files of sharded tables. Returns None if the driver offers no such folder."""
     sizes = ask(ListFiles(offer))
     if sizes is None:
         return None
     files = TemporaryFolder(within=scratch)
-    for name, size in sizes.items():
-        files.write(name, (ask(ReadChunk(offer, name, offset)) for offset in range(0, size, CHUNK_BYTES)))
+
+    def fetch(names: Iterable[str]) -> None:
+        for name in sorted(names):
+            files.write(name, (ask(ReadChunk(offer, name, at)) for at in range(0, sizes[name], CHUNK_BYTES)))
+
+    fetch(sizes.keys() & {MANIFEST, TABLES})
+    parts = part_sizes(read_manifest(Folder(files.path))) if MANIFEST in files else {}
+    fetch(sizes.keys() - files.keys() - parts.keys() - sizes_of_files(exported_tables(files).values()).keys())
     return files

@@ -9,7 +9,7 @@ from tensorkiln.messages import Request, message
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.runs import Checkpoint
-from tensorkiln.storage import TemporaryFolder
+from tensorkiln.train.file_transfer import Download
 from tensorkiln.train.keras_settings import KerasSettings, unusual
 from tensorkiln.train.settings import Columns, Settings
 from tensorkiln.train.setup.resuming.resume import Progress
@@ -81,8 +81,10 @@ class Start:
     """Whether this very call wrote the checkpoint, so that it is continued whatever `resume` says."""
     retention: tuple[int, int]
     """Which checkpoints stay. Each checkpoint records it for the next call."""
+    takes_parts: bool = True
+    """False if what the workers hand over reaches the driver only in one message, at the end."""
     checkpoint: Checkpoint | None = None
-    warm_start: TemporaryFolder | Snapshot | None = None
+    warm_start: Download | Snapshot | None = None
     """With a checkpoint it is only compared, and is None if it can no longer be read."""
 
 
@@ -141,6 +143,13 @@ class WriteCallbackFile(Request[None]):
     number: int
     name: str
     appends: bool
+
+
+@message
+class ReserveParts(Request[str | None]):
+    """Asks where the workers may write their parts of the next checkpoint. None if they must all upload them."""
+
+    step: int
 
 
 @message

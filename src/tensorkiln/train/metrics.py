@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.keras_hooks import hooked, is_from_keras, is_metric_container
-from tensorkiln.model.weights import read, write
+from tensorkiln.model.weights import kept_apart, read, write
 
 Logs = dict[str, Any]
 _SUMS = {
@@ -124,7 +124,7 @@ class MetricState:
 @contextlib.contextmanager
 def kept(variables: list[Any]) -> Iterator[list[np.ndarray]]:
     """Puts the variables' values back afterwards."""
-    values = read(variables)
+    values = kept_apart(read(variables), variables)
     try:
         yield values
     finally:

@@ -15,8 +15,10 @@ from tensorkiln.model.layers import finalise, whole_tokens
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.saved_model.export import architecture, export_model, read_export
 from tensorkiln.model.saved_model.manifest import KERAS_STATE
+from tensorkiln.model.snapshot import WEIGHTS, unnumbered
 from tensorkiln.model.weights import revive, write
 from tensorkiln.runs import Checkpoint, checkpoint_files
+from tensorkiln.storage.table_rows import StoredRows
 from tensorkiln.train import keras_settings
 from tensorkiln.train.callbacks.attributes import set_attributes
 from tensorkiln.train.callbacks.files import FileRelay
@@ -46,6 +48,7 @@ from tensorkiln.train.setup.preparation import Prepared, prepare
 from tensorkiln.train.setup.resuming.identity import digest, model_identity
 from tensorkiln.train.setup.resuming.resume import KERAS_SETTINGS
 from tensorkiln.train.setup.spares import Spares
+from tensorkiln.train.tables.transfer import GatheredRows
 from tensorkiln.train.worker import Worker
 
 _STEPS_BETWEEN_REPORTS = 100
@@ -69,9 +72,11 @@ def train(worker: Worker, training: Training, registered: Iterable[str]) -> Outc
     except Terminated:
         return Outcome(progress, recipe, was_terminated=True)
     callbacks.end_training(progress)
-    if not worker.is_chief:
+    if not worker.is_chief and not prepared.replica.tables.layers:
         return Outcome(progress, recipe)
     origin = _hand_over(worker, settings, prepared, checkpoints, callbacks.changed_attributes())
+    if not worker.is_chief:
+        return Outcome(progress, recipe)
     described = None if settings.export else architecture(prepared.replica.model)
     return Outcome(progress, recipe, False, prepared.keras_settings, origin, described)
 
@@ -86,7 +91,10 @@ def _register(names: Iterable[str]) -> None:
 def _hand_over(
     worker: Worker, settings: Settings, prepared: Prepared, checkpoints: Checkpoints, attributes: Any
 ) -> dict[str, Any]:
-    """Sends the driver the final weights and the export. Returns their origin."""
+    """Sends the driver the final weights and the export. Returns their origin.
+
+    With sharded tables every worker must call this, and otherwise only the chief.
+    """
     replica, progress = prepared.replica, checkpoints.progress
     step = progress.step
     if settings.monitor:
@@ -100,11 +108,16 @@ def _hand_over(
         step = progress.best["step"]
         worker.say(f"The best {settings.monitor.name} was {progress.best['value']:.4g}, at step {step}.")
     snapshot = prepared.state.snapshot()
-    checksums = [zlib.crc32(weight.tobytes()) for weight in snapshot.weights]
+    arrays = checkpoints.parts.written(snapshot.to_arrays())
+    rows = GatheredRows(worker.mesh, snapshot.weights)
+    if not worker.is_chief:
+        rows.serve()
+        return {}
+    checksums = [_checksum(each) for each in unnumbered(WEIGHTS, arrays)]
     identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
     origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
     origin |= rebuilding_notes(prepared.keras_settings, attributes)
-    weights = checkpoint_files(Checkpoint(checkpoints.run, step, {}, snapshot.to_arrays()))
+    weights = checkpoint_files(Checkpoint(checkpoints.run, step, {}, arrays))
     if upload(worker.node, weights, FinishTraining(origin if settings.export else None)):
         files = export_model(
             replica.model,
@@ -114,9 +127,18 @@ def _hand_over(
             replica.batch_size or settings.batch_size,
             origin,
             worker.node.scratch,
+            rows.between,
         )
         upload(worker.node, files, SaveExport())
+    if replica.tables.layers:
+        rows.close()
     return origin
+
+
+def _checksum(values: Any) -> Any:
+    if isinstance(values, StoredRows):
+        return [stripe.crc32 for stripe in values.stripes]
+    return zlib.crc32(values.tobytes())
 
 
 @whole_tokens()
@@ -124,12 +146,18 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     stored, recipe, columns = worker.download("weights"), evaluation.recipe, evaluation.columns
     assert stored is not None
     keras_settings.adopt(evaluation.keras_settings)
-    snapshot, assemble = read_export(stored) if KERAS_STATE in stored else (snapshot_in(stored), None)
+    snapshot, assemble = (
+        read_export(stored.files, stored.opened)
+        if KERAS_STATE in stored.files
+        else (snapshot_in(stored), None)
+    )
     build = evaluation.build or (lambda: _deserialised(evaluation.architecture, evaluation.custom_objects))
     model, rows = built_by(build, 0), evaluation.batch_size or DEFAULT_BATCH_SIZE
     if worker.is_joined:
         worker.agreed(model_identity(model)[0])
-    revive(model, recipe, snapshot, _PASS_BUILD, rows)
+    revive(
+        model, recipe, snapshot, _PASS_BUILD, rows, lambda: worker.memory.require_room(model, False, False)
+    )
     set_attributes(model, evaluation.attributes)
     (feed,) = worker.feeds([evaluation.data], evaluation.batch_size)
     names = names_in(columns.label) or [spec.column for group in recipe.labels.values() for spec in group]

@@ -14,7 +14,7 @@ from tensorkiln.model.building import eager_builds, with_open_or_fixed_batch
 from tensorkiln.model.graphs import batch_specs, trace
 from tensorkiln.model.inputs import Assemble
 from tensorkiln.model.keras_hooks import require_working_hooks
-from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.layers import optimizers_of, watching_adaptables
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.weights import has_own_train_step, read, write
 from tensorkiln.train.feeds.feed import Feed
@@ -25,13 +25,22 @@ from tensorkiln.train.parallel.tracer import StepTracer
 from tensorkiln.train.setup import checks
 from tensorkiln.train.step_loop import StepLoop
 from tensorkiln.train.steps import Step, Steps
+from tensorkiln.train.tables.checks import require_shardable
+from tensorkiln.train.tables.sharded_tables import ShardedTables
+from tensorkiln.train.tables.touched_rows import goes_by_row
 from tensorkiln.train.wired_model import WiredModel
 
 
 def built_by(build: Callable[[], Any], seed: int) -> Any:
     """Returns the model that the user's `build` makes under a seed, if it can be trained on this Keras."""
     keras.utils.set_random_seed(seed)
-    model = build()
+    try:
+        model = build()
+    except tf.errors.ResourceExhaustedError as error:
+        raise ModelError(
+            f"`build` ran out of memory ({error.message[:200]}). Every worker holds all weights, except the tables of "
+            "tk.layers.ShardedEmbedding. Use that for large tables, or workers with more memory."
+        ) from None
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__}.{type(model).__name__}"
         raise ModelError(
@@ -45,12 +54,19 @@ def built_by(build: Callable[[], Any], seed: int) -> Any:
 
 class Replica(WiredModel):
     def __init__(
-        self, model: Any, recipe: Recipe, assemble: Assemble, exchange: Exchange, say: Callable[[str], None]
+        self,
+        model: Any,
+        recipe: Recipe,
+        assemble: Assemble,
+        exchange: Exchange,
+        say: Callable[[str], None],
+        tables: ShardedTables | None = None,
     ) -> None:
         super().__init__(model, recipe, assemble)
         self.mesh = exchange.mesh
         self.metrics = MetricState(model, self.mesh)
-        self.tracer = StepTracer(exchange, self.metrics)
+        self.tables = tables or ShardedTables(model, exchange)
+        self.tracer = StepTracer(exchange, self.metrics, self.tables)
         self.batch_size: int | None = None
         """The rows of a step, if the model cannot be traced without knowing their number."""
         self._say = say
@@ -58,8 +74,11 @@ class Replica(WiredModel):
         self._feed: Feed
         self._trains_on_chief = False
 
-    def rehearse(self, feed: Feed) -> list[Any]:
-        """Builds the model, its loss and its metrics by tracing them. Returns the adaptable layers that it calls."""
+    def rehearse(self, feed: Feed, on_built: Callable[[], None] = lambda: None) -> list[Any]:
+        """Builds the model, its loss and its metrics by tracing them. Returns the adaptable layers that it calls.
+
+        `on_built` is called before the optimizer makes its slots.
+        """
         model, used, self._feed = self.model, {}, feed
 
         def note(layer: Any, inputs: Any, proceed: Any) -> Any:
@@ -91,6 +110,8 @@ class Replica(WiredModel):
             with kept(model.variables), eager_builds():
                 build(self._first_batch())
             model.reset_metrics()
+        require_shardable(model, self.mesh)
+        on_built()
         if not has_own_train_step(model) and model.optimizer is not None and not model.optimizer.built:
             model.optimizer.build(model.trainable_weights)
         checks.require_whole_batches(model, feed)
@@ -100,7 +121,12 @@ class Replica(WiredModel):
         self, method: str, wrap: Callable[[Step], Step] = lambda step: step, class_weight: Any = None
     ) -> Steps:
         """Traces the model's `train_step` or `test_step`, split among the workers if that is shown to be right."""
-        step = getattr(self.model, method)
+        step, optimizers = getattr(self.model, method), optimizers_of(self.model, with_tables=False).values()
+        self.tracer.touches_rows = not self._is_compiled and all(map(goes_by_row, optimizers))
+        if self.model.jit_compile and self.tables.layers and method == "train_step":
+            self._say(
+                "A model with a ShardedEmbedding exchanges values midway, so it runs without jit_compile."
+            )
 
         def traced(run: Step, rows: int | None = None) -> StepLoop:
             prepare = functools.partial(self.data, class_weight=class_weight)
@@ -108,9 +134,8 @@ class Replica(WiredModel):
                 return StepLoop(wrap(run), prepare, self.recipe, self.model.run_eagerly, rows)
 
         def whole(rows: int | None) -> StepLoop:
-            compiled = self.model.jit_compile and not self.model.run_eagerly
             self.batch_size = rows = rows or self.batch_size
-            return traced(lambda batch, part, number: self.tracer.whole(step, batch, compiled), rows)
+            return traced(lambda batch, part, number: self.tracer.whole(step, batch, self._is_compiled), rows)
 
         # What training changes besides variables, such as a mutable table, is only in the chief.
         if self.mesh.size > 1 and not self._trains_on_chief:
@@ -128,7 +153,9 @@ class Replica(WiredModel):
                 "tk.all_gather before that place may let the workers share the rest."
             )
             self._trains_on_chief = method == "train_step"
-        return Steps(loop, self.mesh, self.metrics, self.tracer.assigned, self._replicated)
+        return Steps(
+            loop, self.mesh, self.metrics, self.tracer.assigned, self._replicated, self.tables.variables
+        )
 
     def _split(self, method: str, traced: Callable[[Step], StepLoop]) -> tuple[StepLoop | None, str | None]:
         """Traces the step split among the workers. Returns it, or else the reason why it cannot be split."""
@@ -144,7 +171,7 @@ class Replica(WiredModel):
 
         try:
             with eager_builds():
-                if self.model.jit_compile and is_stock:
+                if self._is_compiled and is_stock:
                     with contextlib.suppress(NeedsExchange):
                         return split(compiled=True), None
                 loop = split(compiled=False)
@@ -152,9 +179,13 @@ class Replica(WiredModel):
             return None, str(error)
         except Exception as error:  # if the fault is the model's own, tracing the whole step raises it again
             return None, f"an error in tracing it ({type(error).__name__}: {str(error).strip()[:200]})"
-        if self.model.jit_compile:
+        if self._is_compiled:
             self._say(f"This {method} exchanges values midway, so it runs without jit_compile.")
         return loop, None
+
+    @property
+    def _is_compiled(self) -> bool:
+        return bool(self.model.jit_compile and not self.model.run_eagerly and not self.tables.layers)
 
     def _replicated(self) -> list[Any]:
         slots = [variable for each in self.tracer.optimizers.values() for variable in each.variables]

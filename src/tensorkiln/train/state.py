@@ -5,16 +5,19 @@ import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
 from tensorkiln.errors import ModelError
-from tensorkiln.model.layers import all_layers, finalise
-from tensorkiln.model.snapshot import Snapshot, numbered, unnumbered
-from tensorkiln.model.weights import read, weight_names, write
+from tensorkiln.layers.sharded_embedding import layer_of
+from tensorkiln.model.layers import finalise, optimizers_of
+from tensorkiln.model.local_rows import LocalRows
+from tensorkiln.model.snapshot import WEIGHTS, Snapshot, numbered, unnumbered
+from tensorkiln.model.weights import read, replicated, shape_of, weight_names, write
 from tensorkiln.train.metrics import kept
 from tensorkiln.train.replica import Replica
+from tensorkiln.train.tables.averages import RowAverages
+from tensorkiln.train.tables.sharded_tables import ShardedTables, restore_rows
 
 _SEED_STRIDE = 1_000_003
 
@@ -22,27 +25,36 @@ _SEED_STRIDE = 1_000_003
 class Averages:
     """Exponential moving averages of the trainable weights, which start from their values now."""
 
-    def __init__(self, model: Any, decay: float | None) -> None:
+    def __init__(self, model: Any, decay: float | None, tables: ShardedTables) -> None:
         self._decay = decay
         self._weights = list(model.trainable_weights) if decay else []
         if decay and getattr(getattr(model.optimizer, "inner_optimizer", model.optimizer), "use_ema", False):
             raise ModelError(
                 "Both `ema_decay` and the optimizer's use_ema average the weights. Use one of them."
             )
-        self.variables = [tf.Variable(weight.value, trainable=False) for weight in self._weights]
+        tables.averages = RowAverages([], None)  # any earlier ones give up their memory first
+        self.of_tables = tables.averages = RowAverages(
+            list(filter(None, map(layer_of, self._weights))), decay
+        )
+        self._copies = [tf.Variable(weight.value, trainable=False) for weight in replicated(self._weights)]
+        self.variables = [*self._copies, *self.of_tables.clocks]
+        """Those that are equal in all workers."""
 
     def update(self) -> None:
-        for average, weight in zip(self.variables, self._weights, strict=True):
+        for average, weight in zip(self._copies, replicated(self._weights), strict=True):
             average.assign_sub((average - weight.value) * (1 - (self._decay or 0)))
+        self.of_tables.tick()
 
     def adopt(self) -> None:
-        write(self._weights, self.variables)
+        write(replicated(self._weights), self._copies)
+        self.of_tables.adopt()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         with kept(self._weights):
             self.adopt()
             yield
+        self.of_tables.put_aside()
 
 
 class State:
@@ -54,6 +66,7 @@ class State:
         self._model, self._mesh = replica.model, replica.mesh
         # An optimizer that a callback assigns later is no part of the traced step.
         self._held = list(optimizers_of(self._model).values())
+        self._has_table_slots: bool | None = None
         self._tolerated: dict[int, tuple[int, int]] = {}
         self.tolerate_constants()
 
@@ -69,12 +82,16 @@ class State:
     def snapshot(self) -> Snapshot:
         return Snapshot(weight_names(self._model), read(self._model.weights), self.tables)
 
-    def capture(self) -> dict[str, np.ndarray]:
-        """Returns, in the chief, all workers' state as arrays for a checkpoint. Every worker must call this."""
+    def capture(self) -> dict[str, Any]:
+        """Returns the state for a checkpoint: each worker's sharded rows, and in the chief all else too.
+
+        Every worker must call this.
+        """
         everyone = self._mesh.all_gather(read(self._own()))
+        arrays: dict[str, Any] = self._replica.tables.slots() | self._averages.of_tables.by_name()
         if self._mesh.rank:
-            return {}
-        arrays = self.snapshot().to_arrays()
+            return arrays | numbered(WEIGHTS, sharded_only(self._model.weights))
+        arrays |= self.snapshot().to_arrays()
         arrays |= numbered("optimizer", read(self._slots())) | numbered(
             "learning_rate", read(self.learning_rates)
         )
@@ -84,18 +101,28 @@ class State:
         return arrays
 
     def restore(
-        self, arrays: Mapping[str, np.ndarray], workers: int, keeps_rates: bool, keeps_slots: bool
+        self, arrays: Mapping[str, Any], workers: int, keeps_rates: bool, keeps_slots: bool, with_tables: bool
     ) -> bool:
-        """Returns whether the optimizers' state could be restored."""
-        write(self._model.weights, Snapshot.from_arrays(arrays).weights)
-        _write_if_alike(self._averages.variables, unnumbered("averages", arrays))
+        """Returns whether the optimizers' state could be restored.
+
+        Sharded tables take long, and have their stored rows already unless `with_tables`.
+        """
+        pairs = zip(self._model.weights, unnumbered(WEIGHTS, arrays), strict=True)
+        for weight, values in pairs:
+            if with_tables or not layer_of(weight):
+                write([weight], [values])
+        has_averages = _write_if_alike(self._averages.variables, unnumbered("averages", arrays))
+        if with_tables or self._has_table_slots is None:
+            restore_rows(self._averages.of_tables.by_name() if has_averages else {}, arrays)
+            self._has_table_slots = keeps_slots and restore_rows(self._replica.tables.slots(), arrays)
         if keeps_rates:
             _write_if_alike(self.learning_rates, unnumbered("learning_rate", arrays))
         is_same_gang = workers == self._mesh.size
         own = unnumbered(f"worker/{self._mesh.rank if is_same_gang else 0}", arrays)
         if _write_if_alike(self._own(), own) and not is_same_gang:
             self.separate_seeds()
-        return keeps_slots and _write_if_alike(self._slots(), unnumbered("optimizer", arrays))
+        has_slots = keeps_slots and _write_if_alike(self._slots(), unnumbered("optimizer", arrays))
+        return has_slots and self._has_table_slots
 
     def separate_seeds(self) -> None:
         """Gives each worker its own random state, or all would drop out the same units."""
@@ -106,11 +133,13 @@ class State:
 
     def tolerate_constants(self) -> None:
         """Notes the NaNs and infinities that the non-trainable weights hold now, such as a mask's."""
-        self._tolerated = {id(w): _non_finite(w) for w in self._model.non_trainable_weights}
+        self._tolerated = {id(w): _non_finite(w) for w in replicated(self._model.non_trainable_weights)}
 
-    def check(self, step: int) -> None:
+    def check(self, step: int, with_tables: bool = False) -> None:
         """Refuses to go on with weights that are not finite, or that differ between the workers."""
-        weights = [weight for weight in self._model.weights if weight.dtype != "string"]
+        if with_tables and (layer := self._replica.tables.non_finite()):
+            raise diverged(f"The table of layer {layer.name!r}", step)
+        weights = [weight for weight in replicated(self._model.weights) if weight.dtype != "string"]
         sizes = np.array([float(tf.reduce_sum(tf.abs(tf.cast(w.value, tf.float32)))) for w in weights])
         everyone = np.array(self._mesh.all_gather(sizes))
         for weight, column in zip(weights, everyone.T, strict=True):
@@ -138,31 +167,27 @@ class State:
         """What differs from worker to worker: random state, running metrics, and whatever else the step uses."""
         named = [*self._seeds(), *self._replica.metrics.variables]
         shared = [*self._model.weights, *self._slots(), *self.learning_rates]
-        known = {id(variable.value) for variable in (*named, *shared)} | set(
-            map(id, self._averages.variables)
-        )
+        known = {id(variable.value) for variable in (*named, *shared)}
+        known |= set(map(id, [*self._averages.variables, *self._replica.tables.variables]))
         return [*named, *(variable for variable in self._captured if id(variable) not in known)]
-
-
-def optimizers_of(model: Any) -> dict[str, Any]:
-    """The model's optimizer and those that it or its layers hold, such as a GAN's, as messages call them."""
-    found = {} if model.optimizer is None else {"the optimizer": model.optimizer}
-    for layer in all_layers(model):
-        for name, value in vars(layer).items():
-            if isinstance(value, keras.optimizers.Optimizer) and value not in found.values():
-                found[f"the optimizer {name}" + ("" if layer is model else f" of {layer.name}")] = value
-    return found
 
 
 def start_alike(model: Any, gather: Callable[[Any], list[Any]], rank: int) -> None:
     """Gives every worker the chief's weights, in case `build` draws from a source that no seed reaches."""
-    values = read(model.weights)
-    everyone = gather([(value.shape, zlib.crc32(value.tobytes())) for value in values])
+    weights = replicated(model.weights)
+    values = read(weights)
+    tables = [shape_of(weight) for weight in model.weights if layer_of(weight)]
+    everyone = gather([*((value.shape, zlib.crc32(value.tobytes())) for value in values), (tables, 0)])
     if any([shape for shape, _ in theirs] != [shape for shape, _ in everyone[0]] for theirs in everyone):
         raise ModelError("`build` made different models in different workers. Have it make the same one.")
     if any(theirs != everyone[0] for theirs in everyone):
-        write(model.weights, gather(None if rank else values)[0])
+        write(weights, gather(None if rank else values)[0])
     finalise(model)
+
+
+def sharded_only(weights: Sequence[Any]) -> list[Any]:
+    """Returns views of the sharded tables, and None in the place of each other weight."""
+    return [LocalRows.of(layer) if layer else None for layer in map(layer_of, weights)]
 
 
 def diverged(what: str, step: int) -> ModelError:

@@ -1,7 +1,7 @@
 """Runs a model's steps together with the other workers, and reads the logs of all."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,8 +29,13 @@ class Steps:
         metrics: MetricState,
         assigned: dict[int, Any],
         replicated: Callable[[], list[Any]] | None,
+        sharded: Sequence[Any] = (),
     ) -> None:
-        """If the chief runs whole steps, `replicated` lists the model's state, which the others copy from it."""
+        """If the chief runs whole steps, `replicated` lists the model's state, which the others copy from it.
+
+        They run the steps too if there are `sharded` variables, of which each has its own part.
+        """
+        self._sharded = sharded
         self._loop, self._mesh, self._metrics, self._assigned = loop, mesh, metrics, assigned
         self._replicated = replicated
         self._last: tuple[Logs, float] = ({}, 0.0)
@@ -51,7 +56,7 @@ class Steps:
         with following_the_chief(self._mesh, self._state):
             if self._mesh.rank == 0:
                 self._run_here(step_rows, first_number)
-            elif is_first:  # an eager step may create variables, which every worker needs
+            elif is_first or self._sharded:  # an eager step may create variables, which every worker needs
                 before = {
                     id(each): value
                     for each, value in zip(self._metrics.summed, read(self._metrics.summed), strict=True)
@@ -81,10 +86,8 @@ class Steps:
 
     def _state(self) -> list[Any]:
         listed = [variable.value for variable in self._replicated()] if self._replicated else []
-        summed = {id(variable.value) for variable in self._metrics.summed}
-        return list(
-            {id(each): each for each in (*listed, *self.variables) if id(each) not in summed}.values()
-        )
+        own = {id(variable.value) for variable in self._metrics.summed} | set(map(id, self._sharded))
+        return list({id(each): each for each in (*listed, *self.variables) if id(each) not in own}.values())
 
     def _run_here(self, step_rows: StepRows, first_number: int) -> None:
         arrays = {key: tf.convert_to_tensor(values) for key, values in step_rows.arrays.items()}

@@ -1,6 +1,7 @@
 """TensorBoard events. The chief writes them to its scratch folder, and sends the new bytes to the driver."""
 
 import contextlib
+import itertools
 import numbers
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from tensorkiln.layers.sharded_embedding import layer_of
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.weights import weight_names
 
 
@@ -52,7 +55,10 @@ class SummaryWriter:
             return
         with self._writer.as_default(step):
             for name, weight in zip(weight_names(model), model.weights, strict=True):
-                if "float" in weight.dtype:
+                if layer := layer_of(weight):  # its first block stands for a table
+                    for _, rows in itertools.islice(LocalRows.of(layer).own_blocks(), 1):
+                        tf.summary.histogram(f"weights/{name}", rows)
+                elif "float" in weight.dtype:
                     tf.summary.histogram(f"weights/{name}", weight.value)
 
     def send(self) -> None:

@@ -1,8 +1,9 @@
 """What training and evaluating have in common in a worker: the mesh, TensorFlow's set-up and the feeds."""
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -14,15 +15,20 @@ from tensorkiln.collective.mesh import Mesh
 from tensorkiln.collective.tensors import Exchange, TensorFlowExchange
 from tensorkiln.data.shards.shard import Shard
 from tensorkiln.errors import ClusterError, ModelError
+from tensorkiln.layers.sharding import LOOK_UP, SHARDING, RowShare, Sharding, rows_in, using
 from tensorkiln.messages import Reply, Request
 from tensorkiln.runs import CheckpointCopy
-from tensorkiln.storage import TemporaryFolder
+from tensorkiln.storage.table_rows import StoredRows
 from tensorkiln.train.feeds.dataset_feed import DatasetFeed
 from tensorkiln.train.feeds.feed import Feed, ShardFeed
-from tensorkiln.train.file_transfer import Offer, download
+from tensorkiln.train.file_transfer import Download, Offer, ReadChunk, download
 from tensorkiln.train.messages import DataSet, GetStart, ShowNote, Start
 from tensorkiln.train.settings import DEFAULT_BATCH_SIZE
+from tensorkiln.train.setup.memory import MemoryBudget
 from tensorkiln.train.setup.resuming.resume import FROZEN
+from tensorkiln.train.tables.fetch import Fetch
+from tensorkiln.train.tables.sharded_tables import optimizers_without_tables
+from tensorkiln.train.tables.transfer import DealtRows
 
 
 class Worker:
@@ -40,6 +46,7 @@ class Worker:
         self.exchange = (
             TensorFlowExchange(mesh, node.meet_at_free_ports(), gpus) if uses_collectives else Exchange(mesh)
         )
+        self.memory = MemoryBudget(mesh, gpus)
         if not self.is_chief:
             keras.config.disable_interactive_logging()
 
@@ -47,14 +54,36 @@ class Worker:
         if self.is_chief:
             self.node.ask(ShowNote(text))
 
+    @contextlib.contextmanager
+    def sharding(self) -> Iterator[None]:
+        """Divides the tables that are built meanwhile among the workers. Every worker must call this."""
+
+        def look_up(layer: Any, ids: Any) -> Any:
+            """Serves `build` and callbacks. A step has its own way."""
+            if layer.share.size == 1:
+                return rows_in(layer.table, layer, ids)
+            return tf.stop_gradient(tf.gather(*Fetch(self.mesh, [(layer, ids)]).result(0)))
+
+        with (
+            using(SHARDING, Sharding(RowShare(self.mesh.rank, self.mesh.size), self.memory.takes)),
+            using(LOOK_UP, look_up),
+            optimizers_without_tables(),
+        ):
+            yield
+
     def start(self) -> Start:
         """Asks where training begins, and brings the checkpoint and the warm start to this disk."""
         start, stored = self._ask_driver(GetStart()), self.download("checkpoint")
-        checkpoint = None if stored is None else CheckpointCopy.open(stored)
+        checkpoint = CheckpointCopy.open(stored.files, stored.opened) if stored else None
         return dataclasses.replace(start, checkpoint=checkpoint, warm_start=self.download("weights"))
 
-    def download(self, offer: Offer) -> TemporaryFolder | None:
-        return download(self._ask_driver, offer, self.node.scratch)
+    def download(self, offer: Offer) -> Download | None:
+        def opened(rows: StoredRows) -> DealtRows:
+            read = lambda *place: self.node.ask(ReadChunk(offer, *place))  # noqa: E731
+            return DealtRows(dataclasses.replace(rows, read=read), self.mesh)
+
+        files = download(self._ask_driver, offer, self.node.scratch)
+        return None if files is None else Download(files, opened)
 
     def _ask_driver(self, request: Request[Reply]) -> Reply:
         """Every worker must call this. In a joined cluster only the chief's script knows the answer."""

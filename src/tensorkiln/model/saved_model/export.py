@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,12 +15,15 @@ from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.data.columns.markers import marker
 from tensorkiln.data.columns.numbers import is_float
 from tensorkiln.errors import ModelError
+from tensorkiln.layers.sharded_embedding import layer_of
+from tensorkiln.layers.sharding import LOOK_UP, rows_in, using
 from tensorkiln.model.analysis.quantities import quantities
 from tensorkiln.model.analysis.verdict import judge_function
 from tensorkiln.model.graphs import all_nodes, tensor_spec
 from tensorkiln.model.images.decoding import decode_all
 from tensorkiln.model.inputs import Assemble, packed
 from tensorkiln.model.layers import watching_adaptables
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.saved_model.batching import Batching
 from tensorkiln.model.saved_model.manifest import (
@@ -29,9 +32,11 @@ from tensorkiln.model.saved_model.manifest import (
     SIGNATURE,
     Manifest,
     Output,
+    exported_tables,
     identifiers,
 )
 from tensorkiln.model.saved_model.outputs import WITHOUT_EXPORT, named_outputs
+from tensorkiln.model.saved_model.table_files import ReadRows, add_tables, empty_table, with_empty_tables
 from tensorkiln.model.saved_model.trained_shapes import (
     Score,
     at_lengths,
@@ -45,6 +50,7 @@ from tensorkiln.model.saved_model.trained_shapes import (
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import read, weight_names
 from tensorkiln.storage import TemporaryFolder
+from tensorkiln.storage.table_rows import StoredRows, TableRows
 
 _KERAS_BATCH_SIZE = 32
 
@@ -57,8 +63,9 @@ def export_model(
     batch_size: int | None,
     origin: Mapping[str, Any],
     scratch: Path | None = None,
+    read_rows: ReadRows | None = None,
 ) -> TemporaryFolder:
-    """Writes the SavedModel into a temporary folder.
+    """Writes the SavedModel into a temporary folder. Its sharded tables stay empty without `read_rows`.
 
     The signature takes the feature columns by name, so a caller cannot stack them in another order.
     """
@@ -86,7 +93,8 @@ def export_model(
             )
         return fitted(given)
 
-    root = tf.Module()
+    root, sharded = tf.Module(), {n: layer for n, w in enumerate(model.weights) if (layer := layer_of(w))}
+    whole: dict[Any, Any] = {layer: empty_table(layer) for layer in sharded.values()}
     used: list[Any] = []
 
     def note(layer: Any, inputs: Any, proceed: Any) -> Any:
@@ -94,7 +102,12 @@ def export_model(
         return proceed()
 
     # A default writer that the user's code has set would be captured by the model's tf.summary calls.
-    with watching_adaptables(note), without_carried_state(model), tf.summary.record_if(False):
+    with (
+        watching_adaptables(note),
+        without_carried_state(model),
+        tf.summary.record_if(False),
+        using(LOOK_UP, lambda layer, ids: rows_in(whole[layer], layer, ids)),
+    ):
         fitted, batching = _fitted(score, model, recipe, batch_size)
         taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
         signature = tf.function(serve, autograph=False).get_concrete_function(**taken)
@@ -103,7 +116,7 @@ def export_model(
             "The model or `transform` calls Python (tf.py_function or tf.numpy_function), which a SavedModel "
             f"cannot hold. Use TensorFlow's operations. {WITHOUT_EXPORT}"
         )
-    root.keras_weights = [weight.value for weight in model.weights]
+    root.keras_weights = [whole.get(layer_of(weight), weight.value) for weight in model.weights]
     root.used_variables = list(signature.variables)
     root.resources = _resources([model, *used], signature)
     if recipe.classes:
@@ -118,6 +131,8 @@ def export_model(
             f"The model cannot be exported: {str(error)[:600]}\nKeep tables and variables as attributes of "
             f"the model's layers. {WITHOUT_EXPORT}"
         ) from error
+    if sharded and read_rows:
+        add_tables(files, {number: LocalRows.of(layer) for number, layer in sharded.items()}, read_rows)
     outputs = {
         name: Output(tensor.dtype.name, tuple(tensor.shape[1:]))
         for name, tensor in signature.structured_outputs.items()
@@ -141,20 +156,29 @@ def export_note(model: Any) -> str | None:
     return None
 
 
-def read_export(files: TemporaryFolder) -> tuple[Snapshot, Assemble | None]:
+def read_export(
+    files: TemporaryFolder, opened: Callable[[StoredRows], TableRows] | None = None
+) -> tuple[Snapshot, Assemble | None]:
     """Returns an export's trained state, and its transform if it has one.
 
-    The transform may read the assets, so `files` must outlive it.
+    The transform may read the assets, so `files` must outlive it. `opened` gives access to a sharded table whose
+    rows are not among the files.
     """
     manifest = Manifest.from_bytes(files[MANIFEST].read_bytes(), "given")
     state = json.loads(files[KERAS_STATE].read_bytes())
     manifest.require_whole(files.path, "the export")
-    root = tf.saved_model.load(str(files.path))
+    tables = exported_tables(files)
+    loaded = with_empty_tables(files, tables) if tables else files
+    root = tf.saved_model.load(str(loaded.path))
+    vars(root)["files"] = loaded
 
     def assemble(columns: dict[str, Any]) -> list[Any]:
         return root.prepare({argument: columns[name] for name, argument in manifest.arguments.items()})
 
-    snapshot = Snapshot(state["names"], read(root.keras_weights), state["tables"])
+    weights = read(root.keras_weights)
+    for number, rows in tables.items():
+        weights[number] = opened(rows) if opened else rows
+    snapshot = Snapshot(state["names"], weights, state["tables"])
     return snapshot, assemble if manifest.recipe.has_transform else None
 
 

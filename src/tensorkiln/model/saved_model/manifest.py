@@ -12,12 +12,15 @@ from tensorkiln.data.columns.convert import Shape
 from tensorkiln.errors import StorageError
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.saved_model.batching import Batching
-from tensorkiln.storage import Folder, SavedModelCopy
+from tensorkiln.storage import Folder, SavedModelCopy, TemporaryFolder
+from tensorkiln.storage.table_rows import StoredRows
 
 FORMAT_VERSION = 3
 """Version 2 adds images and class names, and 3 marked padding and nested inputs. An export has the lowest it can."""
 MANIFEST = "assets.extra/tensorkiln.json"
 KERAS_STATE = "assets.extra/keras.json"
+TABLES = "assets.extra/tables.json"
+"""Where in the files of the variables each sharded table's rows are, by the weight's number."""
 SIGNATURE = "serving_default"
 
 
@@ -98,6 +101,11 @@ def manifest_in(model: SavedModelCopy) -> Manifest | None:
     """Returns None for a SavedModel that `fit` did not make."""
     content = model.read(MANIFEST)
     return None if content is None else Manifest.from_bytes(content, model.where)
+
+
+def exported_tables(files: TemporaryFolder) -> dict[int, StoredRows]:
+    entries = json.loads(files[TABLES].read_bytes()) if TABLES in files else {}
+    return {int(number): StoredRows.from_json(entry, files.read_range) for number, entry in entries.items()}
 
 
 def architecture_in(model: SavedModelCopy) -> Any:

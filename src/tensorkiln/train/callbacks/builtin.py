@@ -11,7 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 from tensorkiln.errors import ArgumentError
+from tensorkiln.layers.sharded_embedding import layer_of
 from tensorkiln.model.keras_hooks import CHECKPOINT_COUNTERS, TENSORBOARD_COUNTERS, is_from_keras
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.snapshot import numbered, unnumbered
 from tensorkiln.train.settings import Monitor
 from tensorkiln.train.setup.resuming.resume import Progress
@@ -46,14 +48,16 @@ def needs_hook(callback: Any, hook: str) -> bool:
     return getattr(getattr(callback, hook), "__func__", None) is not getattr(_kinds.Callback, hook)
 
 
-def capture(callbacks: Sequence[Any]) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+def capture(callbacks: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the callbacks' counters, such as the patience that is used up, and the weights that they keep."""
     counters = {}
-    arrays: dict[str, np.ndarray] = {}
+    arrays: dict[str, Any] = {}
     for key, callback in _stateful(callbacks).items():
         names = (*_SCORES, *CHECKPOINT_COUNTERS, *TENSORBOARD_COUNTERS)
         counters[key] = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
-        arrays |= numbered(f"callbacks/{key}", getattr(callback, "best_weights", None) or [])
+        if best := getattr(callback, "best_weights", None):
+            pairs = zip(best, map(layer_of, callback.model.weights), strict=True)
+            arrays |= numbered(f"callbacks/{key}", [LocalRows.of(k, own) if k else own for own, k in pairs])
     return counters, arrays
 
 
@@ -68,7 +72,8 @@ def restore(
             if keeps_scores or name not in _SCORES:
                 setattr(callback, name, value)
         if keeps_scores and (best_weights := unnumbered(f"callbacks/{key}", arrays)):
-            callback.best_weights = best_weights
+            pairs = zip(best_weights, map(layer_of, callback.model.weights), strict=True)
+            callback.best_weights = [LocalRows.of(k).in_memory(v) if k else np.asarray(v) for v, k in pairs]
 
 
 def prepare_to_resume(callbacks: Sequence[Any], progress: Progress, is_finished: bool) -> None:

@@ -20,6 +20,7 @@ from tensorkiln.train.callbacks.swaps import SWAPPING_HOOKS, Swap, Swaps
 from tensorkiln.train.callbacks.user_state import UserState, has_users_code
 from tensorkiln.train.setup.preparation import Prepared
 from tensorkiln.train.setup.resuming.resume import Progress
+from tensorkiln.train.tables.checks import require_no_saving
 
 _BATCH_HOOKS = {
     "train": ("on_train_batch_begin", "on_train_batch_end"),
@@ -49,6 +50,7 @@ class Callbacks:
         hooks = [name for name in vars(keras.callbacks.Callback) if name.startswith(("on_", "set_"))]
         is_watched = not (self._mesh.rank or self._model.run_eagerly) and self.runs_users_code(*hooks)
         self._attributes = Attributes(prepared.replica) if is_watched else None
+        require_no_saving(self._model, given)
         builtin.settle_directions(given, prepared.validation)
         self._model.stop_training = self._model.stop_evaluating = False
         if given:
@@ -76,6 +78,10 @@ class Callbacks:
         """Whether validation may score other weights than those that the model has before and after it."""
         has_swap = any(isinstance(callback, Swap) for callback in self._given)
         return has_swap or self.runs_users_code("on_test_begin", "on_test_end", *_BATCH_HOOKS["test"])
+
+    @property
+    def may_change_weights_at_the_start(self) -> bool:
+        return self.runs_users_code("set_model", "set_params", "on_train_begin", "on_epoch_begin")
 
     def begin_training(self, progress: Progress, is_finished: bool, retrace: Callable[[], None]) -> None:
         """Calls on_train_begin. The steps are traced again if that may have changed the model."""
@@ -143,7 +149,7 @@ class Callbacks:
         """Calls a hook of every callback. Then all workers take the chief's learning rate, and stop if any wants to."""
         if not self._given:
             return
-        with self._metrics_shown(hook):
+        with self._metrics_shown(hook), self._prepared.averages.of_tables.following_assignments():
             for callback in self._running:
                 self._call_one(callback, hook, *arguments)
         self._files.send(is_due=hook in ("on_epoch_end", "on_train_end"))

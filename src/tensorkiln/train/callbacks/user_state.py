@@ -14,7 +14,7 @@ import numpy as np
 
 from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.keras_hooks import CALLBACK_MODEL, is_from_keras
-from tensorkiln.model.layers import all_layers
+from tensorkiln.model.layers import all_layers, sharded_layers
 from tensorkiln.train.callbacks import plain
 from tensorkiln.train.callbacks.python_code import Description, class_attributes, is_users, references
 
@@ -92,6 +92,9 @@ class UserState:
         if _INDEX not in stored and not self._callbacks:
             return []
         everyone = json.loads(stored[_INDEX].tobytes()) if _INDEX in stored else [[]]
+        if len(everyone) != self._mesh.size and any(everyone[1:]) and sharded_layers(self._model):
+            # They may hold each worker's rows of a table, which are other rows now.
+            return [".".join(path) for path, *_ in everyone[0] if path[0] in self._callbacks]
         own = everyone[self._mesh.rank] if len(everyone) == self._mesh.size else None
         entries = {tuple(path): rest for path, *rest in (everyone[0] if own is None else own)}
         # What a hook that is repeated has changed, and the run had left as it was.

@@ -1,7 +1,6 @@
 """Gives any tensor of a split step the value that it has when plain Keras runs the step on the global batch."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +15,7 @@ from tensorkiln.model.analysis.nodes import Body
 from tensorkiln.model.analysis.rules.control import CONTAINERS
 from tensorkiln.model.analysis.values import Kind, Value
 from tensorkiln.model.analysis.verdict import fed
+from tensorkiln.model.graphs import repeated
 from tensorkiln.model.keras_hooks import LOGITS, MASK
 from tensorkiln.train.metrics import MetricState
 from tensorkiln.train.parallel.collectives import Collectives
@@ -142,7 +142,7 @@ class GlobalBatch:
             for own, total in zip(totals, sums, strict=True):
                 found[own.ref()] = self.declare_shared(total, self.value(own).axes)
         for operation in operations:
-            outputs = _called(operation, [found[each.ref()] for each in operation.inputs])
+            outputs = repeated(operation, [found[each.ref()] for each in operation.inputs])
             for old, new in zip(operation.outputs, outputs, strict=True):
                 found.setdefault(old.ref(), new)
         return found
@@ -201,24 +201,3 @@ def _can_exchange(value: Value) -> bool:
 
 def _has_custom_gradient(operation: Any) -> bool:
     return "_gradient_op_type" in operation.node_def.attr
-
-
-def _called(operation: Any, inputs: list[Any]) -> list[Any]:
-    """Repeats an operation on other inputs, by way of its Python function, so that a gradient tape sees it."""
-    function = getattr(tf.raw_ops, operation.type)
-    keywords, inferred = {}, set()
-    # Some inputs have another name in Python, but they come first and in order.
-    for name, argument in zip(
-        inspect.signature(function).parameters, operation.op_def.input_arg, strict=False
-    ):
-        inferred |= {argument.type_attr, argument.number_attr, argument.type_list_attr}
-        if argument.number_attr or argument.type_list_attr:
-            listed = operation.get_attr(argument.number_attr or argument.type_list_attr)
-            count = listed if argument.number_attr else len(listed)
-            keywords[name], inputs = inputs[:count], inputs[count:]
-        else:
-            keywords[name], *inputs = inputs
-    for attribute in operation.op_def.attr:
-        if attribute.name not in inferred:
-            keywords[attribute.name] = operation.get_attr(attribute.name)
-    return tf.nest.flatten(function(**keywords))

@@ -15,6 +15,10 @@ from tensorkiln.train.parallel.global_batch import GlobalBatch
 from tensorkiln.train.parallel.local_batch import NeedsExchange, Unsplittable
 
 
+class ExchangedLater:
+    """A gradient that stays in its worker until an optimizer is given it."""
+
+
 class GradientHooks:
     def __init__(self, batch: GlobalBatch, postpones: bool) -> None:
         """If it `postpones` the exchange, the caller must pass the gradients to `combined`."""
@@ -99,7 +103,7 @@ class GradientHooks:
     def _global(self, gradients: Any) -> Any:
         batch, flat = self._batch, tf.nest.flatten(gradients)
         lookups = [self._lookups(each.indices) if isinstance(each, tf.IndexedSlices) else [] for each in flat]
-        alike = [[batch.is_shared(p) and not batch.value(p).is_drawn for p in parts] for parts in lookups]
+        alike = [[is_alike(batch, part) for part in parts] for parts in lookups]
         with batch.trusted():
             # Rows that all workers look up alike, such as positions, occur once in plain Keras.
             # Repeats would change the update of an optimizer that squares each one.
@@ -111,8 +115,8 @@ class GradientHooks:
                 values = tf.split(gradient.values, [tf.size(part) for part in parts])
                 pieces.append(
                     [
-                        v if is_alike else tf.IndexedSlices(v, p)
-                        for v, p, is_alike in zip(values, parts, flags, strict=True)
+                        v if is_same else tf.IndexedSlices(v, p)
+                        for v, p, is_same in zip(values, parts, flags, strict=True)
                     ]
                 )
             totals = iter(
@@ -126,16 +130,14 @@ class GradientHooks:
                 found = [next(totals) for _ in pieces[number]]
                 flat[number] = _rejoined(flat[number], found, parts) if any(flags) else found[0]
         for tensor in tf.nest.flatten(flat, expand_composites=True):
-            if tensor is not None:
+            if tf.is_tensor(tensor):
                 batch.declare_shared(tensor)
         return tf.nest.pack_sequence_as(gradients, flat)
 
     def _lookups(self, indices: Any) -> list[Any]:
         """Splits a sparse gradient's indices by the lookup that they come from."""
         operation, value = indices.op, self._batch.value(indices)
-        if self._batch.is_shared(indices) or (
-            value.kind is Kind.ROWS and not value.mixing and not _is_distinct(value)
-        ):
+        if self._batch.is_shared(indices) or _goes_by_row(value):
             return [indices]
         if operation.type not in ("ConcatV2", "Cast", "Identity"):
             raise Unsplittable(value.mixing or f"the sparse gradient of {operation.name!r}")
@@ -146,7 +148,7 @@ class GradientHooks:
 def combined(gradients: Sequence[Any], exchange: Exchange, presence: Any) -> list[Any]:
     """Sums all workers' gradients. `presence` is 0 in a worker that has only a stand-in row."""
     sparse = [n for n, gradient in enumerate(gradients) if isinstance(gradient, tf.IndexedSlices)]
-    dense = [n for n, gradient in enumerate(gradients) if gradient is not None and n not in sparse]
+    dense = [n for n, gradient in enumerate(gradients) if tf.is_tensor(gradient) and n not in sparse]
     summed = list(gradients)
     tensors = [tf.convert_to_tensor(gradients[n]) for n in dense]
     for n, total in zip(dense, exchange.sum(tensors, presence), strict=True):
@@ -163,9 +165,18 @@ def combined(gradients: Sequence[Any], exchange: Exchange, presence: Any) -> lis
     return summed
 
 
-def _is_distinct(value: Value) -> bool:
-    """Whether ids come from tf.unique. Each occurs once in plain Keras, but here once per worker that has it."""
-    return any(each.is_distinct for each in entries_in(value.axes))
+def is_alike(batch: GlobalBatch, ids: Any) -> bool:
+    """Whether all workers look up these same ids. Raises unless they do, or each row has its own."""
+    value = batch.value(ids)
+    if not (batch.is_shared(ids) or _goes_by_row(value)):
+        raise Unsplittable(value.mixing or f"the ids from {ids.op.name!r}")
+    return batch.is_shared(ids) and not value.is_drawn
+
+
+def _goes_by_row(ids: Value) -> bool:
+    """Not if ids come from tf.unique. Each occurs once in plain Keras, but here once per worker that has it."""
+    is_distinct = any(each.is_distinct for each in entries_in(ids.axes))
+    return ids.kind is Kind.ROWS and not ids.mixing and not is_distinct
 
 
 def _rejoined(gradient: Any, totals: list[Any], parts: list[Any]) -> Any:

@@ -13,11 +13,17 @@ from tensorkiln.train.parallel.collectives import Collectives
 from tensorkiln.train.parallel.gradients import combined
 from tensorkiln.train.parallel.local_batch import BatchShare, LocalBatch
 from tensorkiln.train.parallel.split import split_step
+from tensorkiln.train.tables.early_ids import EarlyIds
+from tensorkiln.train.tables.sharded_tables import ShardedTables
+from tensorkiln.train.tables.table_step import TableStep
+from tensorkiln.train.tables.touched_rows import touching_rows
 
 
 class StepTracer:
-    def __init__(self, exchange: Exchange, metrics: MetricState) -> None:
-        self._exchange, self._metrics = exchange, metrics
+    def __init__(self, exchange: Exchange, metrics: MetricState, tables: ShardedTables) -> None:
+        self._exchange, self._metrics, self._tables = exchange, metrics, tables
+        self.touches_rows = False
+        """Whether plain Embedding layers read and update only the rows in use."""
         self.optimizers: dict[int, Any] = {}
         """Those that a traced step applied."""
         self.assigned: dict[int, Any] = {}
@@ -30,7 +36,9 @@ class StepTracer:
         def run(data: Any) -> Logs:
             return self._run(step, data, None)
 
-        return (_compiled(run) if compiled else run)(batch.prepare(batch.tensors))
+        # With sharded tables every worker runs it, to serve its rows. Only the chief's gradients count.
+        with self._with_tables(step, batch, float(self._exchange.mesh.rank == 0)):
+            return (_compiled(run) if compiled else run)(batch.prepare(batch.tensors))
 
     def split(self, step: Callable[[Any], Any], batch: LocalBatch, part: BatchShare, compiled: bool) -> Logs:
         """Runs the step on this worker's rows, with the exchanges that make it act on the global batch.
@@ -51,10 +59,23 @@ class StepTracer:
             )
             return logs, [gradients for _, _, gradients, _ in postponed]
 
-        logs, gradients = (_compiled(run) if compiled else run)(batch.tensors, part)
+        with self._with_tables(step, batch, tf.sign(part.share)):
+            logs, gradients = (_compiled(run) if compiled else run)(batch.tensors, part)
         for (apply, optimizer, _, variables), own in zip(postponed, gradients, strict=True):
             apply(optimizer, combined(own, self._exchange, tf.sign(part.share)), variables)
         return logs
+
+    @contextlib.contextmanager
+    def _with_tables(self, step: Callable[[Any], Any], batch: LocalBatch, presence: Any) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.touches_rows:
+                stack.enter_context(touching_rows())
+            if self._tables.layers:
+                early = None
+                if not tf.executing_eagerly():
+                    early = EarlyIds(lambda tensors: step(batch.prepare(tensors)), batch.tensors)
+                stack.enter_context(TableStep(self._tables, early, presence).installed())
+            yield
 
     def _run(self, step: Callable[[Any], Any], data: Any, postponed: list[Any] | None) -> Logs:
         with weighing_output_losses(data), self._watching(postponed):

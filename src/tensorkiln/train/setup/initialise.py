@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+from tensorkiln.errors import ArgumentError
 from tensorkiln.model.keras_hooks import LOOKUPS
-from tensorkiln.model.layers import all_layers, table_layers, tables_of
+from tensorkiln.model.layers import all_layers, sharded_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
 from tensorkiln.model.saved_model.export import read_export
 from tensorkiln.model.saved_model.manifest import KERAS_STATE
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import restore_tables, restore_weights
 from tensorkiln.runs import CheckpointCopy
-from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train.feeds.feed import Feed
+from tensorkiln.train.file_transfer import Download
 from tensorkiln.train.messages import Start
 from tensorkiln.train.replica import Replica
 from tensorkiln.train.setup.adapting.adapt import Adapter, finish_afresh, refuse_unadapted
@@ -25,16 +26,31 @@ _ANOTHER_MODEL = "Pass resume=False to start afresh, or train in another model_d
 
 
 def initialise(
-    worker: Worker, replica: Replica, feed: Feed, start: Start, on_built: Callable[[], None]
+    worker: Worker,
+    replica: Replica,
+    feed: Feed,
+    start: Start,
+    on_built: Callable[[], None],
+    has_averages: bool,
 ) -> list[Any]:
     """Gives the model its first weights and vocabularies, and returns a `Snapshot`'s tables.
 
     `on_built` is called when the model has made its weights, before any are copied into it.
     """
     model = replica.model
+
+    def rehearse() -> list[Any]:
+        used = replica.rehearse(feed, lambda: worker.memory.require_room(model, True, has_averages))
+        if sharded_layers(model) and not start.takes_parts:
+            raise ArgumentError(
+                "The executors cannot reach this Spark Connect client, so a ShardedEmbedding needs a store that "
+                "both reach. Pass a model_dir such as s3://... or hdfs://..."
+            )
+        return used
+
     if start.checkpoint:
         stored = Snapshot.from_arrays(start.checkpoint.arrays)
-        restore_tables(model, stored.tables, lambda: replica.rehearse(feed), _ANOTHER_MODEL)
+        restore_tables(model, stored.tables, rehearse, _ANOTHER_MODEL)
         on_built()
         restore_weights(model, stored, _ANOTHER_MODEL)
         return [*(table for table in stored.tables if "lora" not in table), *lora_tables(model)]
@@ -48,7 +64,7 @@ def initialise(
     if warm:
         warm.make_room(uses)
     uses.require_room()
-    in_order_of_use = replica.rehearse(feed)
+    in_order_of_use = rehearse()
     refuse_unadapted(model, adapter.adapted)  # a model that cannot be traced may have made more layers
     start_alike(model, worker.mesh.all_gather, worker.mesh.rank)
     on_built()
@@ -61,13 +77,13 @@ def initialise(
     return [*tables, *lora_tables(model)]
 
 
-def snapshot_in(stored: TemporaryFolder | Snapshot) -> Snapshot:
+def snapshot_in(stored: Download | Snapshot) -> Snapshot:
     """Reads the model's state from a checkpoint or an export, unless that is done already."""
     if isinstance(stored, Snapshot):
         return stored
-    if KERAS_STATE in stored:
-        return read_export(stored)[0]
-    return Snapshot.from_arrays(CheckpointCopy.open(stored).arrays)
+    if KERAS_STATE in stored.files:
+        return read_export(stored.files, stored.opened)[0]
+    return Snapshot.from_arrays(CheckpointCopy.open(stored.files, stored.opened).arrays)
 
 
 def _uses(replica: Replica, signature: Any) -> LookupUses:

@@ -10,6 +10,7 @@ from tensorkiln.data.columns.nesting import listed, nearest
 from tensorkiln.errors import ArgumentError, ModelError
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.keras_hooks import is_from_keras
+from tensorkiln.model.layers import optimizers_of
 from tensorkiln.model.saved_model.export import export_model, export_note
 from tensorkiln.model.weights import has_own_train_step
 from tensorkiln.train import keras_settings
@@ -38,6 +39,7 @@ from tensorkiln.train.setup.spares import Spares
 from tensorkiln.train.state import Averages, State
 from tensorkiln.train.steps import Step, Steps
 from tensorkiln.train.summaries import SummaryWriter
+from tensorkiln.train.tables.touched_rows import cost_note
 from tensorkiln.train.worker import Worker
 
 
@@ -106,7 +108,8 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         return changed
 
     changes()
-    tables = initialise(worker, replica, feed, sameness.note_warm_start(start), sameness.note_built)
+    start = sameness.note_warm_start(start)
+    tables = initialise(worker, replica, feed, start, sameness.note_built, settings.ema_decay is not None)
     for each in validation:
         require_whole_batches(model, each)
     lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}
@@ -123,6 +126,10 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
     )
     steps, state, averages = _traced(replica, settings, tables, summaries)
     state.separate_seeds()
+    if note := cost_note(
+        model, list(optimizers_of(model, with_tables=False).values()), bool(settings.ema_decay)
+    ):
+        worker.say(note)
     by_prefix = {each.prefix: one for each, one in zip(training.sets[1:], validation, strict=True)}
     prepared = Prepared(
         replica, feed, by_prefix, steps, state, averages, summaries, identity, arrangement, {}, in_force
@@ -144,7 +151,7 @@ def retrace(worker: Worker, settings: Settings, prepared: Prepared) -> None:
     """Traces the steps again, with the model as it is now."""
     old = prepared.replica
     replica = prepared.replica = Replica(
-        old.model, old.recipe, old.assemble, worker.exchange, lambda text: None
+        old.model, old.recipe, old.assemble, worker.exchange, lambda text: None, old.tables
     )
     replica.rehearse(prepared.feed)
     prepared.steps, prepared.state, prepared.averages = _traced(
@@ -156,7 +163,10 @@ def _traced(
     replica: Replica, settings: Settings, tables: Sequence[Any], summaries: SummaryWriter
 ) -> tuple[Steps, State, Averages]:
     model = replica.model
-    averages = Averages(model, settings.ema_decay)
+    for layer in replica.tables.layers:
+        if layer.trainable and not has_own_train_step(model):  # a resumed run fills the slots before any step
+            replica.tables.optimizer_for(layer, model.optimizer)
+    averages = Averages(model, settings.ema_decay, replica.tables)
 
     def wrap(step: Step) -> Step:
         def wrapped(data: Any, part: Any, number: Any) -> Any:

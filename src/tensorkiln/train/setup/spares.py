@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.data.columns.nesting import STRING
+from tensorkiln.layers.sharding import HOLLOW, SHARDING, using
 from tensorkiln.model.building import eager_builds
 from tensorkiln.model.graphs import batch_specs, trace
 from tensorkiln.model.layers import all_layers, is_unadapted, watching_adaptables
@@ -65,9 +66,10 @@ class Spares:
         # The layers that the real model has yet to make draw their seeds from these.
         states = random.getstate(), np.random.get_state()
         try:
-            spare = self._rebuild()
-            with watching_adaptables(adapted), eager_builds(), warnings.catch_warnings(action="ignore"):
-                yield spare
+            with using(SHARDING, HOLLOW):
+                spare = self._rebuild()
+                with watching_adaptables(adapted), eager_builds(), warnings.catch_warnings(action="ignore"):
+                    yield spare
         finally:
             random.setstate(states[0])
             np.random.set_state(states[1])

@@ -1,6 +1,7 @@
 """Follows the items of padded lists through a traced graph, to the layers that look up, hash or count them."""
 
 import contextlib
+import functools
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +72,7 @@ class Padding:
 
 @contextlib.contextmanager
 def recording_encoders() -> Iterator[list[EncoderCall]]:
-    """Notes each call of a lookup, Hashing or CategoryEncoding on a dense tensor."""
+    """Notes each call of a lookup, Hashing, CategoryEncoding or pooling embedding on a dense tensor."""
     calls: list[EncoderCall] = []
 
     def record(original: Any, layer: Any, inputs: Any, *rest: Any, **keywords: Any) -> Any:
@@ -82,7 +83,17 @@ def recording_encoders() -> Iterator[list[EncoderCall]]:
         calls.append(EncoderCall(layer, given, result))
         return result
 
-    with hooked("lookup", record), hooked("hashing", record), hooked("category_encoding", record):
+    def record_pooling(original: Any, layer: Any, *arguments: Any, **keywords: Any) -> Any:
+        return (functools.partial(record, original) if counts(layer) else original)(
+            layer, *arguments, **keywords
+        )
+
+    with (
+        hooked("lookup", record),
+        hooked("hashing", record),
+        hooked("category_encoding", record),
+        hooked("sharded_embedding", record_pooling),
+    ):
         yield calls
 
 
@@ -199,6 +210,8 @@ class PaddingFlow:
 
 def masks(layer: Any, padding: Padding) -> bool:
     """Whether the layer has the padding's value as its mask."""
+    if getattr(layer, "mask_zero", False):
+        return padding.value == 0
     mask = getattr(layer, "mask_token", getattr(layer, "mask_value", None))
     return isinstance(layer, ENCODERS) and mask is not None and _plain(mask) == _plain(padding.value)
 

@@ -168,6 +168,7 @@ def _refusal(layer: Any, padding: Padding, is_traced: bool) -> str:
             "choose another with `pad`. Or give the input ragged=True."
         )
     remedies = [f"give it mask_token={value}"] if isinstance(layer, TOKEN_LOOKUPS) else []
+    remedies += ["give it mask_zero=True, with 0 as the id of padding"] * hasattr(layer, "combiner")
     remedies.append("give it an Input with ragged=True")
     if is_traced:
         remedies.append(

@@ -10,16 +10,16 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tensorkiln.layers import ShardedEmbedding
 from tensorkiln.model.analysis.effects import DRAWS, READS
 from tensorkiln.model.analysis.nodes import is_stateful
 from tensorkiln.model.graphs import all_nodes, batch_specs, trace
 from tensorkiln.model.inputs import assembler, ready_for
 from tensorkiln.model.keras_hooks import is_from_keras
-from tensorkiln.model.layers import all_layers, is_unadapted, table_layers, table_of
-from tensorkiln.model.weights import read
+from tensorkiln.model.layers import all_layers, is_unadapted, optimizers_of, table_layers, table_of
+from tensorkiln.model.weights import read, replicated
 from tensorkiln.train.replica import Replica
 from tensorkiln.train.setup.resuming.resume import FROZEN, OPTIMIZER, VOCABULARIES
-from tensorkiln.train.state import optimizers_of
 from tensorkiln.train.wired_model import WiredModel
 
 _VOLATILE_ATTRIBUTES = {"seed", "seed2", "token", "shared_name", "config_proto"}
@@ -48,7 +48,7 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     identity = {
         "the model": digest(config, type(model).__name__),
         VOCABULARIES: digest(tables),
-        FROZEN: digest(*(values.tobytes() for values in read(model.non_trainable_weights))),
+        FROZEN: digest(*(values.tobytes() for values in read(replicated(model.non_trainable_weights)))),
         OPTIMIZER: ", ".join(type(each).__name__ for each in optimizers.values()),
         **{
             f"{name}'s {key}": value
@@ -62,7 +62,7 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
         },
     }
     is_described = config is not None and compiled is not None and not _names_other_code([config, compiled])
-    return identity, not (is_described and all(map(is_from_keras, all_layers(model))))
+    return identity, not (is_described and all(map(_is_stock, all_layers(model))))
 
 
 def traced_own_code(replica: Replica, transform: Any) -> Any:
@@ -163,8 +163,12 @@ def _described(get_config: Callable[[], Any]) -> Any:
         return None
 
 
+def _is_stock(layer: Any) -> bool:
+    return is_from_keras(layer) or type(layer) is ShardedEmbedding
+
+
 def _names_other_code(value: Any) -> bool:
     if isinstance(value, dict):
-        is_foreign = "module" in value and not str(value["module"]).startswith("keras")
+        is_foreign = "module" in value and not str(value["module"]).startswith(("keras", "tensorkiln.layers"))
         return is_foreign or _names_other_code(list(value.values()))
     return isinstance(value, list) and any(map(_names_other_code, value))

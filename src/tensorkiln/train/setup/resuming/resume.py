@@ -18,13 +18,14 @@ CODE = "what the model, its loss, its metrics or `transform` compute"
 KERAS_SETTINGS = "Keras's global settings"
 IMAGES = "how images are decoded"
 FIRST_WEIGHTS = "the first weights"
+FIRST_ROWS = "the first rows of the sharded tables"
 WARM_START = "`warm_start`"
 STEERING = "the callbacks of Keras that steer training"
 MONITOR = 'the score that export="best" follows'
 CANDIDATES = 'the checkpoints that export="best" chooses from'
 COMPUTATION = "what the model computes, with the Python code, tables and files that it uses"
 ROWS = "the rows"
-_DECISIVE = (FIRST_WEIGHTS, WARM_START, STEERING, MONITOR, CANDIDATES)
+_DECISIVE = (FIRST_WEIGHTS, FIRST_ROWS, WARM_START, STEERING, MONITOR, CANDIDATES)
 _AFRESH = (
     "resume=False to start afresh (its exports are kept, and its checkpoints go), or use another model_dir."
 )
@@ -106,7 +107,9 @@ def decisive_differences(stored: Mapping[str, Any], now: Mapping[str, Any]) -> d
     """Returns a phrase for each term of the evidence that shows another run. A term that is None is not known."""
     # The choice of the best weights matters only to a call that asks for them, and the score says it all.
     ignored = (MONITOR, CANDIDATES) if now[MONITOR] == "none" else (CANDIDATES,) * (stored[MONITOR] == "none")
-    known = [name for name in _DECISIVE if None not in (stored.get(name), now[name]) and name not in ignored]
+    known = [
+        name for name in _DECISIVE if None not in (stored.get(name), now.get(name)) and name not in ignored
+    ]
     return differences(stored, {name: now[name] for name in known})
 
 

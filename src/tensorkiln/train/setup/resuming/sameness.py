@@ -9,8 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensorkiln.model.layers import all_layers
-from tensorkiln.model.weights import read
+from tensorkiln.layers.sharding import HOLLOW, SHARDING, using
+from tensorkiln.model.layers import all_layers, optimizers_of, sharded_layers
+from tensorkiln.model.local_rows import LocalRows
+from tensorkiln.model.weights import read, replicated
 from tensorkiln.train.callbacks import builtin
 from tensorkiln.train.callbacks.python_code import Description
 from tensorkiln.train.callbacks.user_state import has_users_code, named
@@ -21,7 +23,7 @@ from tensorkiln.train.replica import Replica, built_by
 from tensorkiln.train.setup.initialise import snapshot_in
 from tensorkiln.train.setup.resuming import resume
 from tensorkiln.train.setup.resuming.identity import computation_digest, digest, inputs_digest, traced_code
-from tensorkiln.train.state import optimizers_of
+from tensorkiln.train.tables.transfer import DealtRows, fingerprint
 from tensorkiln.train.worker import Worker
 
 _SAMPLES = 6
@@ -54,12 +56,16 @@ class Sameness:
 
     def note_built(self) -> None:
         """Called when the model has made all its weights, and before any is restored or warm-started."""
+        if self._training.has_model_dir and not self._is_restart and (layers := sharded_layers(self._model)):
+            self._terms[resume.FIRST_ROWS] = digest(
+                [fingerprint(LocalRows.of(k), self._worker.mesh) for k in layers]
+            )
         if self._looks:
             scales = [
                 each for each in all_layers(self._model) if isinstance(each, keras.layers.Normalization)
             ]
             known = self._known | {id(weight) for layer in scales for weight in layer.weights}
-            late = [weight for weight in self._model.weights if id(weight) not in known]
+            late = [weight for weight in replicated(self._model.weights) if id(weight) not in known]
             self._terms["the first weights of layers that are built late"] = _of_arrays(read(late))
 
     def settle(
@@ -104,7 +110,8 @@ class Sameness:
             sample, old_sample, rtol=1e-4, atol=1e-6, equal_nan=True
         ):
             return True
-        return _first_weights(built_by(self._training.build, self._training.settings.seed))[0] != first
+        with using(SHARDING, HOLLOW):
+            return _first_weights(built_by(self._training.build, self._training.settings.seed))[0] != first
 
     def _of_data(self, feeds: Sequence[Feed], arrangement: list[int]) -> dict[str, Any]:
         terms: dict[str, Any] = {}
@@ -121,7 +128,7 @@ class Sameness:
 def _first_weights(model: Any) -> tuple[str, tuple[str, list[float]]]:
     """Returns their digest, and an outline that rounding hardly changes: the initializers still due, and a sample."""
     slots = [v for each in optimizers_of(model).values() for v in each.variables if v.name != "learning_rate"]
-    values = read(model.trainable_weights) + [array for array in read(slots) if array.any()]
+    values = read(replicated(model.trainable_weights)) + [array for array in read(slots) if array.any()]
     waiting = [value for layer in all_layers(model) if not layer.built for value in vars(layer).values()]
     rules = Description([each for each in waiting if isinstance(each, keras.Initializer)]).digest
     sample = [
@@ -136,9 +143,12 @@ def _first_weights(model: Any) -> tuple[str, tuple[str, list[float]]]:
     return digest(_of_arrays(values), rules), (rules, sample)
 
 
-def _of_arrays(arrays: Sequence[np.ndarray]) -> str:
+def _of_arrays(arrays: Sequence[Any]) -> str:
     hashed = hashlib.sha256()
     for array in arrays:
+        if isinstance(array, DealtRows):
+            hashed.update(repr([stripe.crc32 for stripe in array.stored.stripes]).encode())
+            continue
         is_text = array.dtype == object
         hashed.update(repr(array.tolist() if is_text else array.shape).encode())
         hashed.update(b"" if is_text else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)

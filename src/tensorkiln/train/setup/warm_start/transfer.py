@@ -9,11 +9,14 @@ import numpy as np
 from tensorkiln.data.columns.nesting import listed
 from tensorkiln.data.vocabulary.tables import special_tokens
 from tensorkiln.errors import ModelError
+from tensorkiln.layers.sharded_embedding import layer_of
 from tensorkiln.model.keras_hooks import LOOKUPS
 from tensorkiln.model.layers import encoded, finalise, set_table, table_layers, table_of
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.lora import adapter_names, with_adapters_placed
 from tensorkiln.model.snapshot import Snapshot
-from tensorkiln.model.weights import weight_names
+from tensorkiln.model.weights import shape_of, weight_names, write
+from tensorkiln.storage.table_rows import MovedRows
 from tensorkiln.train.setup.adapting.adapt import decoded, finish_afresh, ranked_tokens, reserved_tokens
 from tensorkiln.train.setup.adapting.statistics import TokenCounts
 from tensorkiln.train.setup.warm_start.lookup_uses import LookupUses, RowRange, TableUse
@@ -24,6 +27,7 @@ from tensorkiln.train.setup.warm_start.vocabularies import (
     source_indices,
     source_rows,
 )
+from tensorkiln.train.tables.transfer import DealtRows
 
 Table = Mapping[str, Any]
 
@@ -90,7 +94,7 @@ class WarmStart:
             if values is not None and any(block.lookup for each in readers for block in each.blocks):
                 values = self._by_token(weight, values, readers, now)
             if _fits(values, weight):
-                weight.assign(values)
+                write([weight], [values])
                 copied.add(name)
                 del stored[name]
             else:
@@ -182,17 +186,16 @@ class WarmStart:
             note += f", and no room for {len(unplaced):,} new ones" if unplaced else ""
         return f"Layer {layer.name!r}: {note}."
 
-    def _by_token(
-        self, weight: Any, values: np.ndarray, readers: list[TableUse], now: Mapping[int, Table]
-    ) -> np.ndarray | None:
+    def _by_token(self, weight: Any, values: Any, readers: list[TableUse], now: Mapping[int, Table]) -> Any:
         """Moves each row of the old values to its token's new index. None if the rows cannot be told apart."""
-        layer, result = readers[0].layer, np.array(weight.numpy())
-        axis = 0 if isinstance(layer, keras.layers.Embedding) else max(result.ndim - 2, 0)
-        if values.ndim != result.ndim or not _fits(values.take([0], axis), result.take([0], axis)):
+        layer, shape = readers[0].layer, shape_of(weight)
+        axis = 0 if isinstance(layer, keras.layers.Embedding) else max(len(shape) - 2, 0)
+        others = [[size for n, size in enumerate(each) if n != axis] for each in (values.shape, shape)]
+        if len(values.shape) != len(shape) or others[0] != others[1] or not _has_same_units(values, weight):
             return None
         lookups = [block.lookup for each in readers for block in each.blocks if block.lookup]
         for lookup in lookups:
-            if self._before(lookup) is None and values.shape == result.shape:
+            if self._before(lookup) is None and values.shape == shape:
                 raise _refusal(lookup, f"`warm_start` has {layer.name!r}, but no vocabulary for it")
         found = [self._sources(each.blocks, values.shape[axis], now) for each in readers]
         sources = found[0]
@@ -203,6 +206,11 @@ class WarmStart:
                 if not keeps_indices(self._tables[id(lookup)] or {}, now[id(lookup)]):
                     raise _refusal(lookup, f"it shares {layer.name!r} with other values")
             sources = np.where(np.arange(len(sources)) < values.shape[axis], np.arange(len(sources)), FRESH)
+        if layer_of(weight):
+            if isinstance(values, DealtRows):  # the chief moves them before it deals them
+                return DealtRows(MovedRows(values.stored, sources), values.mesh)
+            return MovedRows(LocalRows.whole(values), sources)
+        result, values = np.array(weight.numpy()), np.asarray(values)
         rows = np.moveaxis(result, axis, 0)
         is_scale = isinstance(layer, keras.layers.Normalization)
         if is_scale or weight.name.startswith("lora_"):
@@ -252,14 +260,13 @@ class WarmStart:
         return notes
 
 
-def _fits(values: np.ndarray | None, weight: Any) -> bool:
-    """Whether old values suit a weight. A quantised one has the same name and shape, but other units."""
-    is_whole = "int" in str(weight.dtype)
-    return (
-        values is not None
-        and values.shape == tuple(weight.shape)
-        and ("int" in str(values.dtype)) == is_whole
-    )
+def _fits(values: Any, weight: Any) -> bool:
+    return values is not None and values.shape == shape_of(weight) and _has_same_units(values, weight)
+
+
+def _has_same_units(values: Any, weight: Any) -> bool:
+    """A quantised weight has the same name and shape as another, but other units."""
+    return ("int" in str(values.dtype)) == ("int" in str(weight.dtype))
 
 
 def _suits(table: Table, layer: Any) -> bool:

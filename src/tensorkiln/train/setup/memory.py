@@ -1,0 +1,80 @@
+"""Refuses a model that cannot fit the workers' memory, before the kernel would kill them for it."""
+
+import math
+import socket
+from pathlib import Path
+from typing import Any
+
+import psutil
+import tensorflow as tf
+
+from tensorkiln.collective.mesh import Mesh
+from tensorkiln.errors import ClusterError
+from tensorkiln.layers.sharded_embedding import layer_of
+from tensorkiln.model.layers import sharded_layers
+from tensorkiln.train.tables.updates import RULES
+
+_WORKING_BYTES = 200 << 20
+"""What a worker needs at least for its batches, traces and exchanges."""
+
+
+class MemoryBudget:
+    """What the worker with the least has for a model. Every worker must make one, before it builds anything."""
+
+    def __init__(self, mesh: Mesh, on_gpu: bool) -> None:
+        self._workers, self._on_gpu = mesh.size, on_gpu
+        everyone = mesh.all_gather((socket.gethostname(), _free_bytes()))
+        hosts = [host for host, _ in everyone]
+        self.bytes = max(0, min(free // hosts.count(host) for host, free in everyone) - _WORKING_BYTES)
+        self._taken = 0
+
+    def takes(self, layer: Any, size: int) -> bool:
+        """Whether a table of which this worker would have `size` bytes may be made."""
+        self._taken += size
+        return self._taken <= self.bytes
+
+    def require_room(self, model: Any, trains: bool, averages: bool) -> None:
+        """Counts only what is sure to be needed: the weights, their averages, and the known optimizers' slots."""
+        sharded = replicated = 0
+        for weight in model.weights:
+            layer, item = layer_of(weight), tf.as_dtype(weight.dtype).size
+            optimizer = (layer and layer.optimizer) or model.optimizer
+            rule = next((RULES[kind] for kind in type(optimizer).__mro__ if kind in RULES), None)
+            copies = 1 + (trains and weight.trainable) * (
+                averages + len(rule.slots(optimizer) if rule else ())
+            )
+            if layer:
+                sharded += layer.input_dim * layer.output_dim * item * copies
+            elif not self._on_gpu:
+                replicated += math.prod(weight.shape) * item * copies
+        is_hollow = any(layer.share.is_hollow for layer in sharded_layers(model))
+        if replicated + sharded / self._workers <= self.bytes and not is_hollow:
+            return
+        need = (
+            f"The model needs {_size(replicated + sharded / self._workers)} in each of {self._workers} workers, "
+            f"which have {_size(self.bytes)} free each: with the optimizer's state, {_size(sharded)} of sharded "
+            f"tables in all, and {_size(replicated)} that every worker holds."
+        )
+        if replicated >= self.bytes:
+            raise ClusterError(
+                f"{need} Use tk.layers.ShardedEmbedding for large tables, or workers with more memory."
+            )
+        workers = max(math.ceil(sharded / (self.bytes - replicated)), self._workers + 1)
+        raise ClusterError(
+            f"{need} Use {workers:,} workers with as much memory each, on more hosts if need be."
+        )
+
+
+def _free_bytes() -> int:
+    """The least of the host's and of a container's limit. A cache of files can be dropped, and counts as free."""
+    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        try:
+            free = min(free, int((root / name).read_text()) - psutil.Process().memory_info().rss)
+        except (OSError, ValueError):  # not this version of cgroups, or no limit
+            continue
+    return free
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

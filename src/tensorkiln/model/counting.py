@@ -9,10 +9,10 @@ import keras
 import tensorflow as tf
 
 from tensorkiln.data.columns.markers import MARKABLE, marker
-from tensorkiln.data.vocabulary.tables import raw_tokens_of
 from tensorkiln.layers import ShardedEmbedding
 from tensorkiln.model.keras_hooks import hooked, own_method, set_own_method
 from tensorkiln.model.layers import all_layers
+from tensorkiln.model.vocabularies import encoded, vocabulary_of
 
 TOKEN_LOOKUPS = (keras.layers.StringLookup, keras.layers.IntegerLookup)
 ENCODERS = (*TOKEN_LOOKUPS, keras.layers.Hashing, keras.layers.CategoryEncoding)
@@ -74,7 +74,7 @@ def _look_up(original: Any, layer: Any, inputs: Any) -> Any:
     is_item, stand_in = _is_item(inputs), layer.mask_token
     if stand_in is None and not layer.num_oov_indices:  # it refuses what it does not know
         with tf.init_scope():
-            stand_in = next(iter(raw_tokens_of(layer)), None)
+            stand_in = next(iter(encoded(layer, vocabulary_of(layer).array[:1].to_pylist())), None)
     tokens = inputs if stand_in is None else tf.where(is_item, inputs, tf.constant(stand_in, inputs.dtype))
     if not counts(layer):
         return _marked(is_item, original(layer, tokens))

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from tensorkiln.data.vocabulary.tables import lookup_in, special_tokens, token_array, tokens_of
+from tensorkiln.data.vocabulary.tables import special_tokens, token_array, tokens_of
 from tensorkiln.layers import ShardedEmbedding
 from tensorkiln.model.keras_hooks import ADAPTABLE, LOOKUPS, hooked, is_hooked
+from tensorkiln.model.vocabularies import set_tokens, set_vocabulary, vocabulary_of
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -78,10 +79,10 @@ def tables_of(model: Any, in_order_of_use: Sequence[Any]) -> list[dict[str, Any]
 
 
 def table_of(layer: Any) -> dict[str, Any]:
-    """A layer's vocabulary or bin boundaries, as JSON."""
+    """A layer's vocabulary or bin boundaries. All but the Tokens is JSON."""
     if isinstance(layer, keras.layers.Discretization):
         return {"layer": layer.name, "boundaries": [float(edge) for edge in layer.bin_boundaries]}
-    tokens = [token.item() if isinstance(token, np.generic) else token for token in tokens_of(layer)]
+    tokens = vocabulary_of(layer)
     table = {"layer": layer.name, "tokens": tokens, "special": len(special_tokens(layer))}
     if layer.get_config()["output_mode"] == "tf_idf":
         store: dict[str, Any] = {}
@@ -93,28 +94,14 @@ def table_of(layer: Any) -> dict[str, Any]:
 def set_table(layer: Any, table: Mapping[str, Any]) -> None:
     if "boundaries" in table:
         layer.bin_boundaries = list(table["boundaries"])
-    elif "idf" in table and table["tokens"][: table["special"]] == special_tokens(layer):
-        set_tokens(layer, table["tokens"], table["idf"])  # or Keras would average the unknown's factor anew
+    elif "idf" in table and table["tokens"].special == special_tokens(layer):
+        set_tokens(
+            layer, list(table["tokens"]), table["idf"]
+        )  # or Keras would average the unknown's factor anew
     else:
-        special = table["special"]
-        set_tokens(layer, table["tokens"][special:], table["idf"][special:] if "idf" in table else None)
-
-
-def set_tokens(layer: Any, tokens: list[Any], idf: list[float] | None = None) -> None:
-    """Sets a lookup's vocabulary. The tokens may start with the special ones."""
-    if isinstance(layer, keras.layers.IntegerLookup):
-        layer.set_vocabulary(np.array(tokens, np.int64), idf_weights=idf)
-        return
-    special = special_tokens(layer)
-    first = len(special) if tokens[: len(special)] == special else 0
-    # Keras reads a table in the layer's encoding, but would write it in UTF-8.
-    layer.set_vocabulary(token_array([*tokens[:first], *encoded(layer, tokens[first:])]), idf_weights=idf)
-
-
-def encoded(layer: Any, tokens: Sequence[Any]) -> list[Any]:
-    """Tokens as the layer's table holds them, and as they are counted."""
-    lookup = lookup_in(layer)
-    return [token.encode(lookup.encoding) if isinstance(token, str) else token for token in tokens]
+        set_vocabulary(
+            layer, table["tokens"].array, table["idf"][table["special"] :] if "idf" in table else None
+        )
 
 
 @contextlib.contextmanager

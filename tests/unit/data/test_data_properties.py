@@ -2,7 +2,6 @@
 
 import itertools
 import tempfile
-from collections import Counter
 from unittest import mock
 
 import numpy as np
@@ -19,7 +18,7 @@ from tensorkiln.data.shards.schedule import Schedule
 from tensorkiln.data.shards.shard import Shard, Spill
 from tensorkiln.data.sources.tables import table_source, to_arrow
 from tensorkiln.errors import DataError
-from tensorkiln.train.setup.adapting.statistics import Moments, Quantiles, TokenCounts
+from tensorkiln.train.setup.adapting.statistics import Moments, Quantiles
 
 LISTS = st.lists(st.lists(st.integers(-9, 9), max_size=4), min_size=1, max_size=20)
 SEEDS = st.none() | st.tuples(st.integers(0, 9))
@@ -209,10 +208,6 @@ def test_statistics_do_not_depend_on_the_split(cuts):
     moments = merged(lambda: Moments([-1]), values, cuts)
     np.testing.assert_allclose([moments.mean, moments.variance], [values.mean(0), values.var(0)], rtol=1e-6)
     assert merged(Quantiles, values, cuts).boundaries(2) == [np.quantile(values, 0.5, method="lower")]
-    tokens = (values * 3 % 5).astype(int)
-    counts = Counter(tokens.flat)
-    expected = sorted(counts.keys() - {2}, key=lambda token: (-counts[token], -token))
-    assert merged(lambda: TokenCounts(True), tokens, cuts).ranked([2]) == expected
 
 
 def test_quantiles_of_many_sorted_values_stay_close():

@@ -1,5 +1,6 @@
 """Writes a model, with the way from columns to its inputs, as a SavedModel; and reads its state back."""
 
+import contextlib
 import dataclasses
 import json
 import warnings
@@ -30,6 +31,7 @@ from tensorkiln.model.saved_model.manifest import (
     KERAS_STATE,
     MANIFEST,
     SIGNATURE,
+    TOKENS,
     Manifest,
     Output,
     exported_tables,
@@ -47,7 +49,7 @@ from tensorkiln.model.saved_model.trained_shapes import (
     takes_rows,
     without_carried_state,
 )
-from tensorkiln.model.snapshot import Snapshot
+from tensorkiln.model.snapshot import Snapshot, read_tables, stored_tables
 from tensorkiln.model.weights import read, weight_names
 from tensorkiln.storage import TemporaryFolder
 from tensorkiln.storage.table_rows import StoredRows, TableRows
@@ -140,8 +142,11 @@ def export_model(
     assets = {name: size for name, size in files.sizes().items() if name.startswith("assets/")}
     recorded = _with_quantities(recipe, signature, fed)
     manifest = Manifest(recorded, arguments, outputs, batch_size, origin, batching, assets)
-    files.append(MANIFEST, manifest.to_bytes())
-    state = {"names": weight_names(model), "tables": tables, "architecture": architecture(model)}
+    stored, tokens = stored_tables(tables)
+    files.append(MANIFEST, manifest.to_bytes(has_token_arrays=bool(tokens)))
+    if tokens:
+        np.savez(files.path / TOKENS, **tokens)
+    state = {"names": weight_names(model), "tables": stored, "architecture": architecture(model)}
     files.append(KERAS_STATE, json.dumps(state).encode())
     return files
 
@@ -178,7 +183,8 @@ def read_export(
     weights = read(root.keras_weights)
     for number, rows in tables.items():
         weights[number] = opened(rows) if opened else rows
-    snapshot = Snapshot(state["names"], weights, state["tables"])
+    with np.load(files[TOKENS]) if TOKENS in files else contextlib.nullcontext({}) as tokens:
+        snapshot = Snapshot(state["names"], weights, read_tables(state["tables"], tokens))
     return snapshot, assemble if manifest.recipe.has_transform else None
 
 

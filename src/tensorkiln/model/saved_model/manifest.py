@@ -15,10 +15,14 @@ from tensorkiln.model.saved_model.batching import Batching
 from tensorkiln.storage import Folder, SavedModelCopy, TemporaryFolder
 from tensorkiln.storage.table_rows import StoredRows
 
-FORMAT_VERSION = 3
-"""Version 2 adds images and class names, and 3 marked padding and nested inputs. An export has the lowest it can."""
+FORMAT_VERSION = 4
+"""Version 2 adds images and class names, 3 marked padding and nested inputs, and 4 large vocabularies as arrays.
+
+An export has the lowest it can.
+"""
 MANIFEST = "assets.extra/tensorkiln.json"
 KERAS_STATE = "assets.extra/keras.json"
+TOKENS = "assets.extra/tokens.npz"
 TABLES = "assets.extra/tables.json"
 """Where in the files of the variables each sharded table's rows are, by the weight's number."""
 SIGNATURE = "serving_default"
@@ -57,10 +61,11 @@ class Manifest:
                     f"{name} in {where} is missing, or shorter than its {size} bytes. Copy the export again."
                 )
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, has_token_arrays: bool = False) -> bytes:
         recipe = self.recipe
+        needs = [True, recipe.pictures or recipe.classes, recipe.needs_version_3, has_token_arrays]
         stored: dict[str, Any] = {
-            "version": 3 if recipe.needs_version_3 else 2 if recipe.pictures or recipe.classes else 1,
+            "version": max(version for version, is_needed in enumerate(needs, 1) if is_needed),
             "arguments": self.arguments,
             "outputs": {name: {"dtype": o.dtype, "shape": o.shape} for name, o in self.outputs.items()},
             "recipe": recipe.to_json(),

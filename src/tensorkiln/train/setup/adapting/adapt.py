@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 import numpy as np
+import pyarrow as pa
 import tensorflow as tf
 
 from tensorkiln.data.columns.markers import marker
@@ -16,11 +17,12 @@ from tensorkiln.errors import TensorkilnError
 from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace, upstream
 from tensorkiln.model.keras_hooks import LOOKUPS
-from tensorkiln.model.layers import all_layers, encoded, is_unadapted, set_tokens, watching_adaptables
+from tensorkiln.model.layers import all_layers, is_unadapted, watching_adaptables
 from tensorkiln.model.recipe import Recipe, feature_key
+from tensorkiln.model.vocabularies import encoded, is_utf8, set_tokens, set_vocabulary
 from tensorkiln.train.feeds.feed import Feed
 from tensorkiln.train.setup.adapting.counting import refusal, tally
-from tensorkiln.train.setup.adapting.statistics import TokenCounts
+from tensorkiln.train.setup.adapting.token_counts import Ranking
 
 Forward = Callable[[dict[str, Any]], Any]
 Finish = Callable[[Any, Any], None]
@@ -196,13 +198,18 @@ def finish_afresh(layer: Any, total: Any) -> None:
             raise refusal(layer, "the training rows hold no value for it")
         layer.bin_boundaries = total.boundaries(layer.num_bins)
     else:
-        config, tokens = layer.get_config(), ranked_tokens(layer, total)
-        if config["max_tokens"]:
-            tokens = tokens[: config["max_tokens"] - len(special_tokens(layer))]
-        if not tokens:
-            raise refusal(layer, "the training rows hold no token for it")
-        idf = total.idf(tokens) if config["output_mode"] == "tf_idf" else None
-        set_tokens(layer, decoded(layer, tokens), idf)
+        limit = layer.get_config()["max_tokens"]
+        room = limit and max(limit - len(special_tokens(layer)), 0)
+        finish_lookup(layer, total.ranking(reserved_tokens(layer), room))
+
+
+def finish_lookup(layer: Any, ranking: Ranking) -> None:
+    config, special = layer.get_config(), special_tokens(layer)
+    tokens = ranking.tokens[: config["max_tokens"] and max(config["max_tokens"] - len(special), 0)]
+    if not len(tokens):
+        raise refusal(layer, "the training rows hold no token for it")
+    idf = ranking.idf(slice(len(tokens))) if config["output_mode"] == "tf_idf" else None
+    set_vocabulary(layer, decoded(layer, tokens), idf)
 
 
 def reserved_tokens(layer: Any) -> list[Any]:
@@ -212,13 +219,12 @@ def reserved_tokens(layer: Any) -> list[Any]:
     return encoded(layer, [lookup.mask_token, lookup.oov_token, padding])
 
 
-def ranked_tokens(layer: Any, total: TokenCounts) -> list[Any]:
-    return total.ranked(reserved_tokens(layer))
-
-
-def decoded(layer: Any, tokens: list[Any]) -> list[Any]:
-    lookup = lookup_in(layer)
+def decoded(layer: Any, tokens: pa.Array) -> pa.Array:
+    """Turns counted bytes into text."""
+    encoding = lookup_in(layer).encoding if tokens.type != pa.int64() else None
     try:
-        return [token.decode(lookup.encoding) if isinstance(token, bytes) else token for token in tokens]
-    except UnicodeDecodeError:
-        raise refusal(layer, f"its column holds bytes that are not {lookup.encoding.upper()}") from None
+        if encoding and not is_utf8(layer):
+            return pa.array([token.decode(encoding) for token in tokens.to_pylist()], pa.large_string())
+        return tokens.cast(pa.large_string()) if encoding else tokens
+    except (UnicodeDecodeError, pa.ArrowInvalid):
+        raise refusal(layer, f"its column holds bytes that are not {str(encoding).upper()}") from None

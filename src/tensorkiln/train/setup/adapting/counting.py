@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from tensorkiln.collective.mesh import Mesh
 from tensorkiln.data.columns.convert import ColumnSpec, to_numpy
 from tensorkiln.data.columns.nesting import longest_lists, variable_lists
 from tensorkiln.data.shards.batches import chunks
@@ -23,7 +24,8 @@ from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.weights import read, write
 from tensorkiln.train.feeds.feed import Feed, Rows, ShardFeed
 from tensorkiln.train.setup.adapting.padding_masks import follow_padding, padding_mask
-from tensorkiln.train.setup.adapting.statistics import Moments, Quantiles, TokenCounts
+from tensorkiln.train.setup.adapting.statistics import Moments, Quantiles
+from tensorkiln.train.setup.adapting.token_counts import TokenCounts
 
 LayerInputs = Callable[[dict[str, Any]], list[tuple[Any, Any]]]
 """Calls the model, and returns each use of the layers to adapt as (layer, input)."""
@@ -42,7 +44,7 @@ def tally(
     layers: Sequence[Any], inputs_of: LayerInputs, feed: Feed, recipe: Recipe, is_fixed: bool
 ) -> list[Any]:
     """Returns each layer's tally over all workers' rows. `is_fixed` is for a model with a fixed batch size."""
-    tallies = {id(layer): _tally_for(layer) for layer in layers}
+    tallies = {id(layer): _tally_for(layer, feed.mesh) for layer in layers}
     size = feed.schedule.batch_size if isinstance(feed, ShardFeed) else None
     own = (
         chunks(feed.shard, feed.specs, size, None)
@@ -73,10 +75,15 @@ def tally(
         for first in range(0, _length(joined), size or 1):
             count(_sliced(joined, first, first + (size or 1)))
 
-    totals = [_tally_for(layer) for layer in layers]
-    for theirs in feed.mesh.all_gather(list(tallies.values())):
-        for total, part in zip(totals, theirs, strict=True):
-            total.merge(part)
+    totals: list[Any] = []
+    for layer, total in zip(layers, tallies.values(), strict=True):
+        if isinstance(total, TokenCounts):
+            total.merge_across_workers()
+            totals.append(total)
+        else:
+            totals.append(_tally_for(layer, feed.mesh))
+            for part in feed.mesh.all_gather(total):
+                totals[-1].merge(part)
     return totals
 
 
@@ -232,12 +239,16 @@ def _flat(tensor: Any) -> Any:
     return tensor.values if isinstance(tensor, tf.SparseTensor) else tensor
 
 
-def _tally_for(layer: Any) -> Any:
+def _tally_for(layer: Any, mesh: Mesh) -> Any:
     if isinstance(layer, keras.layers.Normalization):
         return Moments(layer.axis)
     if isinstance(layer, keras.layers.Discretization):
         return Quantiles()
-    return TokenCounts(counts_rows=layer.get_config()["output_mode"] == "tf_idf")
+    return TokenCounts(
+        mesh,
+        not isinstance(layer, keras.layers.IntegerLookup),
+        counts_rows=layer.get_config()["output_mode"] == "tf_idf",
+    )
 
 
 def _add(layer: Any, tally: Any, tensor: Any, mask: Any) -> None:

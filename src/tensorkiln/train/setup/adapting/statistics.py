@@ -1,13 +1,10 @@
 """Gathers the statistics by which layers are adapted, chunk by chunk, and merges them across workers."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from tensorkiln.messages import sendable
 
@@ -87,52 +84,3 @@ class Quantiles:
         order = np.argsort(self._values)
         running = np.cumsum(self._weights[order])
         return self._values[order][np.searchsorted(running, fractions * running[-1]).clip(max=len(order) - 1)]
-
-
-@sendable
-class TokenCounts:
-    def __init__(self, counts_rows: bool) -> None:
-        self._counts_rows = counts_rows
-        self._occurrences: Counter[Any] = Counter()
-        self._rows_with: Counter[Any] = Counter()
-        self._rows = 0
-
-    def add(self, values: np.ndarray, is_padding: np.ndarray | None = None) -> None:
-        owners = np.repeat(np.arange(len(values)), values[:1].size)
-        self.add_tokens(values.reshape(-1), owners, len(values), is_padding)
-
-    def add_tokens(
-        self, tokens: np.ndarray, owners: np.ndarray, rows: int, is_padding: np.ndarray | None
-    ) -> None:
-        """Counts the tokens that are not padding. `owners` is each token's row."""
-        self._rows += rows
-        if is_padding is not None:
-            tokens, owners = tokens[~is_padding.reshape(-1)], owners[~is_padding.reshape(-1)]
-        if not len(tokens):
-            return
-        array = pa.array(tokens)
-        self._occurrences.update(_counted(array))
-        if self._counts_rows:
-            distinct = pa.table({"token": array, "row": owners}).group_by(["token", "row"]).aggregate([])
-            self._rows_with.update(_counted(distinct["token"]))
-
-    def merge(self, other: Self) -> None:
-        self._occurrences += other._occurrences
-        self._rows_with += other._rows_with
-        self._rows += other._rows
-
-    def ranked(self, skipped: Sequence[Any]) -> list[Any]:
-        """Orders the tokens as Keras does: the most frequent first, and ties in descending order."""
-        pairs = ((count, token) for token, count in self._occurrences.items() if token not in skipped)
-        return [token for _, token in sorted(pairs, reverse=True)]
-
-    def count(self, token: Any) -> int:
-        return self._occurrences[token]
-
-    def idf(self, tokens: Sequence[Any]) -> list[float]:
-        return [math.log(1 + self._rows / (1 + self._rows_with[token])) for token in tokens]
-
-
-def _counted(array: Any) -> dict[Any, int]:
-    values, counts = pc.value_counts(array).flatten()
-    return dict(zip(values.to_pylist(), counts.to_pylist(), strict=True))

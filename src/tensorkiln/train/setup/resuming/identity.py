@@ -47,7 +47,9 @@ def model_identity(model: Any) -> tuple[dict[str, Any], bool]:
     tables = [table_of(layer) for layer in table_layers(model) if not is_unadapted(layer)]
     identity = {
         "the model": digest(config, type(model).__name__),
-        VOCABULARIES: digest(tables),
+        VOCABULARIES: digest(
+            [each | {"tokens": list(each["tokens"])} if "tokens" in each else each for each in tables]
+        ),
         FROZEN: digest(*(values.tobytes() for values in read(replicated(model.non_trainable_weights)))),
         OPTIMIZER: ", ".join(type(each).__name__ for each in optimizers.values()),
         **{

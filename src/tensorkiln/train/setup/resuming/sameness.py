@@ -12,6 +12,7 @@ import numpy as np
 from tensorkiln.layers.sharding import HOLLOW, SHARDING, using
 from tensorkiln.model.layers import all_layers, optimizers_of, sharded_layers
 from tensorkiln.model.local_rows import LocalRows
+from tensorkiln.model.snapshot import stored_tables
 from tensorkiln.model.weights import read, replicated
 from tensorkiln.train.callbacks import builtin
 from tensorkiln.train.callbacks.python_code import Description
@@ -51,7 +52,10 @@ class Sameness:
             self._terms[resume.WARM_START] = None if self._training.has_warm_start else "none"
             return start
         old = snapshot_in(old)
-        self._terms[resume.WARM_START] = digest(list(old.names), list(old.tables), _of_arrays(old.weights))
+        tables, tokens = stored_tables(old.tables)
+        self._terms[resume.WARM_START] = digest(
+            list(old.names), tables, _of_arrays([*old.weights, *tokens.values()])
+        )
         return replace(start, warm_start=old)
 
     def note_built(self) -> None:

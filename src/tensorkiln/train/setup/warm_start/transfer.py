@@ -7,23 +7,22 @@ import keras
 import numpy as np
 
 from tensorkiln.data.columns.nesting import listed
-from tensorkiln.data.vocabulary.tables import special_tokens
+from tensorkiln.data.vocabulary.arrays import ABSENT, places_in
 from tensorkiln.errors import ModelError
 from tensorkiln.layers.sharded_embedding import layer_of
 from tensorkiln.model.keras_hooks import LOOKUPS
-from tensorkiln.model.layers import encoded, finalise, set_table, table_layers, table_of
+from tensorkiln.model.layers import finalise, set_table, table_layers, table_of
 from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.lora import adapter_names, with_adapters_placed
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import shape_of, weight_names, write
 from tensorkiln.storage.table_rows import MovedRows
-from tensorkiln.train.setup.adapting.adapt import decoded, finish_afresh, ranked_tokens, reserved_tokens
-from tensorkiln.train.setup.adapting.statistics import TokenCounts
+from tensorkiln.train.setup.adapting.adapt import finish_afresh, finish_lookup, reserved_tokens
+from tensorkiln.train.setup.warm_start.continued import ContinuedVocabulary
 from tensorkiln.train.setup.warm_start.lookup_uses import LookupUses, RowRange, TableUse
 from tensorkiln.train.setup.warm_start.vocabularies import (
     FRESH,
     keeps_indices,
-    merged,
     source_indices,
     source_rows,
 )
@@ -39,16 +38,16 @@ class WarmStart:
         self._model, self._old = model, old
         self._unclaimed = [table for table in old.tables if "lora" not in table]
         self._tables: dict[int, Table | None] = {}
-        self._counts: dict[int, TokenCounts] = {}
-        """For the lookups that continue an old vocabulary."""
+        self._continued: dict[int, ContinuedVocabulary] = {}
 
     def finish(self, layer: Any, total: Any) -> None:
         """Gives an adapted layer what the old weights were trained on, so the layers after it see that too."""
         before = self._before(layer)
         if isinstance(layer, LOOKUPS) and before:
-            self._counts[id(layer)] = total
+            continued = ContinuedVocabulary(layer, before, total.ranking(reserved_tokens(layer)))
+            self._continued[id(layer)] = continued
             # No token gives up its index until it is known which weights that index selects from.
-            self._set_vocabulary(layer, layer.get_config()["max_tokens"], evicts=False)
+            continued.set(layer.get_config()["max_tokens"], evicts=False)
         elif before and len(before["boundaries"]) == layer.num_bins - 1:
             set_table(layer, before)
         else:
@@ -64,21 +63,21 @@ class WarmStart:
         """Cuts each vocabulary to what its weights hold, and lets new tokens take the places of old ones."""
         shapes = {name: each.shape for name, each in zip(self._old.names, self._old.weights, strict=True)}
         names = self._names()
-        for layer in [layer for layer in table_layers(self._model) if id(layer) in self._counts]:
+        for layer in [layer for layer in table_layers(self._model) if id(layer) in self._continued]:
             readers, config = uses.readers_of(layer), layer.get_config()
             tables = [each for each in readers if isinstance(each.layer, keras.layers.Embedding)]
             limits = [size for lookup, _, size in uses.limits if lookup is layer]
             limits += [each.layer.input_dim for each in tables]
             limit = min(filter(None, [config["max_tokens"], *limits]), default=None)
             if not uses.owns_its_rows(layer):
-                self._set_vocabulary(layer, limit, evicts=False)
+                self._continued[id(layer)].set(limit, evicts=False)
             elif len(tables) == len(readers) and not any(
                 shapes.get(names[id(each.weights[0])], ())[1:] == each.weights[0].shape[1:] for each in tables
             ):
                 # No trained row comes with the old tokens, and a random one is worse than the unknown's.
-                finish_afresh(layer, self._counts.pop(id(layer)))
+                finish_lookup(layer, self._continued.pop(id(layer)).ranking)
             else:
-                self._set_vocabulary(layer, limit, evicts=True)
+                self._continued[id(layer)].set(limit, evicts=True)
 
     def copy_weights(self, uses: LookupUses) -> str:
         """Copies the weights that match by name and shape, with each row at its token. Returns a report."""
@@ -119,11 +118,8 @@ class WarmStart:
 
     def remembered(self, layer: Any) -> dict[str, Any]:
         """Returns, for the next warm start, how many runs in a row have lacked each of the layer's tokens."""
-        if id(layer) not in self._counts:
-            return {}
-        total, absences = self._counts[id(layer)], self._absences(layer)
-        tokens = encoded(layer, table_of(layer)["tokens"][len(special_tokens(layer)) :])
-        return {"absences": [0 if total.count(token) else absences[token] + 1 for token in tokens]}
+        continued = self._continued.pop(id(layer), None)
+        return {"absences": continued.absences} if continued else {}
 
     def _names(self) -> dict[int, str]:
         return dict(zip(map(id, self._model.weights), weight_names(self._model), strict=True))
@@ -141,27 +137,6 @@ class WarmStart:
                 self._unclaimed = [table for table in self._unclaimed if table is not found]
         return self._tables.get(id(wanted))
 
-    def _absences(self, layer: Any) -> dict[Any, int]:
-        """Maps each old token, in order and as it is counted, to the number of runs in a row that have lacked it."""
-        before = self._tables[id(layer)] or {}
-        tokens, reserved = encoded(layer, before["tokens"][before["special"] :]), reserved_tokens(layer)
-        pairs = zip(tokens, before.get("absences", [0] * len(tokens)), strict=True)
-        return {token: runs for token, runs in pairs if token not in reserved}
-
-    def _set_vocabulary(self, layer: Any, limit: int | None, evicts: bool) -> None:
-        total, absences, special = self._counts[id(layer)], self._absences(layer), special_tokens(layer)
-        counts = {token: total.count(token) for token in ranked_tokens(layer, total)}
-        room = None if limit is None else max(limit - len(special), 1)
-        tokens = merged(list(absences), absences, counts, room, evicts)
-        table: dict[str, Any] = {"tokens": [*special, *decoded(layer, tokens)], "special": len(special)}
-        if layer.get_config()["output_mode"] == "tf_idf":
-            before, idf = self._tables[id(layer)] or {}, total.idf(tokens)
-            table["idf"] = [float(np.mean(idf))] * len(special) + idf
-            if "idf" in before:  # the weights were trained on these factors
-                pairs = zip(source_indices(before, table), table["idf"], strict=True)
-                table["idf"] = [new if source == FRESH else before["idf"][source] for source, new in pairs]
-        set_table(layer, table)
-
     def _change(self, layer: Any, now: Table, uses: LookupUses) -> str:
         """Describes how the layer's table differs from the old one, and refuses what weights cannot follow."""
         before = self._before(layer)
@@ -175,15 +150,11 @@ class WarmStart:
         is_resized = is_open and len(now["tokens"]) != before.get("width", len(before["tokens"]))
         if id(layer) not in uses.followed and (is_resized or not keeps_indices(before, now)):
             raise _refusal(layer, "not all that its output feeds can be traced to a row for each token")
-        then, tokens = (set(table["tokens"][table["special"] :]) for table in (before, now))
-        note = (
-            f"{len(then & tokens):,} ids kept, {len(tokens - then):,} added, {len(then - tokens):,} dropped"
-        )
-        if id(layer) in self._counts:
-            unplaced = set(ranked_tokens(layer, self._counts[id(layer)])) - set(
-                encoded(layer, [*then, *tokens])
-            )
-            note += f", and no room for {len(unplaced):,} new ones" if unplaced else ""
+        then, tokens = before["tokens"].array, now["tokens"].array
+        kept = int((places_in(then, tokens) != ABSENT).sum())
+        note = f"{kept:,} ids kept, {len(tokens) - kept:,} added, {len(then) - kept:,} dropped"
+        if (continued := self._continued.get(id(layer))) and continued.unplaced:
+            note += f", and no room for {continued.unplaced:,} new ones"
         return f"Layer {layer.name!r}: {note}."
 
     def _by_token(self, weight: Any, values: Any, readers: list[TableUse], now: Mapping[int, Table]) -> Any:
@@ -272,7 +243,7 @@ def _has_same_units(values: Any, weight: Any) -> bool:
 def _suits(table: Table, layer: Any) -> bool:
     if isinstance(layer, keras.layers.Discretization) or "boundaries" in table:
         return isinstance(layer, keras.layers.Discretization) and "boundaries" in table
-    return isinstance(table["tokens"][-1], int) == isinstance(layer, keras.layers.IntegerLookup)
+    return table["tokens"].is_text != isinstance(layer, keras.layers.IntegerLookup)
 
 
 def _refusal(layer: Any, reason: str) -> ModelError:

@@ -1,47 +1,46 @@
 """Merges an earlier run's vocabulary with the tokens of the new data."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-FRESH = -1
+from tensorkiln.data.vocabulary.arrays import ABSENT, places_in
+
+FRESH = ABSENT
 """The source of a row that has none."""
 
 
-def merged(
-    old: Sequence[Any], absences: Mapping[Any, int], counts: Mapping[Any, int], room: int | None, evicts: bool
-) -> list[Any]:
-    """Returns the old tokens in their places, and then the new ones, in the order of `counts`.
+def merged(counts: np.ndarray, absences: np.ndarray, room: int | None, evicts: bool) -> np.ndarray:
+    """Chooses a token for each place, by its number among the old tokens and then the new, most frequent first.
 
-    If `room` is too small and it `evicts`, the most frequent tokens stay, and old ones win ties. Of the tokens
-    that the new data lacks, those stay that have been missing from the fewest runs in a row (`absences`).
+    `counts` are of all those in the new data. Old tokens keep their places. If `room` is too small and it `evicts`,
+    the most frequent tokens stay, and old ones win ties. Of the tokens that the new data lacks, those stay that have
+    been missing from the fewest runs in a row (`absences`, of the old ones).
     """
-    tokens = list(dict.fromkeys([*old, *counts]))
-    if room is None or len(tokens) <= room or not evicts:
-        return tokens[:room]
-
-    def rank(token: Any) -> tuple[int, int]:
-        return (-counts[token], 0) if token in counts else (0, absences.get(token, 0))
-
-    chosen = set(sorted(tokens, key=rank)[:room])
-    waiting = (token for token in tokens[room:] if token in chosen)
-    return [token if token in chosen else next(waiting) for token in tokens[:room]]
+    tokens = np.arange(min(len(counts), room or len(counts)))
+    if len(tokens) == len(counts) or not evicts:
+        return tokens
+    ranks = -counts
+    ranks[: len(absences)] += np.where(counts[: len(absences)], 0, absences)
+    is_chosen = np.zeros(len(counts), bool)
+    is_chosen[np.argsort(ranks, kind="stable")[:room]] = True
+    tokens[~is_chosen[:room]] = len(tokens) + np.flatnonzero(is_chosen[room:])
+    return tokens
 
 
 def source_indices(before: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndarray:
     """Maps each index of the table `now` to the index that stood for the same in `before`, or to FRESH."""
-    then, special = before["tokens"][: before["special"]], now["tokens"][: now["special"]]
+    then, special = before["tokens"].special, now["tokens"].special
     sources = []
     for index, mark in enumerate(special):
         buckets = [place for place, other in enumerate(then) if other == mark]
         # A hash modulo 6 tells the hash modulo 3, and nothing about the hash modulo 4.
         divides = bool(buckets) and special.count(mark) % len(buckets) == 0
         sources.append(buckets[special[:index].count(mark) % len(buckets)] if divides else FRESH)
-    known = {token: index for index, token in enumerate(before["tokens"]) if index >= len(then)}
-    return np.array(
-        [*sources, *(known.get(token, FRESH) for token in now["tokens"][len(special) :])], np.int64
-    )
+    places = places_in(before["tokens"].array, now["tokens"].array)
+    places[places != ABSENT] += len(then)
+    return np.concatenate([np.array(sources, np.int64), places])
 
 
 def source_rows(before: Mapping[str, Any], now: Mapping[str, Any], old_size: int, size: int) -> np.ndarray:
@@ -59,4 +58,8 @@ def source_rows(before: Mapping[str, Any], now: Mapping[str, Any], old_size: int
 
 def keeps_indices(before: Mapping[str, Any], now: Mapping[str, Any]) -> bool:
     """Whether each index that both tables have stands for the same token."""
-    return all(then == token for then, token in zip(before["tokens"], now["tokens"], strict=False))
+    then, tokens = before["tokens"], now["tokens"]
+    if len(then.special) != len(tokens.special):
+        return all(one == other for one, other in zip(then, tokens, strict=False))
+    shared = min(len(then.array), len(tokens.array))
+    return then.special == tokens.special and then.array[:shared].equals(tokens.array[:shared])

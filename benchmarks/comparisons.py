@@ -7,13 +7,14 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Side:
-    """One measuring process. `function` is `module.name` in this package."""
+    """One measuring process. `function` is `module.name` in this package, and any arguments after spaces."""
 
     function: str
-    peer: Literal["tf_keras", "tensorflowonspark"] | None = None
+    peer: Literal["tf_keras", "tensorflowonspark", "torchrec"] | None = None
     reads_parquet: bool = False
     once: bool = False  # for a figure that the machine's load does not move
     starts_servers: bool = False  # TensorFlow's, which listen on every interface
+    seconds: int = 400
     checkout: Path | None = None  # another one, whose tensorkiln is measured
 
     @property
@@ -64,9 +65,32 @@ SESSION_STEPS = {
     "`Estimator`": Side("sessions.ours_estimator"),
 }
 SESSION_ENDS = {mode: Side(f"sessions.ours_{mode}_end", starts_servers=True) for mode in ("async", "sync")}
+TABLE_MEMORY = Side("table_memory.ours 20", once=True, seconds=1800)
+LOOKUP_MEMORY = Side("table_memory.ours_lookup", once=True, seconds=1800)
+
+
+def clicks(kind: str, millions: int, ids: str) -> Figure:
+    if kind == "torchrec":
+        return Figure(Side(f"tables.torchrec {millions} {ids}", "torchrec"), "step_ms")
+    return Figure(Side(f"tables.ours {kind} {millions} {ids}"), "step_ms")
+
 
 # fmt: off
 ROWS = [
+    *(Row("tables", f"Click model, `{layer}`, {millions} M rows, {ids} ids", "TorchRec", "ms",
+        clicks(kind, millions, ids), clicks("torchrec", millions, ids), "speedup")
+      for kind, layer, millions in (("plain", "Embedding", 2), ("sharded", "ShardedEmbedding", 2),
+                                    ("sharded", "ShardedEmbedding", 20))
+      for ids in ("uniform", "zipf")),
+    *(Row("tables", f"Click model, 20 M sharded rows, {ids} ids", "itself, with 2 M", "ms",
+        clicks("sharded", 20, ids), clicks("sharded", 2, ids), "ratio")
+      for ids in ("uniform", "zipf")),
+    *(Row("table_memory", f"{work} (one run)", against, "MB", Figure(side, key), Figure(side, limit), "ratio")
+      for work, against, side, key, limit in (
+        ("A worker's peak, 20 M rows", "1.3 times its share, and 1 GB", TABLE_MEMORY, "worker_mb", "allowed_mb"),
+        ("The driver's peak, 20 M rows", "1.5 GB", TABLE_MEMORY, "driver_mb", "limit_mb"),
+        ("A worker's peak, 10 M tokens", "the same, and the lookup's table", LOOKUP_MEMORY, "worker_mb", "allowed_mb"),
+        ("The same, in a warm start", "the same", LOOKUP_MEMORY, "warm_mb", "allowed_mb"))),
     Row("mlp", "MLP step", "`tf_keras`, multi-worker", "ms",
         MLP, Figure(Side("mlp.mirrored", "tf_keras"), "step_ms"), "speedup"),
     Row("mlp", "MLP step", "`tf_keras`, multi-worker, tuned", "ms",

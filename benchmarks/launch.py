@@ -19,8 +19,16 @@ from benchmarks.comparisons import Side
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = ROOT / ".venv-peers"
 PEER_PACKAGES = ["tensorflow-cpu==2.15.1", "pyspark==3.5.*", "tensorflowonspark==2.2.5", "setuptools<80"]
+TORCHREC = ROOT / ".venv-torchrec"
+TORCHREC_NEEDS = [
+    "torch==2.13.0",
+    "fbgemm-gpu-cpu==1.8.0",
+    "tensordict",
+    "torchmetrics",
+    "iopath",
+    "pyre-extensions",
+]
 INSTALL_SECONDS = 1800
-SIDE_SECONDS = 400
 
 
 class Unavailable(Exception):
@@ -48,6 +56,13 @@ def prepare(side: Side) -> None:
         _install(sys.executable, "--constraint", str(ROOT / "constraints.txt"), "tf-keras")
     if side.peer == "tensorflowonspark":
         peer_python()
+    if side.peer == "torchrec" and not (TORCHREC / ".installed").exists():
+        subprocess.run([sys.executable, "-m", "venv", TORCHREC], check=True, timeout=INSTALL_SECONDS)
+        _install(str(TORCHREC / "bin/python"), *TORCHREC_NEEDS, "tqdm")
+        _install(
+            str(TORCHREC / "bin/python"), "--no-deps", "torchrec==1.8.0"
+        )  # it asks for FBGEMM's GPU build
+        (TORCHREC / ".installed").touch()
 
 
 def peer_python() -> Path:
@@ -71,7 +86,8 @@ def _install(python: str, *arguments: str) -> None:
 
 def measure(side: Side, scratch: Path) -> dict[str, float]:
     """Runs the side once, in a new folder under `scratch`. Its network is only loopback, if it can be."""
-    python = str(PEERS / "bin/python") if side.peer == "tensorflowonspark" else sys.executable
+    own = {"tensorflowonspark": PEERS, "torchrec": TORCHREC}.get(side.peer or "")
+    python = str(own / "bin/python") if own else sys.executable
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, [ROOT, *([side.checkout / "src"] if side.checkout else [])])),
@@ -92,9 +108,9 @@ def measure(side: Side, scratch: Path) -> dict[str, float]:
             start_new_session=True,
         )
         try:
-            problem = f"exit status {process.returncode}" if process.wait(SIDE_SECONDS) else None
+            problem = f"exit status {process.returncode}" if process.wait(side.seconds) else None
         except subprocess.TimeoutExpired:
-            problem = f"not finished after {SIDE_SECONDS} s"
+            problem = f"not finished after {side.seconds} s"
         finally:
             _end_session(process.pid)
             process.wait()

@@ -10,7 +10,7 @@ from statistics import median
 import psutil
 
 from benchmarks.comparisons import Figure, Row, Side
-from benchmarks.launch import PEERS
+from benchmarks.launch import PEERS, TORCHREC
 
 Results = dict[Side, list[dict[str, float]]]
 
@@ -58,9 +58,12 @@ def conditions(repeats: int, results: Results) -> str:
         + ", ".join(f"{name} {metadata.version(name)}" for name in packages)
         + ".",
     ]
-    if "tensorflowonspark" in peers:
-        found = metadata.distributions(path=[str(path) for path in PEERS.glob("lib/*/site-packages")])
-        versions = {package.name: package.version for package in found}
-        names = ("tensorflowonspark", "tensorflow-cpu", "pyspark")
-        lines.append(f"The old feed: {', '.join(f'{name} {versions[name]}' for name in names)}.")
+    for peer, folder, names in (
+        ("tensorflowonspark", PEERS, ("tensorflowonspark", "tensorflow-cpu", "pyspark")),
+        ("torchrec", TORCHREC, ("torchrec", "torch")),
+    ):
+        if peer in peers:
+            found = metadata.distributions(path=[str(path) for path in folder.glob("lib/*/site-packages")])
+            versions = {package.name: package.version for package in found}
+            lines.append(f"A peer's environment: {', '.join(f'{name} {versions[name]}' for name in names)}.")
     return "\n".join(lines)

@@ -9,7 +9,8 @@ from benchmarks import network
 
 if __name__ == "__main__":
     network.bring_loopback_up()
-    module, function = sys.argv[1].split(".")
+    name, *arguments = sys.argv[1].split()
+    module, function = name.split(".")
     folder = Path.cwd()
-    figures = getattr(importlib.import_module(f"benchmarks.{module}"), function)(folder)
+    figures = getattr(importlib.import_module(f"benchmarks.{module}"), function)(folder, *arguments)
     (folder / "figures.json").write_text(json.dumps(figures))

@@ -140,3 +140,20 @@ def test_a_retired_server_ends():
     server = psutil.Process(*run(lambda node: os.getppid()))
     forks.retire_servers()
     drivers.wait_until(lambda: drivers.has_ended(server))
+
+
+def test_a_variable_that_the_users_imports_set_comes_before_any_library():
+    def program(node):
+        with node.importing():
+            os.environ["READ_BY_A_LIBRARY"] = "1"
+        return "this" in sys.modules, os.pread(node.shards().descriptors[0], 9, 0)
+
+    assert run(lambda node: "this" in sys.modules, preload=("this",)) == [True]
+    assert run(program, 2, preload=("this",)) == [(False, b"rows")] * 2
+
+
+def test_a_server_is_not_used_after_keras_settings_have_changed(tmp_path, monkeypatch):
+    monkeypatch.setenv("KERAS_HOME", str(tmp_path))
+    parents = [run(lambda node: os.getppid()) for _ in range(2)]
+    (tmp_path / "keras.json").write_text('{"floatx": "float64"}')
+    assert parents[0] == parents[1] != run(lambda node: os.getppid())

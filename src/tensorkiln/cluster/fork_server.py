@@ -52,7 +52,7 @@ def _become_node(descriptors: Sequence[int], is_preloaded: bool) -> NoReturn:
             os.execv(sys.executable, [*NODE_COMMAND, *map(str, rest)])
         importlib.invalidate_caches()
         np.random.seed()
-        node.main(*rest)
+        node.main(*rest, is_forked=True)
         os._exit(0)
     except BaseException:
         sys.excepthook(*sys.exc_info())

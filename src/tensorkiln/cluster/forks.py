@@ -5,6 +5,7 @@ import json
 import os
 import re
 import signal
+import site
 import socket
 import subprocess
 import sys
@@ -43,7 +44,8 @@ def fork(
     """Returns at once. A library may read any variable when it is imported, so a server suits only its own."""
     status, limits = (Path("/proc/self", name).read_text() for name in ("status", "limits"))
     key = json.dumps(
-        [modules, import_path(), environment, limits, _INHERITED.findall(status)], sort_keys=True
+        [modules, import_path(), environment, limits, _INHERITED.findall(status), _installed(environment)],
+        sort_keys=True,
     )
     with _lock:
         if server := _servers.pop(key, None):
@@ -59,6 +61,15 @@ def fork(
         while len(_servers) > _MOST_SERVERS:
             _servers.pop(next(iter(_servers))).retire()
         return process
+
+
+def _installed(environment: Mapping[str, str]) -> list[int | None]:
+    """Changes when a package is installed or removed, or when Keras's settings file is edited."""
+    keras = Path(
+        environment.get("KERAS_HOME") or Path(environment.get("HOME", "/tmp"), ".keras"), "keras.json"
+    )
+    paths = [keras, *site.getsitepackages(), site.getusersitepackages()]
+    return [os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in paths]
 
 
 def retire_servers() -> None:

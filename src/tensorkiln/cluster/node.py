@@ -8,10 +8,11 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tensorkiln.cluster.forks import NODE_COMMAND
 from tensorkiln.cluster.job import CUT_OFF, TICK_SECONDS, Job, SpilledShards
 from tensorkiln.cluster.messages import AwaitShards, Meet, NodeArrived, NodeFailed, NodeReturned, Response
 from tensorkiln.cluster.net.addresses import endpoint, node_host
@@ -27,12 +28,15 @@ _OUR_SOURCE = str(Path(__file__).parents[1]) + os.sep
 
 
 class Node:
-    def __init__(self, orders: Orders, descriptors: Sequence[int]) -> None:
+    def __init__(
+        self, orders: Orders, descriptors: Sequence[int], anew: Callable[[], None] | None = None
+    ) -> None:
+        """`anew` is given to a fork, and replaces it by a new interpreter."""
         self.index, self._attempt = orders.index, orders.attempt
         self.secret = orders.supervisor.secret
         self.scratch = Path(orders.scratch)
         """A private folder, removed when this process ends in any way."""
-        self._descriptors = descriptors
+        self._descriptors, self._anew = descriptors, anew
         connection = dial(orders.supervisor.address, self.secret)
         # It may be idle for hours, and firewalls forget idle connections.
         keep_alive(connection, 4 * orders.supervisor.timeouts.heartbeat)
@@ -69,6 +73,17 @@ class Node:
     def shards(self) -> SpilledShards:
         """Waits until every agent has spilled its rows."""
         return SpilledShards(self._descriptors, self.ask(AwaitShards()))
+
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """Around the imports of the user's code, before any other request.
+
+        A variable that they set would come too late for what a fork has imported already, so it starts anew.
+        """
+        before = dict(os.environ)
+        yield
+        if self._anew and os.environ != before:
+            self._anew()
 
     def run(self) -> None:
         try:
@@ -109,9 +124,20 @@ def _pulse(descriptor: int) -> None:
             time.sleep(TICK_SECONDS)
 
 
-def main(pulse: int, *descriptors: int) -> None:
+def _start_anew(orders: bytes, descriptors: Sequence[int]) -> None:
+    given = os.memfd_create("orders")
+    os.pwrite(given, orders, 0)
+    os.dup2(given, 0)
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+    os.execv(sys.executable, [*NODE_COMMAND, *map(str, descriptors)])
+
+
+def main(pulse: int, *descriptors: int, is_forked: bool = False) -> None:
     """Reads its orders from standard input. `descriptors` are the agent's spill files."""
-    orders: Orders = decode(sys.stdin.buffer.read())
+    given = sys.stdin.buffer.read()
+    orders: Orders = decode(given)
+    anew = functools.partial(_start_anew, given, [pulse, *descriptors]) if is_forked else None
     pin(orders.placement.pinned)
     with contextlib.suppress(OSError):  # a fork has its server's command line
         Path("/proc/self/comm").write_text("tensorkiln-node")
@@ -119,7 +145,7 @@ def main(pulse: int, *descriptors: int) -> None:
     sys.argv[:] = ["tensorkiln"]
     threading.Thread(target=_pulse, args=(pulse,), daemon=True).start()
     try:
-        Node(orders, descriptors).run()
+        Node(orders, descriptors, anew).run()
     except PeerLostError:  # the supervisor has gone, or has moved on to another attempt
         _exit_at_once(CUT_OFF)
 

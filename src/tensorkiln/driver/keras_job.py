@@ -43,8 +43,9 @@ def keras_job(
 def _on_node(
     packaged: PackagedFunction, custom_objects: CustomObjects, context: Callable[..., Any], node: Node
 ) -> Any:
-    custom_objects.install()  # first, because the task may hold a model that names them
-    task = packaged.open()
+    with node.importing():
+        custom_objects.install()  # first, because the task may hold a model that names them
+        task = packaged.open()
     from tensorkiln.train import programs
     from tensorkiln.train.worker import Worker
 

@@ -63,6 +63,7 @@ class ShardedEmbedding(keras.layers.Embedding):
         self.combiner = combiner
         self.supports_masking = self.mask_zero or combiner is not None
         self._rank, self._size, self._is_hollow = RowShare()
+        self._is_drawn = False
         if weights is not None:
             self.build(None)
             self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
@@ -89,11 +90,12 @@ class ShardedEmbedding(keras.layers.Embedding):
         if not takes(self, share.count(shape[0]) * shape[1] * tf.as_dtype(self.variable_dtype).size):
             share = share._replace(is_hollow=True)
         self._rank, self._size, self._is_hollow = share
-        weight = super().add_weight(
-            shape=(share.count(shape[0]), shape[1]),
-            initializer=lambda _, dtype: first_rows(initializer, shape, dtype, share),
-            **kwargs,
-        )
+
+        def draw(_: Any, dtype: str) -> Any:
+            self._is_drawn = True
+            return first_rows(initializer, shape, dtype, share)
+
+        weight = super().add_weight(shape=(share.count(shape[0]), shape[1]), initializer=draw, **kwargs)
         _by_table[id(weight)] = self
         return weight
 
@@ -160,8 +162,11 @@ class ShardedEmbedding(keras.layers.Embedding):
         raise NotImplementedError(str(_whole_table("Quantisation")))  # by this a model skips the layer
 
     def _rows(self, ids: Any) -> Any:
-        if self._is_hollow and tf.executing_eagerly():  # such as to build the layers after it
-            return tf.zeros([*ids.shape, self.output_dim], self.variable_dtype)
+        # While Keras builds a model, only the shape counts. It would draw a whole table just to find that.
+        if self._is_hollow if tf.executing_eagerly() else not self._is_drawn:
+            return tf.zeros_like(ids, self.variable_dtype)[..., None] * tf.zeros(
+                self.output_dim, self.variable_dtype
+            )
         if look_up := LOOK_UP.get():
             return look_up(self, ids)
         self._require_whole("A call from another thread")

@@ -57,7 +57,7 @@ def rows_in(table: Any, layer: Any, ids: Any) -> Any:
     is_known = (ids >= 0) & (ids < layer.input_dim)
     message = [out_of_range(layer), tf.boolean_mask(tf.reshape(ids, [-1]), tf.reshape(~is_known, [-1]))]
     with tf.control_dependencies([tf.debugging.Assert(tf.reduce_all(is_known), message, summarize=3)]):
-        return table.sparse_read(ids)
+        return tf.gather(table, ids)
 
 
 def outline_of_rows(layer: Any, ids: Any) -> Any:

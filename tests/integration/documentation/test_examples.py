@@ -62,6 +62,11 @@ def test_movielens(run_example, real_data):
 
 
 @pytest.mark.slow
+def test_clicks(run_example, real_data):
+    assert run_example("clicks", "Held-out AUC", real_data / "movielens") >= 0.77
+
+
+@pytest.mark.slow
 def test_housing(run_example, real_data):
     assert run_example("housing", "Held-out RMSE", real_data / "california-housing") < 62_000
 

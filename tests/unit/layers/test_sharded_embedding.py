@@ -100,3 +100,22 @@ def test_a_share_is_never_taken_for_the_table(tmp_path):
     ):
         with pytest.raises(tk.TensorkilnError, match="each worker has a part"):
             use()
+
+
+def test_building_a_layer_that_holds_one_draws_the_table_once(recwarn):
+    drawn = []
+
+    class Tower(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.table = ShardedEmbedding(
+                5, 2, embeddings_initializer=lambda s, dtype: drawn.append(s) or tf.ones(s)
+            )
+
+        def call(self, ids):
+            return self.table(ids) + self.table(ids)
+
+    ids = keras.Input((3,), dtype="int64")
+    np.testing.assert_array_equal(keras.Model(ids, Tower()(ids))(IDS), np.full((2, 3, 2), 2))
+    assert drawn == [(5, 2)]
+    assert not [each for each in recwarn if "unbuilt" in str(each.message)]

@@ -121,8 +121,8 @@ def test_the_newest_undamaged_checkpoint_is_used_or_none_at_all(harms):
 def test_a_newer_format_is_not_skipped_as_damage(tmp_path):
     for step in (1, 2):
         RunFolder(tmp_path).save(Checkpoint("a", step, {}, {}), keep=2)
-    body = json.dumps({"version": 2}).encode()
+    body = json.dumps({"version": 3}).encode()
     newest = max(tmp_path.glob("checkpoints/*/manifest.json"))
     newest.write_bytes(b'{"crc32": "%08x", "checkpoint": %b}\n' % (zlib.crc32(body), body))
-    with pytest.raises(StorageError, match=r"format version 2.*Upgrade tensorkiln"):
+    with pytest.raises(StorageError, match=r"format version 3.*Upgrade tensorkiln"):
         RunFolder(tmp_path).latest()

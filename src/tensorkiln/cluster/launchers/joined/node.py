@@ -45,6 +45,7 @@ class JoinedNode(Node):
     def __init__(self, own: Node, membership: Membership) -> None:
         self._own, self.job, self.scratch = own, membership.job, own.scratch
         self.index, self.secret, self.host = membership.platform.position, membership.secret, membership.host
+        self._anew = None  # the script has imported the user's code, and so has passed its variables on
         self._tasks = membership.platform.tasks[: self.job.nodes]
         self.addresses = [task.address for task in self._tasks if task.address]
 

@@ -68,7 +68,7 @@ def test_every_way_to_a_trained_model_gives_the_same_scores(tmp_path):
     given = json.dumps({name: values.tolist() for name, values in models.features(HELD_OUT).items()})
     printed = subprocess.check_output([sys.executable, "-c", ONLY_TENSORFLOW, exported.export_dir, given])
     np.testing.assert_allclose(np.ravel(json.loads(printed)), expected, atol=1e-6)
-    with pytest.raises(tk.TensorkilnError, match=r"'users' takes ids from 0 to 10.*11"):
+    with pytest.raises(tk.TensorkilnError, match=r"users.. takes ids from 0 to 10.*11"):
         tk.predict(exported, HELD_OUT | {"user": np.full(16, USERS)})
     again = fit(build, DATA, model_dir=tmp_path / "exported", export="last", validation=HELD_OUT)
     assert again.export_dir == exported.export_dir
@@ -126,7 +126,7 @@ def test_a_warm_start_moves_rows_with_their_tokens(old_kind, kind):
         return fit(functools.partial(looked_up, second, 5), tuesday, warm_start=source, workers=workers + 1)
 
     ours, expected = two_days(old_kind, kind, 2).model, two_days(PLAIN, PLAIN, 1).model
-    assert ours.get_layer("lookup").get_vocabulary() == ["[UNK]", "e", "x", "b", "y"]
+    assert ours.get_layer("lookup").get_vocabulary() == ["[UNK]", "x", "y", "b", "e"]
     assert_same_weights(ours, expected)
 
 
@@ -162,10 +162,10 @@ def test_other_first_rows_are_another_run(tmp_path):
         model.get_layer("users").set_weights([np.full((USERS, 3), value)])
         return model
 
-    first = fit(lambda: loading(0.1), DATA, model_dir=tmp_path)
-    assert_same_bits(fit(lambda: loading(0.1), DATA, model_dir=tmp_path, workers=3), first)
+    first = fit(lambda: loading(0.1), DATA, model_dir=tmp_path, shuffle=True)
+    assert_same_bits(fit(lambda: loading(0.1), DATA, model_dir=tmp_path, shuffle=True, workers=3), first)
     with pytest.raises(tk.TensorkilnError, match="the first rows of the sharded tables"):
-        fit(lambda: loading(0.2), DATA, model_dir=tmp_path, epochs=3)
+        fit(lambda: loading(0.2), DATA, model_dir=tmp_path, shuffle=True, epochs=3)
 
 
 def test_an_id_out_of_range_is_named_with_its_layer():

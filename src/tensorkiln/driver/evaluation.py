@@ -18,11 +18,12 @@ from tensorkiln.driver.keras_job import keras_job
 from tensorkiln.driver.launch import Compute, SeededSource, check_rows, in_any_order
 from tensorkiln.driver.team import Team, team_for
 from tensorkiln.driver.trained import Location, TrainedModel, keras_export_of
-from tensorkiln.errors import ArgumentError
+from tensorkiln.errors import ArgumentError, ClusterError
 from tensorkiln.messages import Request
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.manifest import MANIFEST, Manifest, architecture_in
+from tensorkiln.model.saved_model.manifest import MANIFEST, TABLES, Manifest, architecture_in
 from tensorkiln.runs import RunFolder
+from tensorkiln.runs.checkpoint import part_name
 from tensorkiln.storage import TemporaryFolder
 from tensorkiln.train import keras_settings
 from tensorkiln.train.file_transfer import FileService
@@ -165,6 +166,11 @@ class _EvaluationService(FileService):
             self._display.say(text, stream)
 
     def remote(self) -> Service:
+        if (files := self.offers["weights"]) and (TABLES in files or part_name(0) in files):
+            raise ClusterError(
+                "The executors cannot reach this Spark Connect client, so they cannot be sent sharded tables. Pass "
+                "the rows to `fit` as `validation`, or let them reach the client (TENSORKILN_DRIVER_HOST)."
+            )
         return _EvaluationService(self.offers["weights"], None)
 
 

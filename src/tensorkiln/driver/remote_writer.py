@@ -5,13 +5,20 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkiln.credentials import without_credentials
 from tensorkiln.errors import StorageError
 from tensorkiln.messages import Request, message
 from tensorkiln.runs import CheckpointCopy, RunFolder
 from tensorkiln.runs.commits import Reservation
 from tensorkiln.storage import Files, TemporaryFolder, pieces
-from tensorkiln.train.file_transfer import FileService, ListFiles, Offer, ReadChunk, WriteChunk, chunks_of
+from tensorkiln.train.file_transfer import (
+    FileService,
+    ListFiles,
+    Offer,
+    ReadChunk,
+    WriteChunk,
+    WritePart,
+    chunks_of,
+)
 from tensorkiln.train.messages import (
     AppendSummaries,
     FinishTraining,
@@ -40,8 +47,7 @@ class Stashed:
 
 def place_for_workers(reserved: Reservation) -> str | None:
     """Returns where to write parts, unless that would send credentials over the wire."""
-    place = str(reserved.folder)
-    return place if without_credentials(place) == place else None
+    return None if reserved.folder.has_credentials else str(reserved.folder)
 
 
 def abandon(reserved: Reservation | None) -> None:
@@ -76,7 +82,7 @@ class RemoteRunWriter(FileService):
 
     def serve(self, request: Request[Any]) -> Any:
         match request:
-            case WriteChunk() | ListFiles() | ReadChunk():
+            case WriteChunk() | WritePart() | ListFiles() | ReadChunk():
                 return super().serve(request)
             case GetStart():
                 if self._shared and self._is_stored and (found := self._shared.copy_latest(self._start.run)):
@@ -105,9 +111,9 @@ class RemoteRunWriter(FileService):
                     )
                 self._held.append((request, self.take_upload()))
             case SaveCheckpoint():
-                self._save(request, self.take_upload())
+                self._save(request, self.take_upload(with_parts=True))
             case FinishTraining(origin):
-                self._hold(request, self.take_upload())
+                self._hold(request, self.take_upload(with_parts=True))
                 return origin is not None
             case SaveExport():
                 self._hold(request, self.take_upload())

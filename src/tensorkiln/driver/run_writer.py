@@ -91,11 +91,11 @@ class RunWriter(FileService):
                 self._reserved = self._folder.reserve(self._run, step)
                 return place_for_workers(self._reserved)
             case SaveCheckpoint():
-                self.save_checkpoint(CheckpointCopy.open(self.take_upload()))
+                self.save_checkpoint(CheckpointCopy.open(self.take_upload(with_parts=True)))
             case FinishTraining(origin):
                 self._settle()
                 self.weights, self.export_dir = (
-                    self.take_upload(),
+                    self.take_upload(with_parts=True),
                     self._export_of(origin) if origin else None,
                 )
                 return origin is not None and self.export_dir is None

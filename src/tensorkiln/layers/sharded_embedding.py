@@ -63,7 +63,7 @@ class ShardedEmbedding(keras.layers.Embedding):
         self.combiner = combiner
         self.supports_masking = self.mask_zero or combiner is not None
         self._rank, self._size, self._is_hollow = RowShare()
-        self._is_drawn = False
+        self._is_drawn = self.supports_jit = False
         if weights is not None:
             self.build(None)
             self.set_weights(weights if isinstance(weights, list) and len(weights) == 1 else [weights])
@@ -95,6 +95,7 @@ class ShardedEmbedding(keras.layers.Embedding):
             self._is_drawn = True
             return first_rows(initializer, shape, dtype, share)
 
+        kwargs["autocast"] = False  # only the rows in use are cast
         weight = super().add_weight(shape=(share.count(shape[0]), shape[1]), initializer=draw, **kwargs)
         _by_table[id(weight)] = self
         return weight

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from tensorkiln.credentials import PUBLIC_OPTIONS
 from tensorkiln.errors import StorageError
 from tensorkiln.storage.backend import Backend
 from tensorkiln.storage.clients import is_global
@@ -64,6 +65,11 @@ class Folder:
     def shown(self) -> str:
         """The path or URI without credentials and options, for messages."""
         return self._location.shown
+
+    @property
+    def has_credentials(self) -> bool:
+        """Whether `str` of it may hold a secret."""
+        return self._location.has_secret_user or not self._location.options.keys() <= PUBLIC_OPTIONS
 
     @property
     def is_local(self) -> bool:

@@ -40,11 +40,15 @@ class Location:
         return f"{self.scheme}://{self.authority}{path}" + (f"?{self.query}" if self.query else "")
 
     @property
+    def has_secret_user(self) -> bool:
+        """On Azure and HDFS a user without a password is a container or a name."""
+        user = self.authority.rpartition("@")[0]
+        return ":" in user or bool(user and self.scheme.startswith("s3"))
+
+    @property
     def shown(self) -> str:
         """For messages: no credentials and no options."""
-        user = self.authority.rpartition("@")[0]
-        is_secret = ":" in user or self.scheme.startswith("s3")
-        return replace(self, authority=self.host if is_secret else self.authority, query="").uri
+        return replace(self, authority=self.host if self.has_secret_user else self.authority, query="").uri
 
     def scrub(self, text: str) -> str:
         """Removes this location's credentials from a message that another library wrote."""

@@ -26,6 +26,14 @@ class WriteChunk(Request[None]):
 
 
 @message
+class WritePart(Request[None]):
+    """Adds to a part of the next checkpoint or final weights. Other uploads may come before those."""
+
+    name: str
+    data: bytes
+
+
+@message
 class ListFiles(Request[dict[str, int] | None]):
     offer: Offer
 
@@ -44,6 +52,7 @@ class FileService(Service):
     def __init__(self) -> None:
         self.offers: dict[Offer, TemporaryFolder | None] = {}
         self._upload: TemporaryFolder | None = None
+        self._parts: TemporaryFolder | None = None
 
     def serve(self, request: Request[Any]) -> Any:
         match request:
@@ -51,6 +60,10 @@ class FileService(Service):
                 if self._upload is None:
                     self._upload = TemporaryFolder()
                 return self._upload.append(name, data)
+            case WritePart(name, data):
+                if self._parts is None:
+                    self._parts = TemporaryFolder()
+                return self._parts.append(name, data)
             case ListFiles(offer):
                 files = self.offers.get(offer)
                 return None if files is None else files.sizes()
@@ -58,13 +71,16 @@ class FileService(Service):
                 return files.read_range(name, offset, size)
         return super().serve(request)
 
-    def take_upload(self) -> TemporaryFolder:
+    def take_upload(self, with_parts: bool = False) -> TemporaryFolder:
         upload, self._upload = self._upload, None
         assert upload is not None
+        if with_parts and self._parts is not None:
+            self._parts.copy_into(upload.path)
+            self._parts = None
         return upload
 
     def restarting(self, reason: str) -> None:
-        self._upload = None  # its worker was cut off
+        self._upload = self._parts = None  # its worker was cut off
 
 
 def chunks_of(files: Files) -> Iterator[WriteChunk]:

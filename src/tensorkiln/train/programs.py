@@ -12,13 +12,12 @@ from tensorkiln.data.columns.convert import ColumnSpec
 from tensorkiln.errors import ModelError
 from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise, whole_tokens
+from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.recipe import Recipe
 from tensorkiln.model.saved_model.export import architecture, export_model, read_export
 from tensorkiln.model.saved_model.manifest import KERAS_STATE
-from tensorkiln.model.snapshot import WEIGHTS, unnumbered
 from tensorkiln.model.weights import revive, write
 from tensorkiln.runs import Checkpoint, checkpoint_files
-from tensorkiln.storage.table_rows import StoredRows
 from tensorkiln.train import keras_settings
 from tensorkiln.train.callbacks.attributes import set_attributes
 from tensorkiln.train.callbacks.files import FileRelay
@@ -48,7 +47,7 @@ from tensorkiln.train.setup.preparation import Prepared, prepare
 from tensorkiln.train.setup.resuming.identity import digest, model_identity
 from tensorkiln.train.setup.resuming.resume import KERAS_SETTINGS
 from tensorkiln.train.setup.spares import Spares
-from tensorkiln.train.tables.transfer import GatheredRows
+from tensorkiln.train.tables.transfer import GatheredRows, fingerprint
 from tensorkiln.train.worker import Worker
 
 _STEPS_BETWEEN_REPORTS = 100
@@ -109,11 +108,14 @@ def _hand_over(
         worker.say(f"The best {settings.monitor.name} was {progress.best['value']:.4g}, at step {step}.")
     snapshot = prepared.state.snapshot()
     arrays = checkpoints.parts.written(snapshot.to_arrays())
+    checksums = [
+        fingerprint(each, worker.mesh) if isinstance(each, LocalRows) else zlib.crc32(each.tobytes())
+        for each in snapshot.weights
+    ]
     rows = GatheredRows(worker.mesh, snapshot.weights)
     if not worker.is_chief:
         rows.serve()
         return {}
-    checksums = [_checksum(each) for each in unnumbered(WEIGHTS, arrays)]
     identity = {name: value for name, value in prepared.identity.items() if name != KERAS_SETTINGS}
     origin = {"run": checkpoints.run, "step": step, "state": digest(identity, checksums)}
     origin |= rebuilding_notes(prepared.keras_settings, attributes)
@@ -133,12 +135,6 @@ def _hand_over(
     if replica.tables.layers:
         rows.close()
     return origin
-
-
-def _checksum(values: Any) -> Any:
-    if isinstance(values, StoredRows):
-        return [stripe.crc32 for stripe in values.stripes]
-    return zlib.crc32(values.tobytes())
 
 
 @whole_tokens()

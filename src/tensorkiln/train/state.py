@@ -16,8 +16,7 @@ from tensorkiln.model.snapshot import WEIGHTS, Snapshot, numbered, unnumbered
 from tensorkiln.model.weights import read, replicated, shape_of, weight_names, write
 from tensorkiln.train.metrics import kept
 from tensorkiln.train.replica import Replica
-from tensorkiln.train.tables.averages import RowAverages
-from tensorkiln.train.tables.sharded_tables import ShardedTables, restore_rows
+from tensorkiln.train.tables.sharded_tables import SLOTS, ShardedTables, restore_rows
 
 _SEED_STRIDE = 1_000_003
 
@@ -32,10 +31,8 @@ class Averages:
             raise ModelError(
                 "Both `ema_decay` and the optimizer's use_ema average the weights. Use one of them."
             )
-        tables.averages = RowAverages([], None)  # any earlier ones give up their memory first
-        self.of_tables = tables.averages = RowAverages(
-            list(filter(None, map(layer_of, self._weights))), decay
-        )
+        self.of_tables = tables.averages
+        self.of_tables.start(list(filter(None, map(layer_of, self._weights))), decay)
         self._copies = [tf.Variable(weight.value, trainable=False) for weight in replicated(self._weights)]
         self.variables = [*self._copies, *self.of_tables.clocks]
         """Those that are equal in all workers."""
@@ -114,7 +111,8 @@ class State:
         has_averages = _write_if_alike(self._averages.variables, unnumbered("averages", arrays))
         if with_tables or self._has_table_slots is None:
             restore_rows(self._averages.of_tables.by_name() if has_averages else {}, arrays)
-            self._has_table_slots = keeps_slots and restore_rows(self._replica.tables.slots(), arrays)
+            slots, stored = self._replica.tables.slots(), {name for name in arrays if name.startswith(SLOTS)}
+            self._has_table_slots = keeps_slots and restore_rows(slots, arrays) and stored <= slots.keys()
         if keeps_rates:
             _write_if_alike(self.learning_rates, unnumbered("learning_rate", arrays))
         is_same_gang = workers == self._mesh.size

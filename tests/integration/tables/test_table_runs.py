@@ -82,7 +82,19 @@ class Halve(keras.callbacks.Callback):
         logs["score"] = float(self.model.predict(models.features(HELD_OUT), verbose=0).sum())
 
 
+class KeepTheBest(keras.callbacks.Callback):
+    least, kept = np.inf, None
+
+    def on_epoch_end(self, epoch, logs=None):
+        if logs["val_loss"] < self.least:
+            self.least, self.kept = logs["val_loss"], self.model.get_weights()
+
+    def on_train_end(self, logs=None):
+        self.model.set_weights(self.kept)
+
+
 BEST = {
+    "the user's own best": lambda: {"callbacks": [KeepTheBest()]},
     "early stopping": lambda: {
         "callbacks": [keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)]
     },
@@ -96,7 +108,7 @@ BEST = {
 def test_weights_that_are_kept_or_replaced_survive_a_change_of_workers(way, tmp_path):
     expected = fit(functools.partial(recommender, PLAIN), DATA, validation=HELD_OUT, epochs=5, **BEST[way]())
     assert "callback" in way or np.argmin(expected.history["val_loss"]) < 3
-    for workers, epochs in ((2, 3), (3, 5)):
+    for workers, epochs in ((1, 3), (2, 4), (3, 5)):
         given = {"workers": workers, "epochs": epochs, "model_dir": tmp_path, "resume": True}
         result = fit(build, DATA, validation=HELD_OUT, **given, **BEST[way]())
     assert_same_weights(result.model, expected.model)
@@ -156,6 +168,20 @@ def test_a_large_vocabulary_is_stored_in_arrays_and_is_continued(tmp_path):
 
 
 @slow
+def test_a_layer_in_bfloat16_keeps_its_table_in_float32():
+    def halved(kind):
+        user = keras.Input((), dtype="int64", name="user")
+        model = keras.Model(user, layers.Dense(1)(table(kind, USERS, 2, dtype="mixed_bfloat16")(user)))
+        model.compile("sgd", "mse")
+        return model
+
+    data = {name: DATA[name] for name in ("user", "y")}
+    assert_same_weights(
+        *(fit(functools.partial(halved, kind), data).model for kind in (SHARDED, PLAIN)), 1e-3
+    )
+
+
+@slow
 def test_other_first_rows_are_another_run(tmp_path):
     def loading(value):
         model = build()
@@ -180,6 +206,20 @@ def huge():
     return model
 
 
+def reading_the_table():
+    class Scores(keras.layers.Layer):
+        def __init__(self):
+            super().__init__()
+            self.users = table(SHARDED, USERS, 1)
+
+        def call(self, ids, training=False):
+            return self.users(ids) + (0 if training else tf.reduce_sum(self.users.weights[0]))
+
+    model = keras.Sequential([keras.Input((), dtype="int64", name="user"), Scores()])
+    model.compile("sgd", "mse")
+    return model
+
+
 def stepping(use):
     class Model(keras.Sequential):
         def train_step(self, data):
@@ -200,7 +240,11 @@ REFUSED = {
     "SGD with momentum has no": (functools.partial(build, "SGD", {"momentum": 0.5}), {}),
     "Pass ema_decay": (functools.partial(build, "SGD", {"use_ema": True}), {}),
     "ModelCheckpoint needs the whole": (build, {"callbacks": [keras.callbacks.ModelCheckpoint("no.keras")]}),
-    "reads the table": (lambda: stepping({"loss": lambda model: tf.nn.l2_loss(model.weights[0])}), {}),
+    "The model reads the table": (reading_the_table, {"export": "last"}),
+    "The step reads the table": (
+        lambda: stepping({"loss": lambda model: tf.nn.l2_loss(model.weights[0])}),
+        {},
+    ),
     "computes with the gradient": (
         lambda: stepping({"gradients": lambda g: tf.clip_by_global_norm(g, 1)[0]}),
         {},

@@ -113,6 +113,11 @@ def export_model(
         fitted, batching = _fitted(score, model, recipe, batch_size)
         taken = {arguments[name]: tensor_spec(spec, arguments[name]) for name, spec in recipe.given.items()}
         signature = tf.function(serve, autograph=False).get_concrete_function(**taken)
+    for layer in filter(None, map(layer_of, signature.variables)):
+        raise ModelError(
+            f"The model reads the table of ShardedEmbedding {layer.name!r} itself, but each worker has only a part. "
+            "Call the layer on ids, such as keras.ops.arange(input_dim) for all rows."
+        )
     if any("PyFunc" in node.op for node in all_nodes(signature)):
         raise ModelError(
             "The model or `transform` calls Python (tf.py_function or tf.numpy_function), which a SavedModel "

@@ -56,7 +56,7 @@ def capture(callbacks: Sequence[Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         names = (*_SCORES, *CHECKPOINT_COUNTERS, *TENSORBOARD_COUNTERS)
         counters[key] = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
         if best := getattr(callback, "best_weights", None):
-            pairs = zip(best, map(layer_of, callback.model.weights), strict=True)
+            pairs = _with_layers(best, callback)
             arrays |= numbered(f"callbacks/{key}", [LocalRows.of(k, own) if k else own for own, k in pairs])
     return counters, arrays
 
@@ -72,7 +72,7 @@ def restore(
             if keeps_scores or name not in _SCORES:
                 setattr(callback, name, value)
         if keeps_scores and (best_weights := unnumbered(f"callbacks/{key}", arrays)):
-            pairs = zip(best_weights, map(layer_of, callback.model.weights), strict=True)
+            pairs = _with_layers(best_weights, callback)
             callback.best_weights = [LocalRows.of(k).in_memory(v) if k else np.asarray(v) for v, k in pairs]
 
 
@@ -113,6 +113,17 @@ def settle_directions(callbacks: Sequence[Any], prefixes: Iterable[str]) -> None
                         f'Give {type(callback).__name__} mode="max" or mode="min".'
                     ) from None
                 callback.mode = "max" if is_higher else "min"
+
+
+def _with_layers(values: Sequence[Any], callback: Any) -> list[tuple[Any, Any]]:
+    """Pairs the weights that a callback keeps with the sharded layers that they are of, or with None."""
+    layers = list(map(layer_of, callback.model.weights))
+    if any(layers) and len(values) != len(layers):
+        raise ArgumentError(
+            f"The best_weights of {type(callback).__name__} are not the model's, so a ShardedEmbedding's rows cannot "
+            "be told among them. Keep them under another name."
+        )
+    return list(zip(values, layers if any(layers) else [None] * len(values), strict=True))
 
 
 def _stateful(callbacks: Sequence[Any]) -> dict[str, Any]:

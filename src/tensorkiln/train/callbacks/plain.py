@@ -146,4 +146,6 @@ def _value(outline: Any, arrays: Mapping[str, np.ndarray]) -> Any:
             return np.fromiter(each(items), object, len(items)).reshape(shape)
         case ["array", key, name, shape]:
             return arrays[key].view(dtype_named(name)).reshape(shape).copy()
+        case ["rows", key]:
+            return arrays[key]
     return outline

@@ -14,9 +14,10 @@ import numpy as np
 
 from tensorkiln.collective.mesh import Mesh
 from tensorkiln.model.keras_hooks import CALLBACK_MODEL, is_from_keras
-from tensorkiln.model.layers import all_layers, sharded_layers
+from tensorkiln.model.layers import all_layers
 from tensorkiln.train.callbacks import plain
 from tensorkiln.train.callbacks.python_code import Description, class_attributes, is_users, references
+from tensorkiln.train.callbacks.table_shares import own_shares, with_shares_apart
 
 _INDEX, _ARRAYS = "callback_state", "callbacks/arrays/"
 _WITH_VARIABLES = (keras.layers.Layer, keras.metrics.Metric, keras.optimizers.Optimizer)
@@ -63,7 +64,7 @@ class UserState:
                 }
         self._given = {}
 
-    def capture(self) -> dict[str, np.ndarray]:
+    def capture(self) -> dict[str, Any]:
         """Returns, in the chief, the changed state as arrays for a checkpoint. Every worker must call this."""
         if not self._callbacks:
             return {}
@@ -76,25 +77,25 @@ class UserState:
             elif before is None or before.text != encoded.text or path in self._set_at_begin:
                 entries.append([path, encoded.text, _way(value, before)])
                 arrays |= encoded.arrays
+        entries, arrays, shares = with_shares_apart(entries, arrays, self._model, self._mesh)
         chiefs = self._mesh.broadcast((entries, list(arrays)))
         own = entries, {key: array for key, array in arrays.items() if key not in chiefs[1]}
         everyone = self._mesh.all_gather(None if self._mesh.rank and entries == chiefs[0] else own)
         if self._mesh.rank or not any(each and each[0] for each in everyone):
-            return {}
+            return shares
         arrays = {key: array.copy() for key, array in arrays.items()}  # hooks may run before they are sent
         for _, theirs in filter(None, everyone):
             arrays |= theirs
         index = json.dumps([each and each[0] for each in everyone]).encode()
-        return {_INDEX: np.frombuffer(index, np.uint8)} | {_ARRAYS + key: arrays[key] for key in arrays}
+        return (
+            shares | {_INDEX: np.frombuffer(index, np.uint8)} | {_ARRAYS + key: arrays[key] for key in arrays}
+        )
 
     def restore(self, stored: Mapping[str, np.ndarray]) -> list[str]:
         """Returns the names of the values that the run had changed, and that cannot be put back."""
         if _INDEX not in stored and not self._callbacks:
             return []
         everyone = json.loads(stored[_INDEX].tobytes()) if _INDEX in stored else [[]]
-        if len(everyone) != self._mesh.size and any(everyone[1:]) and sharded_layers(self._model):
-            # They may hold each worker's rows of a table, which are other rows now.
-            return [".".join(path) for path, *_ in everyone[0] if path[0] in self._callbacks]
         own = everyone[self._mesh.rank] if len(everyone) == self._mesh.size else None
         entries = {tuple(path): rest for path, *rest in (everyone[0] if own is None else own)}
         # What a hook that is repeated has changed, and the run had left as it was.
@@ -102,7 +103,8 @@ class UserState:
             before = self._begun.get(path)
             if before and before.text and not before.has_arrays and encoded and encoded.text != before.text:
                 entries.setdefault(path, [before.text, _way(value, before)])
-        arrays = {name.removeprefix(_ARRAYS): array for name, array in stored.items()}
+        arrays = {name.removeprefix(_ARRAYS): stored[name] for name in stored if name.startswith(_ARRAYS)}
+        arrays |= own_shares(stored, self._model)
         scopes = {path: scope for path, scope, _ in self._walk()}
         lost = [
             path

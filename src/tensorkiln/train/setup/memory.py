@@ -1,7 +1,9 @@
 """Refuses a model that cannot fit the workers' memory, before the kernel would kill them for it."""
 
+import contextlib
 import math
 import socket
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +25,9 @@ class MemoryBudget:
 
     def __init__(self, mesh: Mesh, on_gpu: bool) -> None:
         self._workers, self._on_gpu = mesh.size, on_gpu
-        everyone = mesh.all_gather((socket.gethostname(), _free_bytes()))
-        hosts = [host for host, _ in everyone]
-        self.bytes = max(0, min(free // hosts.count(host) for host, free in everyone) - _WORKING_BYTES)
+        limits = [limit for theirs in mesh.all_gather(_limits()) for limit in theirs]
+        sharers = Counter(place for place, _ in limits)
+        self.bytes = max(0, min(free // sharers[place] for place, free in limits) - _WORKING_BYTES)
         self._taken = 0
 
     def takes(self, layer: Any, size: int) -> bool:
@@ -65,15 +67,16 @@ class MemoryBudget:
         )
 
 
-def _free_bytes() -> int:
-    """The least of the host's and of a container's limit. A cache of files can be dropped, and counts as free."""
-    free, root = psutil.virtual_memory().available, Path("/sys/fs/cgroup")
+def _limits() -> list[tuple[Any, int]]:
+    """Names this host and any container, each with its free bytes. A cache of files counts as free."""
+    host = socket.gethostname()
+    limits: list[tuple[Any, int]] = [(host, psutil.virtual_memory().available)]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        try:
-            free = min(free, int((root / name).read_text()) - psutil.Process().memory_info().rss)
-        except (OSError, ValueError):  # not this version of cgroups, or no limit
-            continue
-    return free
+        file = Path("/sys/fs/cgroup", name)
+        with contextlib.suppress(OSError, ValueError):  # not this version of cgroups, or no limit
+            free = int(file.read_text()) - psutil.Process().memory_info().rss
+            limits.append(((host, file.stat().st_ino), free))
+    return limits
 
 
 def _size(size: float) -> str:

@@ -15,21 +15,26 @@ from tensorkiln.model.local_rows import LocalRows
 
 
 class RowAverages:
-    def __init__(self, layers: Sequence[Any], decay: float | None) -> None:
-        """They start from the rows as they are now."""
-        self._decay, self._are_in_use = decay, False
+    def __init__(self) -> None:
+        self._decay: float | None = None
+        self._are_in_use = False
         self._state: dict[Any, tuple[Any, Any]] = {}
         """For each layer the averages, and the step up to which each has caught up."""
-        for layer in layers:
-            with tf.device(layer.table.device):
-                average = tf.Variable(tf.zeros(layer.table.shape, layer.table.dtype), False)
-                self._state[layer] = (
-                    average,
-                    tf.Variable(tf.zeros([layer.table.shape[0], 1], tf.int64), False),
-                )
-            LocalRows.of(layer, average).assign(LocalRows.of(layer))
-        self.clocks = [tf.Variable(0, False, dtype=tf.int64)] if layers else []
+        self.clocks: list[Any] = []
         """The steps so far, if there is anything to average."""
+
+    def start(self, layers: Sequence[Any], decay: float | None) -> None:
+        """Starts from the rows as they are now. Before the first step it may be called again."""
+        self._decay, earlier, self._state = decay, self._state, {}
+        self.clocks = [tf.Variable(0, False, dtype=tf.int64)] if layers else []
+        for layer in layers:
+            rows, width = layer.table.shape
+            with tf.device(layer.table.device):
+                self._state[layer] = earlier.get(layer) or (
+                    tf.Variable(tf.zeros([rows, width], layer.table.dtype), False),
+                    tf.Variable(tf.zeros([rows, 1], tf.int64), False),
+                )
+            LocalRows.of(layer, self._state[layer][0]).assign(LocalRows.of(layer))
 
     @property
     def variables(self) -> list[Any]:

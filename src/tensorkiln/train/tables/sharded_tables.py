@@ -1,7 +1,7 @@
 """A worker's shares of a model's sharded tables, with their optimizers' state."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,16 +14,19 @@ from tensorkiln.layers.sharding import LOOK_UP, outline_of_rows
 from tensorkiln.model.keras_hooks import hooked
 from tensorkiln.model.layers import sharded_layers
 from tensorkiln.model.local_rows import LocalRows
+from tensorkiln.model.weights import replicated
 from tensorkiln.train.tables.averages import RowAverages
 from tensorkiln.train.tables.checks import require_row_optimizer
 from tensorkiln.train.tables.updates import RULES, RowGradient
+
+SLOTS = "tables/"
 
 
 class ShardedTables:
     def __init__(self, model: Any, exchange: Exchange) -> None:
         self._model, self.exchange, self.mesh = model, exchange, exchange.mesh
         self._slots: dict[Any, tuple[type, dict[str, Any]]] = {}
-        self.averages = RowAverages([], None)
+        self.averages = RowAverages()
 
     @property
     def layers(self) -> list[Any]:
@@ -58,7 +61,7 @@ class ShardedTables:
     def slots(self) -> dict[str, LocalRows]:
         """Returns the optimizers' state, by its names in a checkpoint."""
         return {
-            f"tables/{number}/{self._slots[layer][0].__name__}/{name}": LocalRows.of(layer, slot)
+            f"{SLOTS}{number}/{self._slots[layer][0].__name__}/{name}": LocalRows.of(layer, slot)
             for number, layer in enumerate(self.layers)
             for name, slot in self._slots.get(layer, (None, {}))[1].items()
         }
@@ -89,8 +92,13 @@ def restore_rows(own: Mapping[str, LocalRows], stored: Mapping[str, Any]) -> boo
 def optimizers_without_tables() -> Iterator[None]:
     """Keeps sharded tables from Keras's optimizers, which would make slots for them and pass over them."""
 
-    def build(original: Any, optimizer: Any, variables: Any) -> Any:
-        return original(optimizer, [each for each in variables if not layer_of(each)])
+    def build(original: Any, optimizer: Any, *arguments: Any, **keywords: Any) -> Any:
+        def kept(given: Any) -> Any:
+            return replicated(given) if isinstance(given, Sequence) and any(map(layer_of, given)) else given
+
+        return original(
+            optimizer, *map(kept, arguments), **{name: kept(each) for name, each in keywords.items()}
+        )
 
     def apply(original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
         variables = None if trainable_variables is None else list(trainable_variables)

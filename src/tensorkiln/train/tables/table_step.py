@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -33,6 +34,7 @@ class _Lookup:
     fetch: Fetch
     number: int
     rows: Any
+    is_taped: bool
     is_alike: bool
     """Whether all workers look up the same ids, which plain Keras would look up once."""
 
@@ -64,6 +66,7 @@ class TableStep:
         self._lookups: list[_Lookup] = []
         self._tapes: list[Any] = []
         self._own: set[Any] = set()
+        self._owners: dict[Any, Any] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
@@ -108,7 +111,7 @@ class TableStep:
         for tape in self._tapes if layer.trainable else ():
             tape.watch(rows)
         is_shared = bool(batch and self._tapes and layer.trainable and is_alike(batch, ids))
-        self._lookups.append(_Lookup(layer, fetch, number, rows, is_shared))
+        self._lookups.append(_Lookup(layer, fetch, number, rows, bool(self._tapes), is_shared))
         return rows
 
     def _gradient(
@@ -135,13 +138,24 @@ class TableStep:
     def _apply(self, original: Any, optimizer: Any, grads: Any, trainable_variables: Any = None) -> Any:
         grads = list(grads)
         pairs = list(zip(grads, trainable_variables or [None] * len(grads), strict=True))
-        sharded = [(g, layer_of(v)) for g, v in pairs if isinstance(g, TableGradient) or layer_of(v)]
+        sharded: list[tuple[Any, Any]] = [
+            (g, layer_of(v)) for g, v in pairs if isinstance(g, TableGradient) or layer_of(v)
+        ]
         if not sharded:
             return original(optimizer, grads, trainable_variables)
         given = [gradient for gradient, _ in sharded if gradient is not None]
         for gradient, layer in sharded:
             self._require_own_graph(layer or gradient.layer)
-            if gradient is not None and getattr(gradient, "layer", None) is not layer:
+            if gradient is None and any(each.layer is layer and not each.is_taped for each in self._lookups):
+                raise ModelError(
+                    f"ShardedEmbedding {layer.name!r} gets no gradient. Call it within a tf.GradientTape, or give it "
+                    "trainable=False."
+                )
+            if gradient is None:
+                warnings.warn(
+                    f"ShardedEmbedding {layer.name!r} has no gradient, so it is not trained.", stacklevel=2
+                )
+            elif getattr(gradient, "layer", None) is not layer:
                 raise ModelError(
                     f"The train_step does not pair ShardedEmbedding {(layer or gradient.layer).name!r} with its "
                     "gradient from the tape. Call optimizer.apply(gradients, weights) with both as they are."
@@ -155,6 +169,12 @@ class TableStep:
         self, apply: Any, optimizer: Any, given: list[TableGradient], plain: list[tuple[Any, Any]]
     ) -> None:
         owners = {each.layer: self._tables.optimizer_for(each.layer, optimizer) for each in given}
+        for layer, owner in owners.items():
+            if self._owners.setdefault(layer, owner) is not owner:
+                raise ModelError(
+                    f"Two optimizers update ShardedEmbedding {layer.name!r}, which keeps the state of one. Give the "
+                    "layer an optimizer of its own, or add up the losses."
+                )
         with self._ours():
             uses = {each.layer: self._uses(each, optimizer, owners[each.layer]) for each in given}
             squares = self._sums_of_squares({k: own for k, own in uses.items() if _clips_norm(owners[k])})

@@ -14,7 +14,7 @@ from tensorkiln.runs.checkpoint import part_name
 from tensorkiln.runs.commits import PROBE
 from tensorkiln.storage import Folder
 from tensorkiln.storage.table_rows import Block, StoredRows, Stripe, TableRows, bytes_of
-from tensorkiln.train.file_transfer import WriteChunk
+from tensorkiln.train.file_transfer import WritePart
 
 _SENDERS = 8
 """That relay through the chief at once, which bounds its memory."""
@@ -99,7 +99,7 @@ class PartWriter:
                 sent = nothing if chunk is None else np.frombuffer(chunk, np.uint8)
                 for rank, data in enumerate(mesh.all_to_all([sent, *[nothing] * (mesh.size - 1)])):
                     if len(data):
-                        self._node.ask(WriteChunk(part_name(rank), data.tobytes()))
+                        self._node.ask(WritePart(part_name(rank), data.tobytes()))
 
 
 class GatheredRows:

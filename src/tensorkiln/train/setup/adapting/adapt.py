@@ -17,7 +17,7 @@ from tensorkiln.errors import TensorkilnError
 from tensorkiln.model.building import with_open_or_fixed_batch
 from tensorkiln.model.graphs import trace, upstream
 from tensorkiln.model.keras_hooks import LOOKUPS
-from tensorkiln.model.layers import all_layers, is_unadapted, watching_adaptables
+from tensorkiln.model.layers import all_layers, is_unadapted, sharded_layers, watching_adaptables
 from tensorkiln.model.recipe import Recipe, feature_key
 from tensorkiln.model.vocabularies import encoded, is_utf8, set_tokens, set_vocabulary
 from tensorkiln.train.feeds.feed import Feed
@@ -169,6 +169,9 @@ class Adapter:
         captures = next(iter(tensors.values())).graph.captures
         if any(id(outer) in trainable and inner.op in behind for outer, inner in captures):
             raise refusal(layer, "it reads the output of trainable weights, not a column")
+        tables = {id(each.table.handle) for each in sharded_layers(self._model)}
+        if any(id(outer) in tables and inner.op in behind for outer, inner in captures):
+            raise refusal(layer, "it reads the output of a ShardedEmbedding, not a column")
 
 
 def _is_unsized(layer: Any) -> bool:

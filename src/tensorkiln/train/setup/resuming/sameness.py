@@ -92,7 +92,9 @@ class Sameness:
         evidence, is_by_chance = self._worker.mesh.broadcast(own)  # type: ignore[misc]
         if checkpoint is None:
             return evidence, {}
-        now = evidence["terms"] | ({resume.FIRST_WEIGHTS: None} if is_by_chance else {})
+        now = evidence["terms"] | dict.fromkeys(
+            evidence["terms"].keys() & {resume.FIRST_WEIGHTS, resume.FIRST_ROWS} if is_by_chance else ()
+        )
         changed = resume.decisive_differences(stored["terms"], now) if stored else {}
         resume.require_resumable(changed, settings.resume, checkpoint.step)
         if settings.resume == "auto":

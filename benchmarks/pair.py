@@ -14,7 +14,7 @@ from benchmarks.clock import WORKERS
 Worker = Callable[[Path, int], None]
 
 # What tensorkiln gives its workers: large tensors reuse the heap, and are not mapped afresh in every step.
-ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296"
+ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296:glibc.malloc.hugetlb=1"
 
 
 def run(worker: Worker, folder: Path, *, tuned: bool) -> None:

@@ -40,7 +40,7 @@ def build(kind: str, rows: int) -> Any:
     table = keras.layers.Embedding if kind == "plain" else tk.layers.ShardedEmbedding
     ids = {f"id{n}": keras.Input((), dtype="int64", name=f"id{n}") for n in range(TABLES)}
     hidden = keras.layers.Concatenate()([table(rows // TABLES, WIDTH)(each) for each in ids.values()])
-    for units, activation in ((256, "relu"), (64, "relu"), (1, "sigmoid")):
+    for units, activation in ((64, "relu"), (1, "sigmoid")):
         hidden = keras.layers.Dense(units, activation)(hidden)
     model = keras.Model(ids, hidden)
     model.compile(keras.optimizers.Adagrad(0.01), "binary_crossentropy", metrics=["auc"])
@@ -93,9 +93,7 @@ def _torchrec_worker(rows: int, ids: str, folder: Path, rank: int) -> None:
             super().__init__()
             self.tables = rec.EmbeddingBagCollection(configs, device=torch.device("meta"))
             linear, relu = torch.nn.Linear, torch.nn.ReLU
-            self.head = torch.nn.Sequential(
-                linear(TABLES * WIDTH, 256), relu(), linear(256, 64), relu(), linear(64, 1)
-            )
+            self.head = torch.nn.Sequential(linear(TABLES * WIDTH, 64), relu(), linear(64, 1))
 
         def forward(self, given: Any) -> Any:
             return self.head(self.tables(given).values())[:, 0]

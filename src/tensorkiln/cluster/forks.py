@@ -68,7 +68,7 @@ def _installed(environment: Mapping[str, str]) -> list[int | None]:
     keras = Path(
         environment.get("KERAS_HOME") or Path(environment.get("HOME", "/tmp"), ".keras"), "keras.json"
     )
-    paths = [keras, *site.getsitepackages(), site.getusersitepackages()]
+    paths = [str(keras), *site.getsitepackages(), site.getusersitepackages()]
     return [os.stat(path).st_mtime_ns if os.path.exists(path) else None for path in paths]
 
 

@@ -14,7 +14,8 @@ from tensorkiln.errors import ClusterError
 from tensorkiln.messages import message
 
 # glibc would return each large tensor to the kernel, and fault its pages in again on the next step.
-_KEEP_FREED_MEMORY = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296"
+# Huge pages halve the time in which a large table's rows are reached.
+_ALLOCATOR = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=4294967296:glibc.malloc.hugetlb=1"
 
 
 @message
@@ -48,7 +49,7 @@ class Placement:
             "TF_NUM_INTRAOP_THREADS": threads,
             "OMP_NUM_THREADS": threads,
             "CUDA_VISIBLE_DEVICES": "-1" if self.gpu is None else self.gpu,
-            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _KEEP_FREED_MEMORY),
+            "GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", _ALLOCATOR),
         }
 
 

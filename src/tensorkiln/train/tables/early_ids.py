@@ -44,7 +44,7 @@ class EarlyIds:
         self._lookups = [(layer, ids) for layer, ids in lookups if self._is_early(ids)]
 
     def computed(self) -> list[tuple[Any, Any]]:
-        """Computes the ids in the graph that is being traced. Returns each distinct lookup's layer and ids."""
+        """Computes the ids in the graph that is being traced. Returns each lookup's layer and ids."""
         pairs = [*zip(self._tensors, self._placeholders, strict=True), *self._graph.captures]
         found = {inner.ref(): outer for outer, inner in pairs}
         needed = upstream(ids for _, ids in self._lookups)
@@ -52,8 +52,7 @@ class EarlyIds:
             if operation in needed and operation.type != "Placeholder":
                 outputs = repeated(operation, [found[each.ref()] for each in operation.inputs])
                 found |= {old.ref(): new for old, new in zip(operation.outputs, outputs, strict=True)}
-        lookups = [(layer, found[ids.ref()]) for layer, ids in self._lookups]
-        return list({(layer, self.key(ids)): (layer, ids) for layer, ids in lookups}.values())
+        return [(layer, found[ids.ref()]) for layer, ids in self._lookups]
 
     def key(self, tensor: Any) -> tuple[int, int]:
         """Is equal for two tensors of a graph only if the same operations make both from the same inputs."""

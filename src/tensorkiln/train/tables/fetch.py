@@ -1,6 +1,6 @@
 """Fetches the rows for some lookups, and returns their gradients to the owners, as operations in a graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +10,9 @@ from tensorkiln.collective.mesh import Mesh
 from tensorkiln.errors import DataError
 from tensorkiln.layers.sharding import PADDING, out_of_range
 from tensorkiln.train.tables.routing import Route, Router
-from tensorkiln.train.tables.updates import RowGradient
+from tensorkiln.train.tables.updates import RowGradient, RowSums
+
+_ROUTE_TYPES = Route(tf.int64, tf.int64, tf.int32, tf.int64, tf.int64, tf.int32)
 
 
 class RowUses(NamedTuple):
@@ -22,24 +24,88 @@ class RowUses(NamedTuple):
     """1, or 0 if they do not count."""
 
 
+class _Group:
+    """The lookups in tables whose rows are alike. Each call into Python costs, so they cross as one array."""
+
+    def __init__(self, lookups: dict[int, tuple[Any, Any]]) -> None:
+        self.lookups, self.layers = lookups, list(dict.fromkeys(layer for layer, _ in lookups.values()))
+        self.ids = tf.concat([tf.reshape(ids, [-1]) for _, ids in lookups.values()], 0)
+        self.sizes = tf.stack([tf.size(ids) for _, ids in lookups.values()])
+        self.tables = np.array([self.layers.index(layer) for layer, _ in lookups.values()])
+        self.limits = np.array([layer.input_dim for layer in self.layers], np.uint64)
+
+    def follow(self, route: Route) -> None:
+        self.route = route
+        self.positions = dict(zip(self.lookups, tf.split(route.positions, self.sizes), strict=True))
+        self.rows = tf.split(route.rows, route.counts, num=len(self.layers))
+
+    def served_rows(self) -> Any:
+        distinct = [layer.table.sparse_read(rows) for layer, rows in zip(self.layers, self.rows, strict=True)]
+        return tf.gather(tf.concat(distinct, 0), self.route.sources)
+
+    def payloads(self, given: dict[int, RowUses], with_squares: bool, with_uses: bool) -> dict[str, Any]:
+        """Adds up this worker's gradients for each row that it has asked for."""
+        width, dtype = self.layers[0].output_dim, self.layers[0].table.dtype
+        uses = [
+            given.get(n) or RowUses(n, tf.zeros([tf.size(places), width], dtype), 0.0)
+            for n, places in self.positions.items()
+        ]
+        adding = RowSums(self.route.positions, tf.cast(tf.reduce_sum(self.route.asked), tf.int32))
+        rows = tf.concat([tf.reshape(each.gradient, [-1, width]) for each in uses], 0)
+        totals = adding.with_squares(rows) if with_squares else [adding.of(rows)]
+        payloads = dict(zip(("sums", "squares"), totals, strict=False))
+        if with_uses:
+            payloads["uses"] = adding.of(tf.repeat(tf.stack([each.weight for each in uses]), self.sizes))
+        return payloads
+
+    def gradients(
+        self, arrived: dict[str, Any], with_squares: set[Any], with_uses: set[Any]
+    ) -> list[RowGradient]:
+        """Adds up all workers' gradients for each row that this one has served."""
+        adding, found = RowSums(self.route.sources, tf.size(self.route.rows)), []
+        totals = {
+            name: tf.split(adding.of(each), self.route.counts, num=len(self.layers))
+            for name, each in arrived.items()
+        }
+        for number, layer in enumerate(self.layers):
+            squares = totals["squares"][number] if layer in with_squares else None
+            gradient = RowGradient(self.rows[number], totals["sums"][number], squares)
+            if layer in with_uses:
+                used = tf.where(totals["uses"][number] > 0)[:, 0]
+                gradient = RowGradient(
+                    *(None if each is None else tf.gather(each, used) for each in gradient)
+                )
+            found.append(gradient)
+        return found
+
+
 class Fetch:
     """Every worker must make the same ones, in the same order."""
 
     def __init__(self, mesh: Mesh, lookups: Sequence[tuple[Any, Any]], presence: Any = 1.0) -> None:
         """A lookup is a layer and its ids. `presence` is 0 in a worker whose ids are a stand-in's."""
-        self._mesh, self.layers = mesh, [layer for layer, _ in lookups]
-        by_kind: dict[Any, list[Any]] = {}
-        for layer in dict.fromkeys(self.layers):
-            by_kind.setdefault((layer.output_dim, layer.table.dtype, layer.trainable), []).append(layer)
-        self._groups = list(by_kind.values())
-        self._tables = [layer for group in self._groups for layer in group]
-        self._router = Router(mesh, [[each.input_dim for each in group] for group in self._groups], PADDING)
-        self._route = self._routed([ids for _, ids in lookups], presence)
-        self._fetched = self._served()
+        self._mesh, self._lookups = mesh, lookups
+        by_kind: dict[Any, dict[int, Any]] = {}
+        for number, (layer, ids) in enumerate(lookups):
+            by_kind.setdefault((layer.output_dim, layer.table.dtype, layer.trainable), {})[number] = (
+                layer,
+                ids,
+            )
+        self._groups = list(map(_Group, by_kind.values()))
+        self._router = Router(mesh, [group.limits.tolist() for group in self._groups], PADDING)
+        given = [tensor for group in self._groups for tensor in (group.ids, group.sizes)]
+        specs = [tf.TensorSpec([None], dtype) for dtype in _ROUTE_TYPES] * len(self._groups)
+        routes = iter(_called(self._route, [presence, *given], specs))
+        for group in self._groups:
+            group.follow(Route(*(next(routes) for _ in Route._fields)))
+        served = [(group.route.served, group.route.asked, group.served_rows()) for group in self._groups]
+        self._fetched = self._swapped(served, spare=1)
 
     def result(self, lookup: int) -> tuple[Any, Any]:
         """Returns fetched rows, and the position among them for each of a lookup's ids."""
-        return self._fetched[self._group_of(self.layers[lookup])], self._route.positions[lookup]
+        number = next(n for n, group in enumerate(self._groups) if lookup in group.lookups)
+        positions = self._groups[number].positions[lookup]
+        return self._fetched[number], tf.reshape(positions, tf.shape(self._lookups[lookup][1]))
 
     def gradients(
         self, given: Sequence[RowUses], with_squares: set[Any], with_uses: set[Any]
@@ -49,102 +115,50 @@ class Fetch:
         The layers `with_squares` also get each row's sum of squares, and those `with_uses` only the rows whose
         gradient counts. The others may get more rows, with zeros.
         """
-        route, owners, payloads = self._route, [], []
-        for number, group in enumerate(self._groups):
-            if not (own := [each for each in given if self.layers[each.lookup] in group]):
-                continue
-            positions = [tf.reshape(route.positions[each.lookup], [-1]) for each in own]
-            values = {
-                "sums": tf.concat([tf.reshape(each.gradient, [-1, group[0].output_dim]) for each in own], 0)
-            }
-            if with_squares.intersection(group):
-                values["squares"] = tf.square(values["sums"])
-            if with_uses.intersection(group):
-                pairs = zip(positions, own, strict=True)
-                values["uses"] = tf.concat(
-                    [tf.fill(tf.shape(places), each.weight) for places, each in pairs], 0
-                )
-            joined, count = tf.concat(positions, 0), tf.shape(self._fetched[number])[0]
-            owners += [(number, name) for name in values]
-            payloads += [tf.math.unsorted_segment_sum(each, joined, count) for each in values.values()]
-        groups = [number for number, _ in owners]
-        arrived = self._swapped(
-            lambda asked, served, *arrays: self._router.swap(asked[groups], served[groups], arrays), payloads
-        )
-        found: dict[Any, dict[str, Any]] = {}
-        for (number, name), received in zip(owners, arrived, strict=True):
-            group = self._groups[number]
-            counts = tf.stack([tf.size(self._rows_of(layer)) for layer in group])
-            totals = tf.math.unsorted_segment_sum(received, route.sources[number], tf.reduce_sum(counts))
-            for layer, part in zip(group, tf.split(totals, counts), strict=True):
-                found.setdefault(layer, {})[name] = part
-        return {
-            layer: _gradient(self._rows_of(layer), parts, layer in with_squares, layer in with_uses)
-            for layer, parts in found.items()
-            if any(self.layers[each.lookup] is layer for each in given)
+        by_lookup, found = {each.lookup: each for each in given}, dict[Any, RowGradient]()
+        payloads = {
+            group: group.payloads(
+                by_lookup, *(not each.isdisjoint(group.layers) for each in (with_squares, with_uses))
+            )
+            for group in self._groups
+            if by_lookup.keys() & group.lookups.keys()
         }
+        sent = [(g.route.asked, g.route.served, each) for g, own in payloads.items() for each in own.values()]
+        arrived = iter(self._swapped(sent))
+        for group, own in payloads.items():
+            gradients = group.gradients({name: next(arrived) for name in own}, with_squares, with_uses)
+            found |= dict(zip(group.layers, gradients, strict=True))
+        return {self._lookups[n][0]: found[self._lookups[n][0]] for n in by_lookup}
 
-    def _routed(self, ids: list[Any], presence: Any) -> Route:
-        tables = [self._tables.index(layer) for layer in self.layers]
+    def _route(self, is_present: np.ndarray, *given: np.ndarray) -> list[np.ndarray]:
+        tables = [group.tables.repeat(sizes) for group, sizes in zip(self._groups, given[1::2], strict=True)]
+        ids = [
+            self._checked(*each, bool(is_present))
+            for each in zip(self._groups, given[::2], tables, strict=True)
+        ]
+        return [array for route in self._router.route(ids, tables) for array in route]
 
-        def route(is_present: np.ndarray, *arrays: np.ndarray) -> list[np.ndarray]:
-            checked = [
-                self._checked(*pair, bool(is_present)) for pair in zip(self.layers, arrays, strict=True)
-            ]
-            asked, served, positions, rows, sources = self._router.route(tables, checked)
-            return [asked, served, *positions, *rows, *sources]
-
-        like = Route(
-            tf.TensorSpec([None, None], tf.int64),
-            tf.TensorSpec([None, None], tf.int64),
-            [tf.TensorSpec(each.shape, tf.int32) for each in ids],
-            [tf.TensorSpec([None], tf.int64)] * len(self._tables),
-            [tf.TensorSpec([None], tf.int32)] * len(self._groups),
-        )
-        return tf.nest.pack_sequence_as(like, _called(route, [presence, *ids], tf.nest.flatten(like)))
-
-    def _checked(self, layer: Any, ids: np.ndarray, is_present: bool) -> np.ndarray:
-        if not ids.size or ids.view(np.uint64).max() < layer.input_dim:
+    def _checked(self, group: _Group, ids: np.ndarray, tables: np.ndarray, is_present: bool) -> np.ndarray:
+        is_outside = ids.view(np.uint64) >= group.limits[tables]
+        if not is_outside.any():
             return ids
-        is_wrong = ids.view(np.uint64) >= layer.input_dim
-        if layer.combiner:
-            is_wrong &= ids != PADDING
-        if is_present and is_wrong.any():
+        pools = np.array([layer.combiner is not None for layer in group.layers])
+        for wrong in np.flatnonzero(is_outside & ~(pools[tables] & (ids == PADDING)) & is_present)[:1]:
             self._mesh.failure = DataError(
-                f"{out_of_range(layer)} {ids[is_wrong].flat[0]}. Raise input_dim, or put Hashing or a lookup "
-                "before the layer."
+                f"{out_of_range(group.layers[tables[wrong]])} {ids[wrong]}. Raise input_dim, or put Hashing or a "
+                "lookup before the layer."
             )
             raise self._mesh.failure
-        return np.where(is_wrong, PADDING, ids)
+        return np.where(is_outside, PADDING, ids)
 
-    def _served(self) -> list[Any]:
-        own = [
-            tf.gather(
-                tf.concat([layer.table.sparse_read(self._rows_of(layer)) for layer in group], 0), sources
-            )
-            for group, sources in zip(self._groups, self._route.sources, strict=True)
-        ]
-        return self._swapped(
-            lambda asked, served, *rows: self._router.swap(served, asked, rows, spare=1), own
-        )
+    def _swapped(self, moves: list[tuple[Any, Any, Any]], spare: int = 0) -> list[Any]:
+        """A move is the numbers of rows to send and to receive, and the rows."""
 
-    def _swapped(self, swap: Any, tensors: list[Any]) -> list[Any]:
-        specs = [tf.TensorSpec([None, *each.shape[1:]], each.dtype) for each in tensors]
-        return _called(swap, [self._route.asked, self._route.served, *tensors], specs)
+        def swap(*given: np.ndarray) -> list[np.ndarray]:
+            return self._router.swap(given[::3], given[1::3], given[2::3], spare)
 
-    def _rows_of(self, layer: Any) -> Any:
-        return self._route.rows[self._tables.index(layer)]
-
-    def _group_of(self, layer: Any) -> int:
-        return next(number for number, group in enumerate(self._groups) if layer in group)
-
-
-def _gradient(rows: Any, parts: Mapping[str, Any], has_squares: bool, only_used: bool) -> RowGradient:
-    gradient = RowGradient(rows, parts["sums"], parts["squares"] if has_squares else None)
-    if not only_used:
-        return gradient
-    used = tf.where(parts["uses"] > 0)[:, 0]
-    return RowGradient(*(None if each is None else tf.gather(each, used) for each in gradient))
+        specs = [tf.TensorSpec([None, *rows.shape[1:]], rows.dtype) for _, _, rows in moves]
+        return _called(swap, [each for move in moves for each in move], specs)
 
 
 def _called(function: Any, inputs: list[Any], specs: list[Any]) -> list[Any]:

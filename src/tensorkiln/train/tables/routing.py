@@ -5,6 +5,7 @@ moves is one exchange. An id crosses once, however often a worker uses it.
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,75 +15,74 @@ from tensorkiln.collective.mesh import Mesh
 
 
 class Route(NamedTuple):
-    """Where the rows of one round of lookups come from, and where those of this worker go."""
+    """Where the rows of one group's lookups come from, and where those of this worker go."""
 
     asked: np.ndarray
-    """For each group and worker, the number of rows that this worker has asked it for."""
+    """For each worker, the number of rows that this one has asked it for."""
     served: np.ndarray
-    """The same, of the rows that it has asked this worker for."""
-    positions: list[np.ndarray]
-    """For each lookup, each id's place among its group's asked rows. Padding has the place after the last."""
-    rows: list[np.ndarray]
-    """For each table, the places in this worker of the distinct rows that it serves."""
-    sources: list[np.ndarray]
-    """For each group, each served row's place among the distinct ones, table after table."""
+    """The same, of the rows that it has asked this one for."""
+    positions: np.ndarray
+    """Each id's place among the asked rows. Padding has the place after the last."""
+    rows: np.ndarray
+    """The places in this worker of the distinct rows that it serves, table after table."""
+    counts: np.ndarray
+    """How many of those each table has."""
+    sources: np.ndarray
+    """Each served row's place among those."""
 
 
 class Router:
     def __init__(self, mesh: Mesh, groups: Sequence[Sequence[int]], padding: int) -> None:
-        """`groups` has each table's number of rows. Tables are numbered through all groups."""
+        """`groups` has each table's number of rows."""
         self._mesh, self._padding = mesh, padding
-        sizes = [-(-rows // mesh.size) for group in groups for rows in group]
-        self._starts = np.cumsum([0, *sizes])
-        """Where each table begins, if one worker's rows of all are numbered through."""
-        self._firsts = np.cumsum([0, *map(len, groups)])
-        self._group_of = np.repeat(np.arange(len(groups)), list(map(len, groups)))
+        self._starts: list[np.ndarray] = []
+        """For each group, where its tables begin and it ends, if a worker's rows of all are numbered through."""
+        self._span = 0
+        for group in groups:
+            self._starts.append(np.cumsum([self._span, *(-(-rows // mesh.size) for rows in group)]))
+            self._span = int(self._starts[-1][-1])
+        self._bases = np.arange(mesh.size + 1) * self._span
+        self._edges = np.array([*(starts[0] for starts in self._starts), self._span])
 
-    def route(self, tables: Sequence[int], ids: Sequence[np.ndarray]) -> Route:
-        """Tells the owners which rows are wanted. Each lookup has a table's number, and ids that are in range."""
-        workers, span = self._mesh.size, int(self._starts[-1])
-        positions: list[np.ndarray] = [np.empty(0)] * len(ids)
-        wanted = []
-        for group in range(len(self._firsts) - 1):
-            lookups = [n for n, table in enumerate(tables) if self._group_of[table] == group]
-            sizes = [ids[n].size for n in lookups]
-            flat = np.concatenate([ids[n].reshape(-1) for n in lookups])
+    def route(self, ids: Sequence[np.ndarray], tables: Sequence[np.ndarray]) -> list[Route]:
+        """Tells the owners which rows are wanted. Takes each group's ids, in range, and each id's table within it."""
+        workers, positions, wanted = self._mesh.size, [], []
+        for flat, numbers, starts in zip(ids, tables, self._starts, strict=True):
             places = flat // workers
-            keys = (flat - places * workers) * span + places
-            keys += np.repeat(self._starts[[tables[n] for n in lookups]], sizes)
-            keys[flat == self._padding] = workers * span
+            keys = (flat - places * workers) * self._span + places + starts[numbers]
+            keys[flat == self._padding] = self._bases[-1]
             distinct, inverse = _distinct(keys)
-            for n, own in zip(lookups, _cut(inverse, sizes), strict=True):
-                positions[n] = own.reshape(ids[n].shape)
-            bounds = np.searchsorted(distinct, np.arange(workers + 1) * span)
-            wanted.append(
-                [distinct[bounds[rank] : bounds[rank + 1]] - rank * span for rank in range(workers)]
-            )
+            bounds = distinct.searchsorted(self._bases).tolist()
+            positions.append(inverse)
+            wanted.append([distinct[bounds[n] : bounds[n + 1]] - self._bases[n] for n in range(workers)])
         arrived = self._mesh.all_to_all([np.concatenate(parts) for parts in zip(*wanted, strict=True)])
-        cuts = np.array([np.searchsorted(keys, self._starts[self._firsts]) for keys in arrived])
-        rows, sources = [], []
-        for group, (first, stop) in enumerate(itertools.pairwise(self._firsts)):
+        cuts, routes = [keys.searchsorted(self._edges).tolist() for keys in arrived], []
+        for group, starts in enumerate(self._starts):
             parts = [keys[own[group] : own[group + 1]] for keys, own in zip(arrived, cuts, strict=True)]
-            distinct, inverse = _distinct(np.concatenate(parts), "stable")  # it merges sorted runs
-            counts = np.diff(np.searchsorted(distinct, self._starts[first : stop + 1]))
-            rows += _cut(distinct - np.repeat(self._starts[first:stop], counts), counts.tolist())
-            sources.append(inverse)
-        asked = np.array([list(map(len, parts)) for parts in wanted], np.int64)
-        return Route(asked, np.ascontiguousarray(np.diff(cuts).T), positions, rows, sources)
+            distinct, sources = _distinct(np.concatenate(parts), "stable")  # it merges sorted runs
+            bounds = distinct.searchsorted(starts)
+            counts = bounds[1:] - bounds[:-1]
+            asked, served = (np.array(list(map(len, each)), np.int64) for each in (wanted[group], parts))
+            rows = distinct - starts[:-1].repeat(counts)
+            routes.append(Route(asked, served, positions[group], rows, counts, sources))
+        return routes
 
     def swap(
-        self, sent: np.ndarray, received: np.ndarray, arrays: Sequence[np.ndarray], spare: int = 0
+        self,
+        sent: Sequence[np.ndarray],
+        received: Sequence[np.ndarray],
+        arrays: Sequence[np.ndarray],
+        spare: int = 0,
     ) -> list[np.ndarray]:
         """Sends each worker as many rows of each array as `sent` says. Those that arrive get `spare` of zeros."""
-        results = []
-        for array, counts in zip(arrays, received, strict=True):
-            results.append(_aligned((int(counts.sum()) + spare, *array.shape[1:]), array.dtype))
-            results[-1][len(results[-1]) - spare :] = 0
-        parts, into = (
-            list(zip(*map(_cut, each, counts.tolist()), strict=True))
-            for each, counts in ((arrays, sent), (results, received))
-        )
-        self._mesh.all_to_all_into(parts, into)
+        results, parts, into = [], [], []
+        for array, out, back in zip(arrays, sent, received, strict=True):
+            counts = back.tolist()
+            results.append(_aligned((sum(counts) + spare, *array.shape[1:]), array.dtype))
+            results[-1][sum(counts) :] = 0
+            parts.append(_cut(array, out.tolist()))
+            into.append(_cut(results[-1], counts))
+        self._mesh.all_to_all_into(list(zip(*parts, strict=True)), list(zip(*into, strict=True)))
         return results
 
 
@@ -102,6 +102,6 @@ def _cut(array: np.ndarray, counts: Sequence[int]) -> list[np.ndarray]:
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Makes an array that TensorFlow takes without copying it."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    return raw[-raw.__array_interface__["data"][0] % 64 :][:size].view(dtype).reshape(shape)

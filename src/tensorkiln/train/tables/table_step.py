@@ -62,7 +62,7 @@ class TableStep:
         self._tables, self._early, self._presence = tables, early, presence
         self._layers = tables.layers
         self._graph = None if tf.executing_eagerly() else tf.compat.v1.get_default_graph()
-        self._prefetched: dict[Any, tuple[Fetch, int]] | None = None
+        self._prefetched: dict[Any, list[Any]] | None = None
         self._lookups: list[_Lookup] = []
         self._tapes: list[Any] = []
         self._own: set[Any] = set()
@@ -90,18 +90,12 @@ class TableStep:
 
     def _look_up(self, layer: Any, ids: Any) -> Any:
         self._require_own_graph(layer)
-        batch, key = CURRENT_BATCH.get(), None
+        batch = CURRENT_BATCH.get()
         with self._ours():
-            if self._early and self._prefetched is None:
-                lookups = self._early.computed()
-                fetch = Fetch(self._tables.mesh, lookups, self._presence) if lookups else None
-                self._prefetched = {
-                    (each, self._early.key(own)): (fetch, n) for n, (each, own) in enumerate(lookups) if fetch
-                }
-            if self._early and tf.is_symbolic_tensor(ids):
-                key = layer, self._early.key(ids)
-            found = (self._prefetched or {}).get(key)
-            fetch, number = found or (Fetch(self._tables.mesh, [(layer, ids)], self._presence), 0)
+            fetch, number = self._prefetch_of(layer, ids) or (
+                Fetch(self._tables.mesh, [(layer, ids)], self._presence),
+                0,
+            )
             fetched, positions = fetch.result(number)
             positions = tf.ensure_shape(positions, ids.shape)
         if batch:  # to the analysis this is a lookup of the ids in a weight
@@ -113,6 +107,18 @@ class TableStep:
         is_shared = bool(batch and self._tapes and layer.trainable and is_alike(batch, ids))
         self._lookups.append(_Lookup(layer, fetch, number, rows, bool(self._tapes), is_shared))
         return rows
+
+    def _prefetch_of(self, layer: Any, ids: Any) -> tuple[Fetch, int] | None:
+        """The first call fetches the rows of all early lookups. Each is handed out once."""
+        if self._early is None or not tf.is_symbolic_tensor(ids):
+            return None
+        if self._prefetched is None:
+            self._prefetched, lookups = {}, self._early.computed()
+            fetch = Fetch(self._tables.mesh, lookups, self._presence) if lookups else None
+            for number, (each, own) in enumerate(lookups):
+                self._prefetched.setdefault((each, self._early.key(own)), []).append((fetch, number))
+        waiting = self._prefetched.get((layer, self._early.key(ids)))
+        return waiting.pop() if waiting else None
 
     def _gradient(
         self, original: Any, tape: Any, target: Any, sources: Any, *rest: Any, **keywords: Any
@@ -160,7 +166,7 @@ class TableStep:
                     f"The train_step does not pair ShardedEmbedding {(layer or gradient.layer).name!r} with its "
                     "gradient from the tape. Call optimizer.apply(gradients, weights) with both as they are."
                 )
-        self._prefetched, self._early = {}, None  # later lookups must see the update
+        self._early = None  # later lookups must see the update
         plain = [(g, v) for g, v in pairs if not layer_of(v)]
         self._update(original, optimizer, given, plain if any(g is not None for g, _ in plain) else [])
         return None

@@ -8,6 +8,29 @@ import tensorflow as tf
 from keras import optimizers
 
 
+class RowSums:
+    """Adds up rows by their places. Most places have one row, which is far quicker to copy than to add."""
+
+    def __init__(self, places: Any, count: Any) -> None:
+        """Each place below `count` must occur. Rows whose place is `count` are left out."""
+        numbers = tf.range(tf.size(places))
+        chosen = tf.math.unsorted_segment_min(numbers, places, count + 1)
+        self._firsts = chosen[:count]
+        self._repeats = tf.where((tf.gather(chosen, places) != numbers) & (places < count))[:, 0]
+        self._places = tf.gather(places, self._repeats)[:, None]
+
+    def of(self, rows: Any) -> Any:
+        return self._added(tf.gather(rows, self._firsts), tf.gather(rows, self._repeats))
+
+    def with_squares(self, rows: Any) -> tuple[Any, Any]:
+        """Returns the sums of the rows, and of their squares."""
+        firsts, repeats = tf.gather(rows, self._firsts), tf.gather(rows, self._repeats)
+        return self._added(firsts, repeats), self._added(tf.square(firsts), tf.square(repeats))
+
+    def _added(self, firsts: Any, repeats: Any) -> Any:
+        return tf.tensor_scatter_nd_add(firsts, self._places, repeats)
+
+
 class RowGradient(NamedTuple):
     rows: Any
     """Distinct. TensorFlow adds to a repeated row in any order, and so not to the same bits."""
@@ -17,19 +40,19 @@ class RowGradient(NamedTuple):
 
     @classmethod
     def of(cls, slices: Any, with_squares: bool) -> "RowGradient":
-        squares = tf.square(slices.values) if with_squares else None
-        return cls.merged([cls(slices.indices, slices.values, squares)])
+        rows, places = tf.unique(slices.indices)
+        adding = RowSums(places, tf.size(rows))
+        return cls(
+            rows, *(adding.with_squares(slices.values) if with_squares else (adding.of(slices.values), None))
+        )
 
     @classmethod
     def merged(cls, parts: Sequence["RowGradient"]) -> "RowGradient":
         rows, places = tf.unique(tf.concat([each.rows for each in parts], 0))
-
-        def total(values: list[Any]) -> Any:
-            return tf.math.unsorted_segment_sum(tf.concat(values, 0), places, tf.size(rows))
-
-        squares = [each.squares for each in parts]
-        sums = total([each.sums for each in parts])
-        return cls(rows, sums, None if any(each is None for each in squares) else total(squares))
+        adding, (_, sums, squares) = RowSums(places, tf.size(rows)), zip(*parts, strict=True)
+        return cls(
+            rows, *(None if each[0] is None else adding.of(tf.concat(each, 0)) for each in (sums, squares))
+        )
 
     def scaled(self, factor: Any) -> "RowGradient":
         factor = tf.cast(factor, self.sums.dtype)
@@ -39,6 +62,10 @@ class RowGradient(NamedTuple):
 
     def slices(self, values: Any) -> Any:
         return tf.IndexedSlices(values, self.rows)
+
+    def subtract(self, table: Any, steps: Any) -> None:
+        """Takes a third of the time of `scatter_sub`."""
+        table.scatter_update(self.slices(table.sparse_read(self.rows) - steps))
 
 
 Slots = Mapping[str, Any]
@@ -54,14 +81,14 @@ class UpdateRule(NamedTuple):
 
 
 def _sgd(optimizer: Any, table: Any, slots: Slots, gradient: RowGradient, rate: Any) -> None:
-    table.scatter_sub(gradient.slices(rate * gradient.sums))
+    gradient.subtract(table, rate * gradient.sums)
 
 
 def _adagrad(optimizer: Any, table: Any, slots: Slots, gradient: RowGradient, rate: Any) -> None:
     squares = tf.square(gradient.sums) if gradient.squares is None else gradient.squares
     total = slots["accumulator"].sparse_read(gradient.rows) + squares
     slots["accumulator"].scatter_update(gradient.slices(total))
-    table.scatter_sub(gradient.slices(rate * gradient.sums / tf.sqrt(total + optimizer.epsilon)))
+    gradient.subtract(table, rate * gradient.sums / tf.sqrt(total + optimizer.epsilon))
 
 
 def _adam(optimizer: Any, table: Any, slots: Slots, gradient: RowGradient, rate: Any) -> None:
@@ -78,7 +105,7 @@ def _adam(optimizer: Any, table: Any, slots: Slots, gradient: RowGradient, rate:
     step = tf.cast(optimizer.iterations + 1, table.dtype)
     first, second = (1 - tf.cast(beta, table.dtype) ** step for beta in (optimizer.beta_1, optimizer.beta_2))
     spread = tf.sqrt(now.get("peak_velocity", now["velocity"])) + optimizer.epsilon
-    table.scatter_sub(gradient.slices(rate * tf.sqrt(second) / first * now["momentum"] / spread))
+    gradient.subtract(table, rate * tf.sqrt(second) / first * now["momentum"] / spread)
 
 
 def _ftrl(optimizer: Any, table: Any, slots: Slots, gradient: RowGradient, rate: Any) -> None:

@@ -10,27 +10,30 @@ from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.train.tables.routing import Router
 from tensorkiln.train.tables.transfer import DealtRows, fingerprint
 
-SIZES, LOOKUPS, PADDING = [[5, 1], [40]], [0, 2, 1, 0], -1
+SIZES, PADDING = [[5, 1], [40]], -1
 
 
 @settings(max_examples=15)
 @given(st.integers(1, 4), st.integers(0, 99))
 def test_each_id_gets_its_row_and_crosses_once(workers, seed):
-    sizes = [size for group in SIZES for size in group]
-
     def work(mesh):
-        rng = np.random.default_rng([seed, mesh.rank])
-        ids = [rng.integers(-1, sizes[table], (rng.integers(9), 2)) for table in LOOKUPS]
-        router = Router(mesh, SIZES, PADDING)
-        route = router.route(LOOKUPS, ids)
-        own = [1000.0 * (table + 1) + rows * workers + mesh.rank for table, rows in enumerate(route.rows)]
-        served = [np.concatenate(own[:2])[route.sources[0]], own[2][route.sources[1]]]
-        fetched = router.swap(route.served, route.asked, served, spare=1)
-        for table, wanted, positions in zip(LOOKUPS, ids, route.positions, strict=True):
-            expected = np.where(wanted == PADDING, 0, 1000.0 * (table + 1) + wanted)
-            np.testing.assert_array_equal(fetched[table == 2][positions], expected)
-        assert all(len(set(each)) == len(each) for each in fetched)
-        for back, sent in zip(router.swap(route.asked, route.served, fetched), served, strict=True):
+        rng, router = np.random.default_rng([seed, mesh.rank]), Router(mesh, SIZES, PADDING)
+        tables = [rng.integers(len(group), size=rng.integers(20)) for group in SIZES]
+        ids = [rng.integers(-1, np.array(group)[own]) for group, own in zip(SIZES, tables, strict=True)]
+        routes = router.route(ids, tables)
+        asked, served = [each.asked for each in routes], [each.served for each in routes]
+        rows = [
+            (1000.0 * (np.arange(len(r.counts)) + 1).repeat(r.counts) + r.rows * workers + mesh.rank)[
+                r.sources
+            ]
+            for r in routes
+        ]
+        fetched = router.swap(served, asked, rows, spare=1)
+        for route, own, numbers, wanted in zip(routes, fetched, tables, ids, strict=True):
+            expected = np.where(wanted == PADDING, 0, 1000.0 * (numbers + 1) + wanted)
+            np.testing.assert_array_equal(own[route.positions], expected)
+            assert len(set(own)) == len(own)
+        for back, sent in zip(router.swap(asked, served, fetched), rows, strict=True):
             np.testing.assert_array_equal(back, sent)
 
     for future in on_mesh(workers, work):

@@ -44,6 +44,18 @@ def recommender(kind, optimizer="Adagrad", settings=None, dropout=0.0, **options
     return model
 
 
+def looked_up(kind, rows=6):
+    word = keras.Input((), dtype="string", name="word")
+    vector = table(kind, rows, 2, name="words")(layers.StringLookup(max_tokens=rows, name="lookup")(word))
+    model = keras.Model(word, layers.Dense(1, name="out")(vector))
+    model.compile(keras.optimizers.Adagrad(0.3), "mse")
+    return model
+
+
+def words(text):
+    return {"word": list(text), "y": np.float32([ord(each) % 5 for each in text])}
+
+
 def features(data):
     return {name: values for name, values in data.items() if name != "y"}
 

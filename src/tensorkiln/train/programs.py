@@ -14,8 +14,9 @@ from tensorkiln.model.inputs import assembler
 from tensorkiln.model.layers import finalise, whole_tokens
 from tensorkiln.model.local_rows import LocalRows
 from tensorkiln.model.recipe import Recipe
-from tensorkiln.model.saved_model.export import architecture, export_model, read_export
+from tensorkiln.model.saved_model.export import architecture, export_model
 from tensorkiln.model.saved_model.manifest import KERAS_STATE
+from tensorkiln.model.saved_model.trained_state import exported_transform
 from tensorkiln.model.weights import revive, write
 from tensorkiln.runs import Checkpoint, checkpoint_files
 from tensorkiln.train import keras_settings
@@ -142,11 +143,8 @@ def evaluate(worker: Worker, evaluation: Evaluation) -> Logs | None:
     stored, recipe, columns = worker.download("weights"), evaluation.recipe, evaluation.columns
     assert stored is not None
     keras_settings.adopt(evaluation.keras_settings)
-    snapshot, assemble = (
-        read_export(stored.files, stored.opened)
-        if KERAS_STATE in stored.files
-        else (snapshot_in(stored), None)
-    )
+    snapshot = snapshot_in(stored)
+    assemble = exported_transform(stored.files) if KERAS_STATE in stored.files else None
     build = evaluation.build or (lambda: _deserialised(evaluation.architecture, evaluation.custom_objects))
     model, rows = built_by(build, 0), evaluation.batch_size or DEFAULT_BATCH_SIZE
     if worker.is_joined:

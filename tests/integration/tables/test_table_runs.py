@@ -1,5 +1,8 @@
 """All that `fit` offers, on sharded tables: checkpoints, the best weights, averages, warm starts and exports."""
 
+from click_models import looked_up, words
+import shutil
+from paths import FIXTURES
 import functools
 import json
 import subprocess
@@ -115,18 +118,6 @@ def test_weights_that_are_kept_or_replaced_survive_a_change_of_workers(way, tmp_
     assert_same_logs(result.history, expected.history)
 
 
-def looked_up(kind, rows=6):
-    word = keras.Input((), dtype="string", name="word")
-    vector = table(kind, rows, 2, name="words")(layers.StringLookup(max_tokens=rows, name="lookup")(word))
-    model = keras.Model(word, layers.Dense(1, name="out")(vector))
-    model.compile(keras.optimizers.Adagrad(0.3), "mse")
-    return model
-
-
-def words(text):
-    return {"word": list(text), "y": np.float32([ord(each) % 5 for each in text])}
-
-
 @slow
 @pytest.mark.parametrize(("old_kind", "kind"), [(SHARDED, SHARDED), (PLAIN, SHARDED), (SHARDED, PLAIN)])
 def test_a_warm_start_moves_rows_with_their_tokens(old_kind, kind):
@@ -179,6 +170,16 @@ def test_a_layer_in_bfloat16_keeps_its_table_in_float32():
     assert_same_weights(
         *(fit(functools.partial(halved, kind), data).model for kind in (SHARDED, PLAIN)), 1e-3
     )
+
+
+@slow
+def test_an_export_with_a_transform_is_evaluated_without_loading_its_tables_whole():
+    def shifted(columns):
+        return columns | {"user": (columns["user"] + 1) % USERS}
+
+    result = fit(build, DATA, transform=shifted, export="last", validation=HELD_OUT)
+    loss = tk.evaluate(result.export_dir, HELD_OUT, workers=2, verbose=False)["loss"]
+    assert loss == pytest.approx(result.metrics["val_loss"], rel=1e-5)
 
 
 @slow

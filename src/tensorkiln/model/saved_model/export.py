@@ -1,10 +1,9 @@
-"""Writes a model, with the way from columns to its inputs, as a SavedModel; and reads its state back."""
+"""Writes a model, with the way from columns to its inputs, as a SavedModel."""
 
-import contextlib
 import dataclasses
 import json
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -34,11 +33,10 @@ from tensorkiln.model.saved_model.manifest import (
     TOKENS,
     Manifest,
     Output,
-    exported_tables,
     identifiers,
 )
 from tensorkiln.model.saved_model.outputs import WITHOUT_EXPORT, named_outputs
-from tensorkiln.model.saved_model.table_files import ReadRows, add_tables, empty_table, with_empty_tables
+from tensorkiln.model.saved_model.table_files import ReadRows, add_tables, empty_table
 from tensorkiln.model.saved_model.trained_shapes import (
     Score,
     at_lengths,
@@ -49,10 +47,9 @@ from tensorkiln.model.saved_model.trained_shapes import (
     takes_rows,
     without_carried_state,
 )
-from tensorkiln.model.snapshot import Snapshot, read_tables, stored_tables
-from tensorkiln.model.weights import read, weight_names
+from tensorkiln.model.snapshot import stored_tables
+from tensorkiln.model.weights import weight_names
 from tensorkiln.storage import TemporaryFolder
-from tensorkiln.storage.table_rows import StoredRows, TableRows
 
 _KERAS_BATCH_SIZE = 32
 
@@ -164,33 +161,6 @@ def export_note(model: Any) -> str | None:
             "as after reset_state(). To carry state, call result.model."
         )
     return None
-
-
-def read_export(
-    files: TemporaryFolder, opened: Callable[[StoredRows], TableRows] | None = None
-) -> tuple[Snapshot, Assemble | None]:
-    """Returns an export's trained state, and its transform if it has one.
-
-    The transform may read the assets, so `files` must outlive it. `opened` gives access to a sharded table whose
-    rows are not among the files.
-    """
-    manifest = Manifest.from_bytes(files[MANIFEST].read_bytes(), "given")
-    state = json.loads(files[KERAS_STATE].read_bytes())
-    manifest.require_whole(files.path, "the export")
-    tables = exported_tables(files)
-    loaded = with_empty_tables(files, tables) if tables else files
-    root = tf.saved_model.load(str(loaded.path))
-    vars(root)["files"] = loaded
-
-    def assemble(columns: dict[str, Any]) -> list[Any]:
-        return root.prepare({argument: columns[name] for name, argument in manifest.arguments.items()})
-
-    weights = read(root.keras_weights)
-    for number, rows in tables.items():
-        weights[number] = opened(rows) if opened else rows
-    with np.load(files[TOKENS]) if TOKENS in files else contextlib.nullcontext({}) as tokens:
-        snapshot = Snapshot(state["names"], weights, read_tables(state["tables"], tokens))
-    return snapshot, assemble if manifest.recipe.has_transform else None
 
 
 def _with_quantities(recipe: Recipe, signature: Any, fed: Mapping[str, str]) -> Recipe:

@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,21 +69,31 @@ def with_empty_tables(files: TemporaryFolder, tables: Mapping[int, TableRows]) -
     return copy
 
 
+def stored_weights(files: TemporaryFolder, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+    tensors = _restored(files.path, list(map(_key, numbers))) if numbers else []
+    return {number: np.array(each.numpy(), copy=None) for number, each in zip(numbers, tensors, strict=True)}
+
+
 def _key(number: int) -> str:
     return f"keras_weights/{number}/.ATTRIBUTES/VARIABLE_VALUE"
 
 
-def _saved_without(model: Path, left_out: set[str], added: Mapping[str, Any], prefix: Path) -> str:
-    source = str(model / _PREFIX)
-    dtypes = tf.train.load_checkpoint(source).get_variable_to_dtype_map()
-    assert left_out <= dtypes.keys()
-    names = sorted(dtypes.keys() - left_out)
-    tensors = tf.raw_ops.RestoreV2(
-        prefix=source,
-        tensor_names=names,
-        shape_and_slices=[""] * len(names),
-        dtypes=[dtypes[n] for n in names],
+def _dtypes(model: Path) -> dict[str, Any]:
+    return dict(tf.train.load_checkpoint(str(model / _PREFIX)).get_variable_to_dtype_map())
+
+
+def _restored(model: Path, names: list[str]) -> list[Any]:
+    dtypes = list(map(_dtypes(model).__getitem__, names))
+    prefix, whole = str(model / _PREFIX), [""] * len(names)
+    return list(
+        tf.raw_ops.RestoreV2(prefix=prefix, tensor_names=names, shape_and_slices=whole, dtypes=dtypes)
     )
+
+
+def _saved_without(model: Path, left_out: set[str], added: Mapping[str, Any], prefix: Path) -> str:
+    assert left_out <= _dtypes(model).keys()
+    names = sorted(_dtypes(model).keys() - left_out)
+    tensors = _restored(model, names)
     names, tensors = [*names, *added], [*tensors, *map(tf.constant, added.values())]
     tf.raw_ops.SaveV2(
         prefix=str(prefix), tensor_names=names, shape_and_slices=[""] * len(names), tensors=tensors

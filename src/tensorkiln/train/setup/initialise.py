@@ -7,8 +7,8 @@ from tensorkiln.errors import ArgumentError
 from tensorkiln.model.keras_hooks import LOOKUPS
 from tensorkiln.model.layers import all_layers, sharded_layers, table_layers, tables_of
 from tensorkiln.model.lora import lora_tables
-from tensorkiln.model.saved_model.export import read_export
 from tensorkiln.model.saved_model.manifest import KERAS_STATE
+from tensorkiln.model.saved_model.trained_state import exported_state
 from tensorkiln.model.snapshot import Snapshot
 from tensorkiln.model.weights import restore_tables, restore_weights
 from tensorkiln.runs import CheckpointCopy
@@ -82,7 +82,7 @@ def snapshot_in(stored: Download | Snapshot) -> Snapshot:
     if isinstance(stored, Snapshot):
         return stored
     if KERAS_STATE in stored.files:
-        return read_export(stored.files, stored.opened)[0]
+        return exported_state(stored.files, stored.opened)
     return Snapshot.from_arrays(CheckpointCopy.open(stored.files, stored.opened).arrays)
 
 

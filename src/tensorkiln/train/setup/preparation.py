@@ -108,8 +108,10 @@ def prepare(worker: Worker, training: Training, start: Start) -> Prepared:
         return changed
 
     changes()
-    start = sameness.note_warm_start(start)
-    tables = initialise(worker, replica, feed, start, sameness.note_built, settings.ema_decay is not None)
+    averages_weights = settings.ema_decay is not None
+    tables = initialise(
+        worker, replica, feed, sameness.note_warm_start(start), sameness.note_built, averages_weights
+    )
     for each in validation:
         require_whole_batches(model, each)
     lengths = checkpoint.state.get("lengths", {}) if checkpoint else {}

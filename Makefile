@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 FLOOR_TESTS := test_keras_hooks.py test_parity.py test_global_batch.py \
-	test_callbacks.py test_keras_callbacks.py test_callback_state.py
+	test_callbacks.py test_keras_callbacks.py test_callback_state.py test_table_parity.py test_sharded_embedding.py
 
 export SPARK_LOCAL_IP ?= 127.0.0.1
 

@@ -1,10 +1,8 @@
 """All that `fit` offers, on sharded tables: checkpoints, the best weights, averages, warm starts and exports."""
 
-from click_models import looked_up, words
-import shutil
-from paths import FIXTURES
 import functools
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,9 +12,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from click_models import PLAIN, SHARDED, USERS, assert_same_bits, clicks, fit, recommender, table
+from click_models import (
+    PLAIN,
+    SHARDED,
+    USERS,
+    assert_same_bits,
+    clicks,
+    fit,
+    looked_up,
+    recommender,
+    table,
+    words,
+)
 from keras import layers
 from oracle import assert_same_logs, assert_same_weights, refusal
+from paths import FIXTURES
 
 import tensorkiln as tk
 from tensorkiln.runs import RunFolder
@@ -266,3 +276,12 @@ def test_what_needs_the_whole_table_is_refused(match):
         DATA if make is build or isinstance(make, functools.partial) else {k: DATA[k] for k in ("user", "y")}
     )
     refusal(match, make, data, label="y", workers=2, **given)
+
+
+def test_a_stored_run_in_parts_scores_and_resumes(tmp_path):
+    """Three workers wrote it, as checkpoint 2 and export 4, with its tokens in arrays. Never write it again."""
+    run, some = shutil.copytree(FIXTURES / "run-v2", tmp_path / "run"), {"word": ["a", "e", "z"]}
+    expected = [1.7423923, 0.9829544, 0.5596128]
+    np.testing.assert_allclose(tk.predict(run, some)["prediction"], expected, rtol=1e-6)
+    result = fit(functools.partial(looked_up, SHARDED), words("aaabbcdde"), model_dir=run, resume=True)
+    np.testing.assert_allclose(result.model(tf.constant(some["word"]))[:, 0], expected, rtol=1e-6)

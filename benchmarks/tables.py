@@ -1,6 +1,6 @@
 """The steady step of a click model: eight tables of 32 floats a row, a 256-64-1 head, Adagrad, 1,024 rows a step.
 
-Each example has one id for each table, drawn uniformly or by Zipf's law with exponent 1.05. An epoch is 500 steps.
+Each example has one id for each table, drawn uniformly or by Zipf's law with exponent 1.05. An epoch is 300 steps.
 The first is dropped; the figure is the mean step over the next three seconds (at least two epochs), the work between
 epochs included. Ours runs through `tk.fit`, with shuffling and AUC.
 
@@ -18,7 +18,7 @@ import numpy as np
 
 from benchmarks import clock, network, pair
 
-TABLES, WIDTH, BATCH, STEPS, SECONDS = 8, 32, 1024, 500, 3
+TABLES, WIDTH, BATCH, STEPS, SECONDS = 8, 32, 1024, 300, 3
 
 
 def data(rows: int, ids: str, count: int = BATCH * STEPS) -> dict[str, np.ndarray]:

@@ -1,10 +1,14 @@
 """A table beyond the 2 GB that a protocol buffer, a JVM's array or a Spark block can hold."""
 
+import gc
+import shutil
+
 import keras
 import numpy as np
 import pytest
 import sessions
 from click_models import fit
+from paths import FIXTURES
 from servers import serving
 
 import tensorkiln as tk
@@ -31,3 +35,20 @@ def test_it_is_scored_on_spark_and_served(tmp_path):
     with serving(result.export_dir, tmp_path) as server:
         status, answer = server.ask(":predict", {"instances": ids})
     assert (status, answer["predictions"]) == (200, pytest.approx(expected, rel=1e-5))
+
+
+@pytest.mark.slow
+def test_saving_a_stage_leaves_its_pieces_in_no_jvm(tmp_path):
+    export = shutil.copytree(FIXTURES / "run-v2/export/1", tmp_path / "export")
+    (export / "assets/padding").write_bytes(np.random.bytes(200 << 20))
+    with sessions.classic("local[1]") as spark:
+        runtime, sizes = spark._jvm.Runtime.getRuntime(), []
+        gc.disable()  # as good as so in a process that has imported TensorFlow
+        try:
+            for name, model in (("small", FIXTURES / "run-v2"), ("large", export)):
+                tk.ml.KerasModel(model=model).save(str(tmp_path / name))
+                runtime.gc()
+                sizes.append(runtime.totalMemory() - runtime.freeMemory())
+        finally:
+            gc.enable()
+    assert sizes[1] - sizes[0] < 120 << 20

@@ -4,6 +4,7 @@
 end, in numbered pieces.
 """
 
+import gc
 import hashlib
 import os
 import tempfile
@@ -79,6 +80,7 @@ class _Writer(MLWriter):
                 rows = [(number, content.read(_PIECE_BYTES)) for number in numbers]
                 writer = spark.createDataFrame(rows, _SCHEMA).coalesce(1).write
                 writer.parquet(os.path.join(path, "data"), "append" if numbers.start else "error")
+                gc.collect()  # a DataFrame is in a cycle, and the JVM keeps its rows for as long as it lives
 
 
 class _StageReader(MLReader):

@@ -84,8 +84,8 @@ def ours(folder: Path, millions: str) -> dict[str, float]:
     spark = SparkSession.builder.master("local[1]").config("spark.ui.enabled", "false").getOrCreate()
     frame = spark.createDataFrame(pd.DataFrame(columns).head(1000))
     tk.ml.KerasModel(model=result.export(folder / "export")).save(str(folder / "stage"))
-    assert len(tk.predict(folder / "export", frame).collect()) == 1000
     assert len(tk.ml.KerasModel.load(str(folder / "stage")).transform(frame).collect()) == 1000
+    assert len(tk.predict(folder / "export", frame).collect()) == 1000
     return figures | {"driver_mb": peak_mb(), "limit_mb": 1500}
 
 

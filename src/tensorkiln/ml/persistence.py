@@ -79,6 +79,8 @@ class _Writer(MLWriter):
             for numbers in _jobs(size):
                 rows = [(number, content.read(_PIECE_BYTES)) for number in numbers]
                 writer = spark.createDataFrame(rows, _SCHEMA).coalesce(1).write
+                # Or all the pieces make one page, which a reader must hold several times.
+                writer = writer.option("parquet.page.size.row.check.min", 1)
                 writer.parquet(os.path.join(path, "data"), "append" if numbers.start else "error")
                 gc.collect()  # a DataFrame is in a cycle, and the JVM keeps its rows for as long as it lives
 

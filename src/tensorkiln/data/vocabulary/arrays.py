@@ -64,14 +64,17 @@ class Tokens(Sequence[Any]):
 
 def places_in(among: pa.Array, tokens: pa.Array) -> np.ndarray:
     """Returns each token's place among others, or ABSENT. Neither array has a token twice."""
-    places, shared = np.full(len(tokens), ABSENT), min(len(among), len(tokens))
+    # 32 bits, since several such arrays of a large vocabulary are alive at once.
+    places, shared = np.full(len(tokens), ABSENT, np.int32), min(len(among), len(tokens))
     # A vocabulary that continues another has most tokens in their old places, and those need no hashing.
     is_kept = pc.equal(among[:shared], tokens[:shared]).to_numpy(zero_copy_only=False)
-    places[:shared][is_kept] = np.flatnonzero(is_kept)
+    np.copyto(places[:shared], np.arange(shared, dtype=np.int32), where=is_kept)
     is_open = places == ABSENT
     wanted = tokens if is_open.all() else tokens.filter(is_open)
-    candidates = np.concatenate([np.flatnonzero(~is_kept), np.arange(shared, len(among))])
-    found = np.full(len(wanted), ABSENT)
+    candidates = np.arange(len(among), dtype=np.int32)[
+        np.append(~is_kept, np.ones(len(among) - shared, bool))
+    ]
+    found = np.full(len(wanted), ABSENT, np.int32)
     for first in range(0, len(candidates) if len(wanted) else 0, _HASHED_AT_ONCE):
         some = candidates[first : first + _HASHED_AT_ONCE]
         hits = pc.index_in(wanted, among.take(some)).fill_null(ABSENT).to_numpy()

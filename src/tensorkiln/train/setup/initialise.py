@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import pyarrow as pa
+
 from tensorkiln.errors import ArgumentError
 from tensorkiln.model.keras_hooks import LOOKUPS
 from tensorkiln.model.layers import all_layers, sharded_layers, table_layers, tables_of
@@ -74,6 +76,8 @@ def initialise(
         table | uses.encodings_of(layer) | (warm.remembered(layer) if warm else {})
         for table, layer in zip(tables_of(model, in_order_of_use), table_layers(model), strict=True)
     ]
+    del warm
+    pa.default_memory_pool().release_unused()  # the optimizer's state is about to need the room
     return [*tables, *lora_tables(model)]
 
 

@@ -28,7 +28,7 @@ class ContinuedVocabulary:
         self._old, places = old, places_in(ranking.tokens, old)
         is_new = np.ones(len(ranking.tokens), bool)
         is_new[places[places != ABSENT]] = False
-        self._places = np.concatenate([places, np.flatnonzero(is_new)])
+        self._places = np.concatenate([places, np.flatnonzero(is_new)], dtype=np.int32)
         """In the ranking, of the old tokens and then the new ones."""
         self._chosen = np.zeros(0, np.int64)
 
@@ -40,7 +40,10 @@ class ContinuedVocabulary:
         if np.array_equal(chosen, self._chosen):
             return
         self._chosen, new = chosen, self.ranking.tokens.take(self._places[old:])
-        tokens = Tokens(special, decoded(layer, pa.concat_arrays([self._old, new]).take(chosen)))
+        known = pa.concat_arrays([self._old, new]) if len(new) else self._old
+        is_prefix = chosen.max() < len(chosen)
+        tokens = Tokens(special, decoded(layer, known[: len(chosen)] if is_prefix else known.take(chosen)))
+        del counts, new, known  # the lookup's table is about to need their room
         table: dict[str, Any] = {"tokens": tokens, "special": len(special)}
         if layer.get_config()["output_mode"] == "tf_idf":
             idf = self.ranking.idf(self._places[chosen])

@@ -198,7 +198,7 @@ class WarmStart:
             before = self._before(lookup) if lookup else {}
             if before is None:
                 return None
-            old_size, own = old_rows if lookup and len(blocks) == 1 else size, np.arange(size)
+            old_size, own = old_rows if lookup and len(blocks) == 1 else size, np.arange(size, dtype=np.int32)
             if lookup:
                 if encoder is lookup:
                     is_padded = lookup.get_config()["pad_to_max_tokens"]

@@ -18,7 +18,7 @@ def merged(counts: np.ndarray, absences: np.ndarray, room: int | None, evicts: b
     the most frequent tokens stay, and old ones win ties. Of the tokens that the new data lacks, those stay that have
     been missing from the fewest runs in a row (`absences`, of the old ones).
     """
-    tokens = np.arange(min(len(counts), room or len(counts)))
+    tokens = np.arange(min(len(counts), room or len(counts)), dtype=np.int32)
     if len(tokens) == len(counts) or not evicts:
         return tokens
     ranks = -counts
@@ -40,7 +40,7 @@ def source_indices(before: Mapping[str, Any], now: Mapping[str, Any]) -> np.ndar
         sources.append(buckets[special[:index].count(mark) % len(buckets)] if divides else FRESH)
     places = places_in(before["tokens"].array, now["tokens"].array)
     places[places != ABSENT] += len(then)
-    return np.concatenate([np.array(sources, np.int64), places])
+    return np.concatenate([np.array(sources, np.int32), places])
 
 
 def source_rows(before: Mapping[str, Any], now: Mapping[str, Any], old_size: int, size: int) -> np.ndarray:
@@ -48,7 +48,7 @@ def source_rows(before: Mapping[str, Any], now: Mapping[str, Any], old_size: int
 
     New tokens and spare rows take the old spare rows, which after a normalisation add to every result.
     """
-    rows, tokens = np.full(size, FRESH), source_indices(before, now)[:size]
+    rows, tokens = np.full(size, FRESH, np.int32), source_indices(before, now)[:size]
     rows[: len(tokens)] = np.where(tokens < old_size, tokens, FRESH)
     spare = np.arange(len(before["tokens"]), old_size)
     vacant = np.flatnonzero(rows == FRESH)[: len(spare)]

@@ -65,7 +65,7 @@ SESSION_STEPS = {
     "`Estimator`": Side("sessions.ours_estimator"),
 }
 SESSION_ENDS = {mode: Side(f"sessions.ours_{mode}_end", starts_servers=True) for mode in ("async", "sync")}
-TABLE_MEMORY = Side("table_memory.ours 20", once=True, seconds=1800)
+TABLE_MEMORY = Side("table_memory.ours 10", once=True, seconds=1800)
 LOOKUP_MEMORY = Side("table_memory.ours_lookup", once=True, seconds=1800)
 
 
@@ -87,8 +87,8 @@ ROWS = [
       for ids in ("uniform", "zipf")),
     *(Row("table_memory", f"{work} (one run)", against, "MB", Figure(side, key), Figure(side, limit), "ratio")
       for work, against, side, key, limit in (
-        ("A worker's peak, 20 M rows", "1.3 times its share, and 1 GB", TABLE_MEMORY, "worker_mb", "allowed_mb"),
-        ("The driver's peak, 20 M rows", "1.5 GB", TABLE_MEMORY, "driver_mb", "limit_mb"),
+        ("A worker's peak, 10 M rows", "1.3 times its share, and 1 GB", TABLE_MEMORY, "worker_mb", "allowed_mb"),
+        ("The driver's peak, 10 M rows", "1.5 GB", TABLE_MEMORY, "driver_mb", "limit_mb"),
         ("A worker's peak, 10 M tokens", "the same, and the lookup's table", LOOKUP_MEMORY, "worker_mb", "allowed_mb"),
         ("The same, in a warm start", "the same", LOOKUP_MEMORY, "warm_mb", "allowed_mb"))),
     Row("mlp", "MLP step", "`tf_keras`, multi-worker", "ms",

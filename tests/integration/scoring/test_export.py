@@ -86,7 +86,7 @@ def test_an_export_of_version_3_counts_no_padding_and_knows_its_dates():
     assert list(tk.predict(FROZEN.with_name("export-v3"), rows)["prediction"]) == [1202, 10002, 2]
 
 
-@pytest.mark.parametrize(("content", "message"), [('{"version": 4}', "version 4.*Upgrade"), ("{", "damaged")])
+@pytest.mark.parametrize(("content", "message"), [('{"version": 5}', "version 5.*Upgrade"), ("{", "damaged")])
 def test_a_newer_or_damaged_manifest_is_refused(trained, tmp_path, content, message):
     copy = Path(trained.export(tmp_path / "copy"))
     (copy / "assets.extra" / "tensorkiln.json").write_text(content)

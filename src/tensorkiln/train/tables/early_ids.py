@@ -15,7 +15,7 @@ _READS_TABLE = ("LookupTableFindV2", "LookupTableSizeV2")
 _CHANGES_TABLE = re.compile(r"LookupTable(Insert|Remove|Import)\w*")
 
 
-class _Seen(BaseException):
+class _ReachedUpdate(BaseException):
     """Ends a trace at the first update. Keras would rewrap an Exception."""
 
 
@@ -35,7 +35,7 @@ class EarlyIds:
         def look(placeholders: Any) -> None:
             lookups.clear()
             self._placeholders = tf.nest.flatten(placeholders)
-            with using(LOOK_UP, note), hooked("tape_gradient", _stop), contextlib.suppress(_Seen):
+            with using(LOOK_UP, note), hooked("tape_gradient", _stop), contextlib.suppress(_ReachedUpdate):
                 run(placeholders)
 
         traced = trace(look, tf.nest.map_structure(tf.TensorSpec.from_tensor, tensors))
@@ -92,4 +92,4 @@ class EarlyIds:
 
 
 def _stop(*arguments: Any, **keywords: Any) -> None:
-    raise _Seen
+    raise _ReachedUpdate

@@ -9,10 +9,10 @@ import tensorflow as tf
 from tensorkiln.collective.mesh import Mesh
 from tensorkiln.errors import DataError
 from tensorkiln.layers.sharding import PADDING, out_of_range
-from tensorkiln.train.tables.routing import Route, Router
+from tensorkiln.train.tables.routing import RowRoute, Router
 from tensorkiln.train.tables.updates import RowGradient, RowSums
 
-_ROUTE_TYPES = Route(tf.int64, tf.int64, tf.int32, tf.int64, tf.int64, tf.int32)
+_ROUTE_TYPES = RowRoute(tf.int64, tf.int64, tf.int32, tf.int64, tf.int64, tf.int32)
 
 
 class RowUses(NamedTuple):
@@ -34,7 +34,7 @@ class _Group:
         self.tables = np.array([self.layers.index(layer) for layer, _ in lookups.values()])
         self.limits = np.array([layer.input_dim for layer in self.layers], np.uint64)
 
-    def follow(self, route: Route) -> None:
+    def follow(self, route: RowRoute) -> None:
         self.route = route
         self.positions = dict(zip(self.lookups, tf.split(route.positions, self.sizes), strict=True))
         self.rows = tf.split(route.rows, route.counts, num=len(self.layers))
@@ -97,7 +97,7 @@ class Fetch:
         specs = [tf.TensorSpec([None], dtype) for dtype in _ROUTE_TYPES] * len(self._groups)
         routes = iter(_called(self._route, [presence, *given], specs))
         for group in self._groups:
-            group.follow(Route(*(next(routes) for _ in Route._fields)))
+            group.follow(RowRoute(*(next(routes) for _ in RowRoute._fields)))
         served = [(group.route.served, group.route.asked, group.served_rows()) for group in self._groups]
         self._fetched = self._swapped(served, spare=1)
 

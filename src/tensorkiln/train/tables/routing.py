@@ -14,7 +14,7 @@ import numpy as np
 from tensorkiln.collective.mesh import Mesh
 
 
-class Route(NamedTuple):
+class RowRoute(NamedTuple):
     """Where the rows of one group's lookups come from, and where those of this worker go."""
 
     asked: np.ndarray
@@ -44,7 +44,7 @@ class Router:
         self._bases = np.arange(mesh.size + 1) * self._span
         self._edges = np.array([*(starts[0] for starts in self._starts), self._span])
 
-    def route(self, ids: Sequence[np.ndarray], tables: Sequence[np.ndarray]) -> list[Route]:
+    def route(self, ids: Sequence[np.ndarray], tables: Sequence[np.ndarray]) -> list[RowRoute]:
         """Tells the owners which rows are wanted. Takes each group's ids, in range, and each id's table within it."""
         workers, positions, wanted = self._mesh.size, [], []
         for flat, numbers, starts in zip(ids, tables, self._starts, strict=True):
@@ -64,7 +64,7 @@ class Router:
             counts = bounds[1:] - bounds[:-1]
             asked, served = (np.array(list(map(len, each)), np.int64) for each in (wanted[group], parts))
             rows = distinct - starts[:-1].repeat(counts)
-            routes.append(Route(asked, served, positions[group], rows, counts, sources))
+            routes.append(RowRoute(asked, served, positions[group], rows, counts, sources))
         return routes
 
     def swap(

@@ -27,7 +27,8 @@ class MemoryBudget:
         self._workers, self._on_gpu = mesh.size, on_gpu
         limits = [limit for theirs in mesh.all_gather(_limits()) for limit in theirs]
         sharers = Counter(place for place, _ in limits)
-        self.bytes = max(0, min(free // sharers[place] for place, free in limits) - _WORKING_BYTES)
+        least = min(free // sharers[place] for place, free in limits)
+        self.bytes = max(least - _WORKING_BYTES, _WORKING_BYTES)  # a small model is never the cause
         self._taken = 0
 
     def takes(self, layer: Any, size: int) -> bool:

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorkiln.collective.mesh import Mesh
 from tensorkiln.errors import DataError
 from tensorkiln.layers.sharding import PADDING, out_of_range
-from tensorkiln.train.tables.routing import RowRoute, Router
+from tensorkiln.train.tables.routing import Router, RowRoute
 from tensorkiln.train.tables.updates import RowGradient, RowSums
 
 _ROUTE_TYPES = RowRoute(tf.int64, tf.int64, tf.int32, tf.int64, tf.int64, tf.int32)

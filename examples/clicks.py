@@ -14,6 +14,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 from keras import layers
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -67,7 +68,9 @@ def plain_keras(train: pd.DataFrame, test: pd.DataFrame) -> float:
     """Trains the same model in this process, where its tables are ordinary embeddings."""
 
     def arrays(rows: pd.DataFrame) -> tuple[dict[str, np.ndarray], np.ndarray]:
-        padded = pd.DataFrame(rows["genres"].map(list).tolist()).fillna("").to_numpy(object)
+        padded = tf.RaggedTensor.from_row_lengths(
+            np.concatenate(list(rows["genres"])), rows["genres"].map(len)
+        ).to_tensor()
         ids = {name: rows[name].to_numpy() for name in ("userId", "movieId")}
         return ids | {"genres": padded}, rows["click"].to_numpy()
 

@@ -21,7 +21,7 @@ from pyspark.sql import functions as F
 
 import tensorkiln as tk
 
-USER_BUCKETS, MOST_FILMS, MOST_GENRES, WIDTH = 1_000_000, 20_000, 32, 16
+USER_BUCKETS, MOST_FILMS, MOST_GENRES, WIDTH = 20_000, 12_000, 32, 16
 EPOCHS, BATCH_SIZE = 4, 256
 
 

@@ -41,7 +41,7 @@ def with_shares_apart(
         shapes = [(int(rows), int(width)) for _, _, rows, width in seen]
         is_replicated = len({key for key, *_ in seen}) == 1 and shapes[0] in dense
         for layer in layers:
-            counts = [layer.share._replace(rank=rank).count(layer.input_dim) for rank in range(mesh.size)]
+            counts = [RowShare(rank, mesh.size).count(layer.input_dim) for rank in range(mesh.size)]
             if shapes == [(count, layer.output_dim) for count in counts] and not is_replicated:
                 rows = arrays[match[1]].view(dtype_named(match[2])).reshape(shapes[mesh.rank])
                 shares[f"{_SHARES}{number}"] = LocalRows.of(layer, rows)

@@ -42,6 +42,17 @@ def epoch_clock(keras: ModuleType, folder: Path, seconds: float, rank: int | Non
     return EpochClock()
 
 
+def timed_fit(build: Any, data: Any, batch_size: int, folder: Path, seconds: float) -> None:
+    """Runs `tk.fit` under `epoch_clock`, on the column "label"."""
+    import keras
+
+    import tensorkiln as tk
+
+    given: dict[str, Any] = {"workers": WORKERS, "epochs": UNTIL_STOPPED, "export": False, "verbose": False}
+    timer = epoch_clock(keras, folder, seconds)
+    tk.fit(build, data, label="label", batch_size=batch_size, callbacks=[timer], **given)
+
+
 def seconds_per_epoch(folder: Path) -> float:
     """The mean over the whole span after the first epoch, so that work between epochs counts too."""
     ends = _read(folder / "epochs")

@@ -45,21 +45,7 @@ def build(normalised: bool = False) -> Any:
 
 
 def ours(folder: Path, normalised: bool = False) -> dict[str, float]:
-    import keras
-
-    import tensorkiln as tk
-
-    tk.fit(
-        partial(build, normalised),
-        data(),
-        label="label",
-        workers=clock.WORKERS,
-        batch_size=BATCH,
-        epochs=clock.UNTIL_STOPPED,
-        callbacks=[clock.epoch_clock(keras, folder, SECONDS)],
-        export=False,
-        verbose=False,
-    )
+    clock.timed_fit(partial(build, normalised), data(), BATCH, folder, SECONDS)
     return _figures(folder)
 
 

@@ -48,22 +48,8 @@ def build(kind: str, rows: int) -> Any:
 
 
 def ours(folder: Path, kind: str, millions: str, ids: str) -> dict[str, float]:
-    import keras
-
-    import tensorkiln as tk
-
     rows = int(float(millions) * 1e6)
-    tk.fit(
-        partial(build, kind, rows),
-        data(rows, ids),
-        label="label",
-        workers=clock.WORKERS,
-        batch_size=BATCH,
-        epochs=clock.UNTIL_STOPPED,
-        callbacks=[clock.epoch_clock(keras, folder, SECONDS)],
-        export=False,
-        verbose=False,
-    )
+    clock.timed_fit(partial(build, kind, rows), data(rows, ids), BATCH, folder, SECONDS)
     return {"step_ms": 1000 * clock.seconds_per_epoch(folder) / STEPS}
 
 

@@ -44,6 +44,8 @@ def test_sparks_types_survive_the_predict_command(spark, tmp_path):
         *("map('a', array(timestamp'2024-01-31')) AS nested", "tinyint(id) AS small"),
     )
     rows = VectorAssembler(inputCols=["id", "x"], outputCol="v").transform(rows)
+    for way in ("Write", "Read"):  # Spark 4's default. Spark 3.5 refuses so old a date without it.
+        spark.conf.set(f"spark.sql.parquet.datetimeRebaseModeIn{way}", "CORRECTED")
     rows.write.partitionBy("day").parquet(str(tmp_path / "in"))
     model = save(tmp_path / "model", serving_default=(lambda v: {"y": tf.abs(v)}, spec("float32", 2)))
     assert main(["predict", str(model), str(tmp_path / "in"), "-o", str(tmp_path / "o.parquet")]) == 0

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from tensorkiln.data.columns.numbers import doubles_of
 from tensorkiln.data.columns.times import UNITS, counted, meaning_of
+from tensorkiln.errors import DataError
 
 STRING = "string"
 _VECTOR_FIELDS = ["type", "size", "indices", "values"]
@@ -151,16 +152,43 @@ def _nulls(array: pa.Array) -> np.ndarray | None:
     return array.is_null().to_numpy(zero_copy_only=False) if array.null_count else None
 
 
+def stored_places(array: pa.Array, stored: Level) -> np.ndarray:
+    """Returns the place in its vector of each value that is stored."""
+    places = stored.positions()
+    if not (sparse := _is_sparse(array)).any():
+        return places
+    size, indices = (part.filter(sparse) for part in array.flatten()[1:3])
+    indices, counts = _whole(indices, pa.large_list(pa.int64())), stored.lengths[sparse]
+    given = indices.flatten().fill_null(-1).to_numpy()
+    ends = np.repeat(_whole(size).fill_null(0).to_numpy(), counts)
+    # Spark checks its own vectors, but a dict or a line of JSON can hold anything.
+    if (_lengths(indices) != counts).any() or (given < 0).any() or (given >= ends).any():
+        raise DataError("A sparse vector needs one index for each value, from 0 to below its size.")
+    places[np.repeat(sparse, stored.lengths)] = given
+    return places
+
+
+def _whole(part: pa.Array, kind: pa.DataType | None = None) -> pa.Array:
+    """Integers that have been through pandas beside a null arrive as floats."""
+    try:
+        return part.cast(kind or pa.int64())
+    except pa.ArrowException as error:
+        raise DataError(f"A vector's type, size and indices must be whole numbers: {error}") from None
+
+
+def _is_sparse(array: pa.Array) -> np.ndarray:
+    return _whole(array.flatten()[0]).fill_null(1).to_numpy() == 0
+
+
 def _vector_values(array: pa.Array, densify: bool) -> tuple[Level, pa.Array]:
-    kind, size, indices, values = array.flatten()
-    stored = Level(_lengths(values), _nulls(array))
-    sparse = kind.fill_null(1).to_numpy() == 0
-    level = Level(np.where(sparse, size.fill_null(0).to_numpy(), stored.lengths), stored.nulls)
+    _, size, _, values = array.flatten()
+    stored, sparse = Level(_lengths(values), _nulls(array)), _is_sparse(array)
+    level = Level(np.where(sparse, _whole(size).fill_null(0).to_numpy(), stored.lengths), stored.nulls)
     if not densify or not sparse.any():
         return level, values.flatten()
-    places = stored.positions()
-    places[np.repeat(sparse, stored.lengths)] = indices.filter(sparse).flatten().to_numpy()
-    places += np.repeat(np.cumsum(level.lengths) - level.lengths, stored.lengths)
+    places = stored_places(array, stored) + np.repeat(
+        np.cumsum(level.lengths) - level.lengths, stored.lengths
+    )
     dense = np.zeros(level.lengths.sum())
     dense[places] = values.flatten().to_numpy(zero_copy_only=False)
     return level, pa.array(dense)

@@ -7,7 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from tensorkiln.data.columns.nesting import Level, is_list, is_vector, list_lengths, single, unnest
+from tensorkiln.data.columns.nesting import (
+    Level,
+    is_list,
+    is_vector,
+    list_lengths,
+    single,
+    stored_places,
+    unnest,
+)
 from tensorkiln.errors import DataError
 
 _SPARSE, _DENSE = 0, 1
@@ -53,11 +61,7 @@ def stored_values(array: pa.Array) -> tuple[Level, np.ndarray, pa.Array]:
     """Returns how many values each vector or list stores, the place of each within its row, and the values."""
     stored = array.flatten()[-1] if is_vector(array.type) else array
     level = Level(list_lengths(stored), None)
-    places = level.positions()
-    if is_vector(array.type):
-        kind, _, indices, _ = array.flatten()
-        is_sparse = kind.fill_null(_DENSE).to_numpy() == _SPARSE
-        places[np.repeat(is_sparse, level.lengths)] = indices.filter(is_sparse).flatten().to_numpy()
+    places = stored_places(array, level) if is_vector(array.type) else level.positions()
     return level, places, stored.flatten()
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from pyspark.ml.linalg import Vectors
 
 import tensorkiln as tk
+from tensorkiln.data.columns.nesting import unnest
 from tensorkiln.data.columns.vectors import non_zeros, vectors_of_cells
 from tensorkiln.data.shards.fingerprint import row_hashes
 from tensorkiln.data.sources.source import source_with_fields
@@ -105,6 +106,41 @@ def test_wide_vectors_and_matrices_are_never_made_dense():
         assert (indices.to_pylist(), values.to_pylist()) == ([[7, width - 1], []], [[5, 1], []])
     with pytest.raises(DataError, match="1,000,000,000 values, but the model takes 8"):
         non_zeros(to_arrow(matrix), 8, "v")
+
+
+def vector(size=None, indices=None, values=(1.0, 2.0), kind=None):
+    return {
+        "type": int(size is None) if kind is None else kind,
+        "size": size,
+        "indices": indices,
+        "values": values,
+    }
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        ([vector(), vector(2.0, [1], [4.0])], [[1, 2], [0, 4]]),
+        ([vector(kind=1.0), vector(2, [0.0], [4.0], kind=0.0)], [[1, 2], [4, 0]]),
+        ([vector(), vector()], [[1, 2], [1, 2]]),
+        ([vector(2, [], []), vector(2, [], [])], [[0, 0], [0, 0]]),
+    ],
+)
+def test_vectors_as_dicts_may_have_the_types_that_pandas_and_json_leave(cells, expected):
+    array = to_arrow(pd.Series(cells))
+    assert unnest(array)[1].to_numpy().reshape(2, 2).tolist() == expected
+    indices, values = non_zeros(array, 2, "v")
+    assert indices.to_pylist() == [np.flatnonzero(row).tolist() for row in expected]
+    assert values.to_pylist() == [list(filter(None, row)) for row in expected]
+    assert len(row_hashes(array)) == 2
+
+
+@pytest.mark.parametrize("indices", [[0, 2], [-1, 1], [0], [0, None], [0, 0.5], None], ids=str)
+def test_an_index_outside_its_vector_never_reaches_the_next_row(indices):
+    array = to_arrow([vector(2, [0, 1]), vector(2, indices), vector(2, [], [])])
+    for read in (unnest, lambda array: non_zeros(array, 2, "v")):
+        with pytest.raises(DataError, match=r"one index for each value|whole numbers"):
+            read(array)
 
 
 def test_tfrecords_hold_sparse_cells_as_lists(tmp_path):

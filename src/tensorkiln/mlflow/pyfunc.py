@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tensorkiln.arguments import require
-from tensorkiln.data.columns.nesting import leaf_type, listed
+from tensorkiln.data.columns.nesting import leaf_type, listed, single, unnest
 from tensorkiln.data.sources.tables import table_source
 from tensorkiln.driver.trained import saved_model_of
 from tensorkiln.errors import DataError, ModelError, StorageError
@@ -72,14 +73,23 @@ class ExportPyfunc:
 
     def _require_exact_integers(self, frame: Any) -> None:
         """MLflow and Spark make floats of integers that have a null among them."""
-        for name, held in self.record.columns.items():
-            spec = self._recipe.features.get(name)
-            is_id = spec and spec.rounding != "numbers" and "int" in held["dtype"]
+        roots = {
+            name: held.get("path", [name])[0]
+            for name, held in self.record.columns.items()
+            if (spec := self._recipe.features.get(name))
+            and spec.rounding != "numbers"
+            and "int" in held["dtype"]
+        }
+        # A struct's fields and a list's items lie in columns of objects.
+        holders = [
+            name for name in frame if name in {*roots, *roots.values()} and frame[name].dtype.kind in "fO"
+        ]
+        table = table_source({name: frame[name] for name in holders}).with_fields().table
+        for name in sorted(roots.keys() & set(table.column_names)):
+            _, values = unnest(single(table[name]), densify=False)
             if (
-                is_id
-                and name in frame
-                and frame[name].dtype.kind == "f"
-                and frame[name].abs().ge(2**53).any()
+                pa.types.is_floating(values.type)
+                and pc.any(pc.greater_equal(pc.abs(values), 2.0**53)).as_py()
             ):
                 raise DataError(
                     f"Column {name!r} reached the model as floats of 2**53 or more, so its integers may have been "

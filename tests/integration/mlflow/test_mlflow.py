@@ -21,7 +21,9 @@ from pyspark.sql import functions as F
 
 import tensorkiln as tk
 from tensorkiln.driver.observers import observing
+from tensorkiln.driver.trained import saved_model_of
 from tensorkiln.mlflow.parameters import parameters_of
+from tensorkiln.mlflow.pyfunc import ExportPyfunc
 
 BIG = 2**60 + 1
 FEATURES = ["id", "visits", "rooms", "size", "city", "clicks", "user", "seen", "day"]
@@ -155,6 +157,15 @@ def test_ids_that_mlflow_has_rounded_are_refused(fitted):
     frame = rows().assign(visits=pd.Series([BIG, None] * 4, dtype=object))
     with pytest.raises(tk.TensorkilnError, match=r"'visits' reached the model as floats.*Int64"):
         mlflow.pyfunc.load_model("models:/houses/1").predict(frame)
+
+
+@pytest.mark.parametrize(
+    ("column", "cell"), [("clicks", np.array([float(BIG)])), ("user", {"age": float(BIG), "unused": ""})]
+)
+def test_rounded_ids_in_lists_and_structs_are_refused_too(fitted, column, cell):
+    model = ExportPyfunc(saved_model_of(fitted[0].export_dir), None, None)
+    with pytest.raises(tk.TensorkilnError, match=rf"'{column}.*reached the model as floats"):
+        model.predict(rows().assign(**{column: [cell] * 8}))
 
 
 def test_a_tower_is_logged_with_its_own_columns_and_the_options(fitted):

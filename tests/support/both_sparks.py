@@ -13,3 +13,11 @@ def spark(request, tmp_path_factory):
 
 
 only_classic = pytest.mark.parametrize("spark", ["classic"], indirect=True)
+
+
+def quick_on(kind):
+    """For a test that takes long: the other kind of Spark is left to the full suite."""
+    kinds = [
+        pytest.param(each, marks=[] if each == kind else pytest.mark.slow) for each in ("classic", "connect")
+    ]
+    return pytest.mark.parametrize("spark", kinds, indirect=True)

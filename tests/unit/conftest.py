@@ -11,7 +11,7 @@ _attempts = None  # A list while a unit test runs. An audit hook cannot be remov
 
 
 def _audit(event, arguments):
-    if event in _STARTS and _attempts is not None:
+    if _attempts is not None and event in _STARTS:  # in this order, since globals are None at exit
         _attempts.append(f"{event}{arguments[:2]}")
         pytest.fail(f"{_ADVICE} It called {_attempts[-1]}")
 

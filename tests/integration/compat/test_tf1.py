@@ -167,5 +167,6 @@ assert closed
 """
 
 
+@pytest.mark.slow
 def test_habits_of_early_programs(tmp_path):
     drivers.finished(drivers.write(tmp_path / "job.py", START, f"os.chdir({str(tmp_path)!r})", HABITS))

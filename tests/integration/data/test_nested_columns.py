@@ -181,6 +181,7 @@ def binary_metrics():
     ]
 
 
+@pytest.mark.slow
 def test_binary_metrics_take_one_label_column():
     def build():
         return build_single(2, 1, "sigmoid", "binary_crossentropy", binary_metrics)

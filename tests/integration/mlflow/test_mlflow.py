@@ -225,6 +225,7 @@ def scored(data, column):
     return pd.DataFrame([row[0].asDict() for row in data.select(column).collect()])
 
 
+@pytest.mark.slow
 def test_spark_udf_answers_as_predict_does(fitted, spark):
     result, frame = fitted[0], rows().assign(visits=pd.array([5, None] * 4, "Int64"))
     uri = tk.mlflow.log_model(result, class_column="name").model_uri

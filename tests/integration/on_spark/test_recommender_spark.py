@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from both_sparks import only_classic, spark  # noqa: F401
+from both_sparks import only_classic, quick_on, spark  # noqa: F401
 from keras import layers
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql.types import StructType
@@ -54,6 +54,7 @@ ARGUMENTS = {
 }
 
 
+@quick_on("classic")
 def test_every_new_argument_works_and_the_share_ignores_partitions_and_workers(spark, monkeypatch):  # noqa: F811
     monkeypatch.setenv("TENSORKILN_DRIVER_HOST", "none")
     result = tk.fit(build, frame(spark, 5), workers=2, **ARGUMENTS)
@@ -76,7 +77,8 @@ def test_every_new_argument_works_and_the_share_ignores_partitions_and_workers(s
 
 
 @only_classic
-@pytest.mark.parametrize("debug", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("debug", [False, True])
 def test_the_stage_takes_them_too(spark, debug):  # noqa: F811
     model = KerasEstimator(build=build, fitArgs=ARGUMENTS | {"debug": debug}).fit(frame(spark, 2))
     assert list(model.history) == ["loss", "val_loss"]

@@ -15,7 +15,7 @@ import drivers
 import numpy as np
 import psutil
 import pytest
-from both_sparks import only_classic, spark  # noqa: F401
+from both_sparks import only_classic, quick_on, spark  # noqa: F401
 from pyspark.ml.linalg import Vectors, VectorUDT
 from pyspark.sql import Row
 from pyspark.sql import functions as f
@@ -25,14 +25,6 @@ from tensorkiln.data.sources.rdds import rdd_frame
 from tensorkiln.spark.session import is_connect
 
 only_connect = pytest.mark.parametrize("spark", ["connect"], indirect=True)
-
-
-def quick_on(kind):
-    """For a test that takes long: the other kind of Spark is left to the full suite."""
-    kinds = [
-        pytest.param(each, marks=[] if each == kind else pytest.mark.slow) for each in ("classic", "connect")
-    ]
-    return pytest.mark.parametrize("spark", kinds, indirect=True)
 
 
 def shards(data, workers=2, **options):

@@ -60,7 +60,7 @@ def build(kind, is_adapted=False, rate=0.1):
     "kind",
     [
         functional,
-        Subclassed,
+        pytest.param(Subclassed, marks=pytest.mark.slow),
         pytest.param(lambda made: keras.Sequential([made, head()]), marks=pytest.mark.slow),
     ],
 )

@@ -76,6 +76,7 @@ def test_equal_rows_are_split_like_any_others(monkeypatch):
     assert counts(np.sort(values), 2) == counts(values, 3) == counts(values, 1)
 
 
+@pytest.mark.slow
 def test_without_shuffling_any_workers_take_the_same_steps():
     rows = linear.rows(101)
     rows = {name: np.concatenate([values, values[:40]]) for name, values in rows.items()}

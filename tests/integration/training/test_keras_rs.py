@@ -65,6 +65,7 @@ def ranker(losses, metrics=()):
     return model
 
 
+@pytest.mark.slow
 def test_every_loss():
     data = lists()
     labels = {f"y{number}": data["y"] for number in range(len(LOSSES))}

@@ -73,6 +73,7 @@ def test_an_optimizers_state_that_is_gone_is_reported(tmp_path):
         assert int(tk.load(tmp_path).model.optimizer.iterations) == 0
 
 
+@pytest.mark.slow
 def test_a_sharded_tables_accumulators_come_with_the_model(tmp_path):
     def with_table():
         stack = [keras.Input((), dtype="int64"), tk.layers.ShardedEmbedding(7, 2), layers.Dense(1)]

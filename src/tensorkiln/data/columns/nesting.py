@@ -164,6 +164,11 @@ def stored_places(array: pa.Array, stored: Level) -> np.ndarray:
     # Spark checks its own vectors, but a dict or a line of JSON can hold anything.
     if (_lengths(indices) != counts).any() or (given < 0).any() or (given >= ends).any():
         raise DataError("A sparse vector needs one index for each value, from 0 to below its size.")
+    rows = np.repeat(np.arange(len(counts)), counts)
+    follows = rows[1:] == rows[:-1]
+    is_ascending = (np.diff(given)[follows] > 0).all()  # as Spark's are, which saves the sort
+    if not is_ascending and not np.diff(given[np.lexsort((given, rows))])[follows].all():
+        raise DataError("A sparse vector has an index twice. Add its values up, or drop one.")
     places[np.repeat(sparse, stored.lengths)] = given
     return places
 
@@ -177,7 +182,11 @@ def _whole(part: pa.Array, kind: pa.DataType | None = None) -> pa.Array:
 
 
 def _is_sparse(array: pa.Array) -> np.ndarray:
-    return _whole(array.flatten()[0]).fill_null(1).to_numpy() == 0
+    kind, _, indices, _ = array.flatten()
+    sparse = _whole(kind).fill_null(1).to_numpy() == 0
+    if is_list(indices.type) and _lengths(indices)[~sparse].any():
+        raise DataError("A vector has indices, but its type is not 0. Set the type of a sparse vector to 0.")
+    return sparse
 
 
 def _vector_values(array: pa.Array, densify: bool) -> tuple[Level, pa.Array]:

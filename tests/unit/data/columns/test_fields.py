@@ -122,6 +122,7 @@ def vector(size=None, indices=None, values=(1.0, 2.0), kind=None):
     [
         ([vector(), vector(2.0, [1], [4.0])], [[1, 2], [0, 4]]),
         ([vector(kind=1.0), vector(2, [0.0], [4.0], kind=0.0)], [[1, 2], [4, 0]]),
+        ([vector(), vector(indices=[])], [[1, 2], [1, 2]]),
         ([vector(), vector()], [[1, 2], [1, 2]]),
         ([vector(2, [], []), vector(2, [], [])], [[0, 0], [0, 0]]),
     ],
@@ -141,6 +142,27 @@ def test_an_index_outside_its_vector_never_reaches_the_next_row(indices):
     for read in (unnest, lambda array: non_zeros(array, 2, "v")):
         with pytest.raises(DataError, match=r"one index for each value|whole numbers"):
             read(array)
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        (vector(3, [1, 1]), "index twice"),
+        (vector(3, [1, 0, 1], [1.0, 2.0, 3.0]), "index twice"),
+        (vector(3, [2, 0], kind=1), "type is not 0"),
+        (vector(3, [2, 0]) | {"type": None}, "type is not 0"),
+    ],
+)
+def test_a_vector_that_can_be_read_in_two_ways_is_refused(cell, cause):
+    array = to_arrow([vector(3, [0, 1]), cell])
+    for read in (unnest, lambda array: non_zeros(array, 3, "v")):
+        with pytest.raises(DataError, match=cause):
+            read(array)
+
+
+def test_indices_may_come_in_any_order_and_again_in_the_next_row():
+    array = to_arrow([vector(3, [1, 0]), vector(3, [2, 1])])
+    assert unnest(array)[1].to_pylist() == [2, 1, 0, 0, 2, 1]
 
 
 def test_tfrecords_hold_sparse_cells_as_lists(tmp_path):
